@@ -1,0 +1,1 @@
+//! Gradient reduction for data-parallel training.

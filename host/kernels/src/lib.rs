@@ -1,0 +1,5 @@
+//! Vectorised arithmetic on dense and sparse gradients.
+
+mod dtype;
+
+pub use dtype::DType;

@@ -1,0 +1,87 @@
+//! A model's plan and recent timings, shared with whoever watches the job.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::{PlanRecord, StepRecord};
+
+/// The most steps that a monitor keeps.
+pub const MAX_STEPS_KEPT: usize = 1024;
+/// The most bucket timings kept over all steps and ranks (32 MiB), so that a large job keeps fewer steps.
+const MAX_TIMINGS_KEPT: usize = 1 << 20;
+
+/// Something that happened to a model.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// A new plan holds. It comes before the first step that runs under it.
+    Plan(Arc<PlanRecord>),
+    /// A step ended.
+    Step(Arc<StepRecord>),
+}
+
+type Listener = Box<dyn Fn(&Event) + Send>;
+
+/// A model's plan and recent timings. Reading it never waits for a step.
+pub struct Monitor {
+    state: Mutex<State>,
+}
+
+struct State {
+    plan: Arc<PlanRecord>,
+    steps: VecDeque<Arc<StepRecord>>,
+    timings_kept: usize,
+    listeners: Vec<Listener>,
+}
+
+impl Monitor {
+    /// A monitor of a model that starts under `plan`.
+    pub fn new(plan: PlanRecord) -> Self {
+        let state = State { plan: Arc::new(plan), steps: VecDeque::new(), timings_kept: 0, listeners: Vec::new() };
+        Self { state: Mutex::new(state) }
+    }
+
+    /// The plan that holds now.
+    pub fn plan(&self) -> Arc<PlanRecord> {
+        Arc::clone(&self.state.lock().plan)
+    }
+
+    /// Up to `last` of the most recent steps, oldest first.
+    pub fn steps(&self, last: usize) -> Vec<Arc<StepRecord>> {
+        let steps = &self.state.lock().steps;
+        steps.range(steps.len().saturating_sub(last)..).cloned().collect()
+    }
+
+    /// Calls `listener` for every later event, and drops it with the monitor. It runs on the training thread under
+    /// the monitor's lock, so it must neither block nor call the monitor.
+    pub fn listen(&self, listener: impl Fn(&Event) + Send + 'static) {
+        self.state.lock().listeners.push(Box::new(listener));
+    }
+
+    /// Records `event` and tells the listeners.
+    pub fn publish(&self, event: Event) {
+        let mut state = self.state.lock();
+        state.listeners.iter().for_each(|listener| listener(&event));
+        match event {
+            Event::Plan(plan) => state.plan = plan,
+            Event::Step(step) => state.keep(step),
+        }
+    }
+}
+
+impl State {
+    fn keep(&mut self, step: Arc<StepRecord>) {
+        self.timings_kept += timing_count(&step);
+        while (self.steps.len() >= MAX_STEPS_KEPT || self.timings_kept > MAX_TIMINGS_KEPT)
+            && let Some(oldest) = self.steps.pop_front()
+        {
+            self.timings_kept -= timing_count(&oldest);
+        }
+        self.steps.push_back(step);
+    }
+}
+
+fn timing_count(step: &StepRecord) -> usize {
+    step.ranks.iter().map(|rank| rank.buckets.len()).sum()
+}

@@ -1,0 +1,1 @@
+//! Runs policy components under wasmtime, within limits.
