@@ -59,6 +59,15 @@ impl DType {
         }
     }
 
+    /// The type in which sums of this type are formed.
+    pub fn accumulator(self) -> Self {
+        match self {
+            Self::F16 | Self::BF16 => Self::F32,
+            Self::Complex32 => Self::Complex64,
+            other => other,
+        }
+    }
+
     /// Whether this is a floating-point type, real or complex.
     pub fn is_float(self) -> bool {
         matches!(self.real(), Self::F16 | Self::BF16 | Self::F32 | Self::F64)

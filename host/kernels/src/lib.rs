@@ -1,5 +1,23 @@
 //! Vectorised arithmetic on dense and sparse gradients.
+//!
+//! One formula holds throughout: widen f16 and bf16 to f32, combine the inputs in order, divide, round once. A result
+//! therefore depends on neither an element's offset nor the instruction set, NaN payloads aside.
 
+mod buffer;
+mod dispatch;
 mod dtype;
+mod element;
+#[cfg(target_arch = "x86_64")]
+mod f16c;
+mod float_mode;
+mod reduce;
+mod scale;
+mod sparse;
 
+pub use buffer::Buffer;
+pub use dispatch::with_portable_kernels;
 pub use dtype::DType;
+pub use float_mode::with_standard_floats;
+pub use reduce::{Op, Operand, Reduction, Unsupported};
+pub use scale::scale_and_check;
+pub use sparse::{Coo, RowFormat, Rows, RowsRef, SparseError, Table};

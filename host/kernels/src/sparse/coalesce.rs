@@ -1,0 +1,99 @@
+//! From a tensor's indices and values to sorted rows, and back to indices.
+
+use super::{Rows, SparseError, sum_rows};
+use crate::dispatch::{Kernel, dispatch};
+use crate::element::Element;
+use crate::{Buffer, DType};
+
+/// A sparse tensor in PyTorch's coordinate format. Indices may repeat and come in any order.
+#[derive(Clone, Copy, Debug)]
+pub struct Coo<'a> {
+    /// The type of the values.
+    pub dtype: DType,
+    /// The sparse dimensions, then the dense ones.
+    pub shape: &'a [usize],
+    /// How many leading dimensions are sparse.
+    pub sparse_dims: usize,
+    /// The number of entries.
+    pub count: usize,
+    /// `sparse_dims` runs of `count` indices.
+    pub indices: &'a [i64],
+    /// `count` rows.
+    pub values: &'a [u8],
+}
+
+impl Coo<'_> {
+    /// Sorts the rows and sums those of one key in their order. Values stay unrounded, in the accumulator type.
+    pub fn coalesce(&self) -> Result<Rows, SparseError> {
+        let row_bytes = self.row_bytes().ok_or_else(|| SparseError::Malformed(self.shape.to_vec()))?;
+        let mut entries: Vec<(u64, usize)> = (0..self.count).map(|position| (0, position)).collect();
+        for (dimension, indices) in self.indices.chunks(self.count.max(1)).enumerate() {
+            let length = self.shape[dimension];
+            for ((key, _), &index) in entries.iter_mut().zip(indices) {
+                if index as u64 >= length as u64 {
+                    return Err(SparseError::OutOfRange { index, dimension, length });
+                }
+                *key = *key * length as u64 + index as u64;
+            }
+        }
+        entries.sort_unstable();
+        let width = row_bytes / self.dtype.real().size();
+        Ok(dispatch(self.dtype, SumDuplicates { entries: &entries, values: self.values, width }))
+    }
+
+    /// The bytes in a row, if the parts fit together and every key fits in 63 bits.
+    fn row_bytes(&self) -> Option<usize> {
+        let (sparse, dense) = self.shape.split_at_checked(self.sparse_dims)?;
+        let product = |lengths: &[usize], start| lengths.iter().try_fold(start, |all: usize, &n| all.checked_mul(n));
+        i64::try_from(product(sparse, 1)?).ok()?;
+        let row_bytes = product(dense, self.dtype.size())?;
+        let fits = self.indices.len() == self.sparse_dims.checked_mul(self.count)?
+            && self.values.len() == row_bytes.checked_mul(self.count)?;
+        fits.then_some(row_bytes)
+    }
+}
+
+impl Rows {
+    /// The keys as [`Coo::indices`], for sparse dimensions of the given lengths.
+    pub fn indices(&self, sparse_shape: &[usize]) -> Buffer {
+        let count = self.keys.len();
+        let mut buffer = Buffer::zeroed(sparse_shape.len() * count * size_of::<i64>());
+        let indices: &mut [u64] = bytemuck::cast_slice_mut(&mut buffer);
+        if !indices.is_empty() {
+            let (first, others) = indices.split_at_mut(count);
+            first.copy_from_slice(&self.keys);
+            for (run, &length) in others.chunks_mut(count).zip(&sparse_shape[1..]).rev() {
+                for (index, rest) in run.iter_mut().zip(&mut *first) {
+                    (*index, *rest) = (*rest % length as u64, *rest / length as u64);
+                }
+            }
+        }
+        buffer
+    }
+}
+
+struct SumDuplicates<'a> {
+    /// Keys in order, each with its row's position in `values`.
+    entries: &'a [(u64, usize)],
+    values: &'a [u8],
+    width: usize,
+}
+
+impl Kernel for SumDuplicates<'_> {
+    type Output = Rows;
+
+    #[inline(always)]
+    fn run<E: Element>(self) -> Rows {
+        let runs = || self.entries.chunk_by(|a, b| a.0 == b.0);
+        let row_bytes = self.width * size_of::<E::Wide>();
+        let mut rows = Rows::zeroed(runs().count(), row_bytes);
+        let mut sources = Vec::new();
+        for (row, run) in runs().enumerate() {
+            rows.keys[row] = run[0].0;
+            sources.clear();
+            sources.extend(run.iter().map(|&(_, position)| (self.values, position * self.width)));
+            sum_rows::<E, E::Wide>(&sources, 1, &mut rows.values[row * row_bytes..][..row_bytes]);
+        }
+        rows
+    }
+}

@@ -1,0 +1,75 @@
+//! Sums the coalesced rows of several ranks.
+
+use super::{Rows, RowsRef, SparseError, sum_rows};
+use crate::dispatch::{Kernel, dispatch};
+use crate::element::Element;
+use crate::{Buffer, DType, Op, Unsupported};
+
+/// What a table's rows hold, and how the ranks' rows are combined.
+#[derive(Clone, Copy, Debug)]
+pub struct RowFormat {
+    pub(super) dtype: DType,
+    pub(super) width: usize,
+    divisor: u32,
+}
+
+impl RowFormat {
+    /// Rows of `width` elements of `dtype`, combined by `op`: a sum, or a mean of floats.
+    pub fn new(dtype: DType, width: usize, op: Op) -> Result<Self, SparseError> {
+        match op {
+            Op::Sum if dtype != DType::Bool => Ok(Self { dtype, width, divisor: 1 }),
+            Op::Mean(count) if dtype.is_float() => Ok(Self { dtype, width, divisor: count.get() }),
+            _ => Err(Unsupported { op, dtype }.into()),
+        }
+    }
+
+    /// The bytes in a row of the result.
+    pub fn row_bytes(self) -> usize {
+        self.width * self.dtype.size()
+    }
+
+    /// The bytes in a coalesced row, which is in the accumulator type.
+    pub fn wide_row_bytes(self) -> usize {
+        self.width * self.dtype.accumulator().size()
+    }
+
+    /// Sums coalesced `parts` in order, divides, and rounds. The result has each key that any part has.
+    pub fn merge(self, parts: &[RowsRef<'_>]) -> Rows {
+        let mut keys: Vec<u64> = parts.iter().flat_map(|part| part.keys).copied().collect();
+        // The stable sort merges runs that are already in order.
+        keys.sort();
+        keys.dedup();
+        let mut values = Buffer::zeroed(keys.len() * self.row_bytes());
+        dispatch(self.dtype, Merge { format: self, parts, keys: &keys, values: &mut values });
+        Rows { keys, values }
+    }
+}
+
+struct Merge<'a> {
+    format: RowFormat,
+    parts: &'a [RowsRef<'a>],
+    keys: &'a [u64],
+    values: &'a mut [u8],
+}
+
+impl Kernel for Merge<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<E: Element>(self) {
+        let row_bytes = self.format.row_bytes();
+        let width = row_bytes / size_of::<E>();
+        let mut cursors = vec![0; self.parts.len()];
+        let mut sources = Vec::with_capacity(self.parts.len());
+        for (row, key) in self.keys.iter().enumerate() {
+            sources.clear();
+            for (part, cursor) in self.parts.iter().zip(&mut cursors) {
+                if part.keys.get(*cursor) == Some(key) {
+                    sources.push((part.values, *cursor * width));
+                    *cursor += 1;
+                }
+            }
+            sum_rows::<E::Wide, E>(&sources, self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
+        }
+    }
+}

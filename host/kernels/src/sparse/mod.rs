@@ -1,0 +1,107 @@
+//! Sparse tensors as sorted rows.
+//!
+//! A *row* is the block of dense dimensions under one index, and its *key* is that index counted through the sparse
+//! dimensions in row-major order.
+
+mod coalesce;
+mod merge;
+mod table;
+
+use std::ops::Range;
+
+pub use coalesce::Coo;
+pub use merge::RowFormat;
+pub use table::Table;
+
+use crate::element::{Element, Number, load, store};
+use crate::{Buffer, Unsupported};
+
+/// A sparse tensor that cannot be reduced.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum SparseError {
+    /// An index lies outside the table.
+    #[error("index {index} is out of range for dimension {dimension} of size {length}")]
+    OutOfRange {
+        /// The index.
+        index: i64,
+        /// The sparse dimension that it is for.
+        dimension: usize,
+        /// That dimension's length.
+        length: usize,
+    },
+    /// The indices, the values and the shape do not fit together.
+    #[error("its indices and values do not fit a tensor of shape {0:?}")]
+    Malformed(Vec<usize>),
+    /// Only sums and means are defined.
+    #[error("{0} when sparse")]
+    Unsupported(#[from] Unsupported),
+}
+
+/// Rows with ascending, distinct keys.
+#[derive(Clone, Debug, Default)]
+pub struct Rows {
+    /// The keys.
+    pub keys: Vec<u64>,
+    /// One row of values for each key.
+    pub values: Buffer,
+}
+
+/// Borrowed [`Rows`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RowsRef<'a> {
+    /// The keys.
+    pub keys: &'a [u64],
+    /// One row of values for each key.
+    pub values: &'a [u8],
+}
+
+impl Rows {
+    /// Room for `count` rows of `row_bytes` each.
+    pub fn zeroed(count: usize, row_bytes: usize) -> Self {
+        Self { keys: vec![0; count], values: Buffer::zeroed(count * row_bytes) }
+    }
+
+    /// Borrows all rows.
+    pub fn view(&self) -> RowsRef<'_> {
+        RowsRef { keys: &self.keys, values: &self.values }
+    }
+
+    /// Borrows the rows whose keys lie in `keys`.
+    pub fn within(&self, keys: Range<u64>) -> RowsRef<'_> {
+        let [start, end] = [keys.start, keys.end].map(|bound| self.keys.partition_point(|&key| key < bound));
+        let row_bytes = self.values.len().checked_div(self.keys.len()).unwrap_or(0);
+        RowsRef { keys: &self.keys[start..end], values: &self.values[start * row_bytes..end * row_bytes] }
+    }
+}
+
+const LANES: usize = 16;
+
+/// Sums the rows that start at the element positions in `sources`, in order, into `out`: `In` is read, `Out` written.
+#[inline(always)]
+fn sum_rows<In: Element, Out: Element<Wide = In::Wide>>(sources: &[(&[u8], usize)], divisor: u32, out: &mut [u8]) {
+    #[inline(always)]
+    fn block<In: Element, Out: Element<Wide = In::Wide>, const N: usize>(
+        sources: &[(&[u8], usize)],
+        divisor: u32,
+        out: &mut [u8],
+        column: usize,
+    ) {
+        let mut total = [In::Wide::NOTHING; N];
+        for &(values, start) in sources {
+            let next = load::<In, N>(values, start + column);
+            for lane in 0..N {
+                total[lane] = total[lane].plus(next[lane]);
+            }
+        }
+        store(out, column, &crate::reduce::finish::<Out, N>(total, divisor));
+    }
+
+    let width = out.len() / size_of::<Out>();
+    let whole = width - width % LANES;
+    for column in (0..whole).step_by(LANES) {
+        block::<In, Out, LANES>(sources, divisor, out, column);
+    }
+    for column in whole..width {
+        block::<In, Out, 1>(sources, divisor, out, column);
+    }
+}
