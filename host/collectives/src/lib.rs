@@ -1,1 +1,28 @@
 //! Collectives between the processes of a training job.
+//!
+//! A [`Channel`] joins the ranks of one host through shared memory and carries one collective at a time. A [`Lane`]
+//! queues collectives for a progress thread, and a [`Mailbox`] carries point-to-point messages beside them.
+
+mod algorithms;
+mod channel;
+mod error;
+mod lane;
+mod p2p;
+mod patience;
+mod pending;
+mod shm;
+mod sparse;
+mod store;
+mod stream;
+mod whereabouts;
+
+pub use algorithms::SharedPlan;
+pub use channel::{Call, Channel, Membership};
+pub use error::{Error, Result, name_ranks};
+pub use lane::Lane;
+pub use p2p::{Mailbox, Payload, Transfer};
+pub use patience::interruptible;
+pub use pending::Pending;
+pub use shm::{Backing, Lease, MAX_RANKS, Segment};
+pub use sparse::{Coalesced, SparseStrategy, SparseTensor};
+pub use store::Store;

@@ -1,0 +1,222 @@
+//! A sequence of collectives among a fixed set of ranks.
+
+use std::fmt::{self, Write};
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::error::name_ranks;
+use crate::patience::Patience;
+use crate::shm::{self, Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
+use crate::whereabouts::{self, describe_gone, describe_late};
+use crate::{Error, MAX_RANKS, Result, Store};
+
+/// One process's place in a group.
+#[derive(Clone, Copy, Debug)]
+pub struct Membership {
+    /// This process's rank, from 0.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// How long to wait for another rank.
+    pub timeout: Duration,
+}
+
+/// What a collective is called in errors. It must be the same on every rank, and is checked to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    /// Such as "all_reduce".
+    pub name: &'a str,
+    /// Anything else that the ranks must agree on, such as a shape.
+    pub about: &'a str,
+}
+
+impl<'a> Call<'a> {
+    /// A call with nothing more to agree on.
+    pub fn named(name: &'a str) -> Self {
+        Self { name, about: "" }
+    }
+}
+
+/// Carries collectives, one at a time, in the same order on every rank.
+pub struct Channel {
+    slots: Slots,
+    pub(crate) peer_segments: PeerSegments,
+    pub(crate) bytes_sent: u64,
+    pub(crate) cancelled: Arc<AtomicBool>,
+    timeout: Duration,
+    sequence: u64,
+    /// Describes the collective in progress.
+    signature: String,
+    /// Whether the next round is that collective's first.
+    unverified: bool,
+    failure: Option<Error>,
+}
+
+impl Channel {
+    /// Waits until every rank has called this with the same `name`. A name may be used again afterwards.
+    pub fn connect(store: &dyn Store, name: &str, member: Membership) -> Result<Self> {
+        let Membership { rank, size, timeout } = member;
+        if rank >= size || size > MAX_RANKS {
+            return Err(Error::Invalid(format!(
+                "rank {rank} of {size} is not possible; the most ranks is {MAX_RANKS}"
+            )));
+        }
+        let slots = shm::meet(store, name, member)?;
+        whereabouts::register(&slots.board);
+        let mut channel = Self {
+            slots,
+            peer_segments: PeerSegments::default(),
+            bytes_sent: 0,
+            cancelled: Arc::default(),
+            timeout,
+            sequence: 0,
+            signature: String::new(),
+            unverified: false,
+            failure: None,
+        };
+        channel.barrier(Call::named("setup"))?;
+        Ok(channel)
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.board().rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.board().size
+    }
+
+    /// Replaces the time to wait for another rank, and returns the old one.
+    pub fn set_timeout(&mut self, timeout: Duration) -> Duration {
+        std::mem::replace(&mut self.timeout, timeout)
+    }
+
+    /// The bytes of tensors that have gone from this rank to others, counted once for each receiver.
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self, call: Call<'_>) -> Result<()> {
+        self.begin(call, format_args!(""))?;
+        self.exchange()
+    }
+
+    pub(crate) fn board(&self) -> &Arc<Board> {
+        &self.slots.board
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The last round's slots, and this rank's slot for the next.
+    pub(crate) fn boxes(&mut self) -> (Inbox<'_>, &mut [u8]) {
+        self.slots.boxes()
+    }
+
+    /// Starts a collective. `terms` must give all that decides its rounds, since agreeing on it keeps ranks in step.
+    pub(crate) fn begin(&mut self, call: Call<'_>, terms: fmt::Arguments<'_>) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            return Err(Error::Broken(Box::new(failure.clone())));
+        }
+        let text = &mut self.signature;
+        text.clear();
+        let _infallible = match (call.about, terms.as_str()) {
+            ("", Some("")) => write!(text, "{} #{}", call.name, self.sequence),
+            ("", _) => write!(text, "{} #{} ({terms})", call.name, self.sequence),
+            (about, _) => write!(text, "{} #{} ({about}; {terms})", call.name, self.sequence),
+        };
+        shorten(text);
+        self.slots.sign(text.as_bytes());
+        self.sequence += 1;
+        self.unverified = true;
+        Ok(())
+    }
+
+    /// One round: hands this rank's slot to the others, and waits for theirs.
+    pub(crate) fn exchange(&mut self) -> Result<()> {
+        if let Err(error) = self.meet() {
+            return Err(self.fail(error));
+        }
+        if std::mem::take(&mut self.unverified)
+            && let Some(signatures) = self.slots.differing_signatures()
+        {
+            return Err(disagreement("asked for", &signatures));
+        }
+        Ok(())
+    }
+
+    /// Gives up for good, and tells the other ranks at once. For errors that leave this rank out of step.
+    pub fn fail(&mut self, error: Error) -> Error {
+        self.slots.give_up();
+        self.failure.get_or_insert(error.clone());
+        error
+    }
+
+    fn meet(&mut self) -> Result<()> {
+        let board = Arc::clone(self.board());
+        let call = &self.signature;
+        let peer_error = |cause| Error::Peer { call: call.clone(), cause };
+        let mut patience = None;
+        // Ranks that were missing and gone a slice ago. Waiting that slice spares one that arrived and then exited.
+        let mut gone = Vec::new();
+        let completed = self.slots.meet(|missing| {
+            gone.retain(|rank| missing.contains(rank));
+            if !gone.is_empty() {
+                return Err(peer_error(describe_gone(&board, &gone)));
+            }
+            if self.cancelled.load(Ordering::Relaxed) {
+                return Err(Error::Closed);
+            }
+            gone.extend(missing.iter().filter(|&&rank| board.is_gone(rank)));
+            let patience = patience.get_or_insert_with(|| Patience::new(self.timeout));
+            patience.check(call, |within| describe_late(&board, missing, &format!("arrive {within}")))
+        })?;
+        if completed { Ok(()) } else { Err(peer_error(self.explain_abandoned_round())) }
+    }
+
+    /// Names the first cause where it can be seen, and not merely the rank that noticed it first.
+    fn explain_abandoned_round(&self) -> String {
+        let (board, quitters) = (self.board(), self.board().quitters());
+        let missing = self.slots.missing().into_iter().filter(|rank| !quitters.contains(rank));
+        let (gone, late): (Vec<usize>, Vec<usize>) = missing.partition(|&rank| board.is_gone(rank));
+        let quitters = name_ranks(&quitters);
+        if !gone.is_empty() {
+            describe_gone(board, &gone)
+        } else if !late.is_empty() {
+            describe_late(board, &late, &format!("arrive before {quitters} gave up waiting"))
+        } else {
+            format!("{quitters} gave up on it, after a timeout, an interrupt or an error there")
+        }
+    }
+}
+
+/// Cuts an overlong signature, keeping a digest so that a difference in the lost part still shows.
+fn shorten(text: &mut String) {
+    if text.len() > SIGNATURE_BYTES {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(text.as_bytes());
+        let ending = format!("... {:016x}", hasher.finish());
+        text.truncate(text.floor_char_boundary(SIGNATURE_BYTES - ending.len()));
+        text.push_str(&ending);
+    }
+}
+
+/// "rank 0 and rank 2 asked for this; rank 1 asked for that", from one claim a rank.
+pub(crate) fn disagreement(verb: &str, claims: &[impl AsRef<str>]) -> Error {
+    let mut camps: Vec<(&str, Vec<usize>)> = Vec::new();
+    for (rank, claim) in claims.iter().map(AsRef::as_ref).enumerate().filter(|(_, claim)| !claim.is_empty()) {
+        match camps.iter_mut().find(|(known, _)| *known == claim) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => camps.push((claim, vec![rank])),
+        }
+    }
+    let clauses: Vec<_> =
+        camps.iter().take(8).map(|(claim, ranks)| format!("{} {verb} {claim}", name_ranks(ranks))).collect();
+    Error::Mismatch(clauses.join(", but "))
+}

@@ -1,0 +1,66 @@
+//! What can go wrong between ranks.
+
+use std::io;
+
+use bucketline_kernels::Unsupported;
+
+/// The result of a collective.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a collective failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The ranks asked for different things. All of them get this error, and the channel stays usable.
+    #[error("the ranks disagree: {0}. Every rank must make the same calls in the same order")]
+    Mismatch(String),
+    /// The arguments make no sense. The channel stays usable.
+    #[error("{0}")]
+    Invalid(String),
+    /// A rank died, left, stalled or gave up. The channel is of no further use.
+    #[error("{call}: {cause}")]
+    Peer {
+        /// What this rank was doing.
+        call: String,
+        /// Which rank, and what became of it.
+        cause: String,
+    },
+    /// The check given to [`interruptible`](crate::interruptible) asked to stop.
+    #[error("interrupted")]
+    Interrupted,
+    /// The channel was closed on this rank.
+    #[error("the group has been shut down")]
+    Closed,
+    /// An earlier collective was left unfinished, so the ranks are out of step for good.
+    #[error("the group is unusable after an earlier failure, so restart the job or make a new group ({0})")]
+    Broken(Box<Error>),
+    /// The operating system or the store refused.
+    #[error("{0}")]
+    System(String),
+    /// A fault in bucketline itself.
+    #[error("internal error in bucketline, please report it: {0}")]
+    Internal(String),
+}
+
+/// For `map_err`: says what was being attempted.
+pub(crate) fn failed_to<E: Into<io::Error>>(action: &str) -> impl FnOnce(E) -> Error {
+    move |cause| Error::System(format!("could not {action}: {}", cause.into()))
+}
+
+/// "rank 2", or "rank 1, rank 2 and rank 5"; a long list is cut short.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    const NAMED: usize = 8;
+    let mut names: Vec<String> = ranks.iter().take(NAMED).map(|rank| format!("rank {rank}")).collect();
+    if ranks.len() > NAMED {
+        names.push(format!("{} more", ranks.len() - NAMED));
+    }
+    match names.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+impl From<Unsupported> for Error {
+    fn from(error: Unsupported) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}

@@ -1,0 +1,112 @@
+//! The thread that moves messages and matches them with receives.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use super::link::{Early, Link};
+use super::{Direction, Request};
+use crate::Error;
+use crate::shm::{Board, RingReader, RingWriter};
+use crate::whereabouts::describe_gone;
+
+pub struct Engine {
+    board: Arc<Board>,
+    requests: Receiver<Request>,
+    links: Vec<Link>,
+    /// Receives that no message has matched yet, oldest first.
+    posted: Vec<Request>,
+    early: Vec<Early>,
+    closed: bool,
+}
+
+fn listens_to(request: &Request, peer: usize) -> bool {
+    matches!(request.direction, Direction::From(from) if from.is_none_or(|from| from == peer))
+}
+
+fn claim(posted: &mut Vec<Request>, peer: usize, tag: i64) -> Option<Request> {
+    let position = posted.iter().position(|request| request.tag == tag && listens_to(request, peer))?;
+    Some(posted.remove(position))
+}
+
+impl Engine {
+    pub fn new(board: Arc<Board>, rings: Vec<(RingWriter, RingReader)>, requests: Receiver<Request>) -> Self {
+        let links = rings.into_iter().enumerate().map(|(peer, rings)| Link::new(peer, rings)).collect();
+        Self { board, requests, links, posted: Vec::new(), early: Vec::new(), closed: false }
+    }
+
+    pub fn run(mut self) {
+        let board = Arc::clone(&self.board);
+        while !self.closed {
+            if self.advance() {
+                continue;
+            }
+            let waiting = !self.posted.is_empty() || self.links.iter().any(Link::is_busy);
+            if waiting {
+                self.give_up_on_the_gone();
+            }
+            // With nothing in progress there is no rank to watch, so the thread need not wake by itself.
+            board.mail_bell(board.rank).sleep_unless(waiting, || self.advance());
+        }
+    }
+
+    /// Does what can be done now, and says whether that was anything.
+    fn advance(&mut self) -> bool {
+        let mut moved = self.accept_requests();
+        let (posted, early) = (&mut self.posted, &mut self.early);
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            // A ring is left to fill while nobody listens to it, which holds a hasty sender back.
+            let wanted = posted.iter().any(|request| listens_to(request, peer));
+            let opened = wanted && link.open_next(|tag| claim(posted, peer, tag));
+            let pulled = link.pull(|message| match claim(posted, peer, message.envelope.tag) {
+                Some(request) => message.deliver(request),
+                None => early.push(message),
+            });
+            if link.push() || opened || pulled {
+                self.board.mail_bell(peer).ring();
+                moved = true;
+            }
+        }
+        moved
+    }
+
+    fn accept_requests(&mut self) -> bool {
+        let withdrawn = |request: &Request| request.withdrawn.load(Ordering::Relaxed);
+        self.posted.retain(|request| !withdrawn(request));
+        self.links.iter_mut().for_each(|link| link.withdraw(withdrawn));
+        match self.requests.try_recv() {
+            Ok(request @ Request { direction: Direction::To(peer), .. }) => self.links[peer].sends.push_back(request),
+            Ok(request) => {
+                let matches = |early: &Early| early.envelope.tag == request.tag && listens_to(&request, early.peer);
+                match self.early.iter().position(matches) {
+                    Some(position) => self.early.remove(position).deliver(request),
+                    None => self.posted.push(request),
+                }
+            }
+            Err(TryRecvError::Disconnected) => self.closed = true,
+            Err(TryRecvError::Empty) => return false,
+        }
+        true
+    }
+
+    fn give_up_on_the_gone(&mut self) {
+        let gone: Vec<usize> = (0..self.board.size).filter(|&rank| self.board.is_gone(rank)).collect();
+        // What a rank sent before it left still counts.
+        if gone.is_empty() || self.advance() {
+            return;
+        }
+        let fail = |request: Request, ranks: &[usize]| {
+            let call = request.direction.describe(request.tag);
+            request.promise.keep(Err(Error::Peer { call, cause: describe_gone(&self.board, ranks) }));
+        };
+        for &peer in &gone {
+            let receives = self.posted.extract_if(.., |request| request.direction == Direction::From(Some(peer)));
+            self.links[peer].abandon().chain(receives).for_each(|request| fail(request, &[peer]));
+        }
+        // A rank that finished and left is no reason to stop listening to the others.
+        if gone.len() + 1 == self.board.size || gone.iter().any(|&rank| !self.board.has_left(rank)) {
+            let from_any = self.posted.extract_if(.., |request| request.direction == Direction::From(None));
+            from_any.for_each(|request| fail(request, &gone));
+        }
+    }
+}

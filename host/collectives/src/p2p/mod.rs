@@ -1,0 +1,154 @@
+//! Point-to-point messages with tags. They have a thread of their own, so they never wait behind a collective.
+
+mod engine;
+mod link;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
+use std::time::Duration;
+
+use bucketline_kernels::DType;
+use parking_lot::Mutex;
+
+use self::engine::Engine;
+use crate::error::failed_to;
+use crate::lane::refuse_if_inherited;
+use crate::patience::{Patience, SLICE};
+use crate::pending::{Promise, contain, promise};
+use crate::shm::{Board, open_rings};
+use crate::whereabouts::describe_late;
+use crate::{Channel, Error, Lane, Pending, Result};
+
+/// The memory that a message is read from or written to, owned until it is done.
+pub trait Payload: Send {
+    /// The type of its elements.
+    fn dtype(&self) -> DType;
+    /// Its bytes.
+    fn bytes(&mut self) -> &mut [u8];
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    To(usize),
+    /// From one rank, or from any.
+    From(Option<usize>),
+}
+
+struct Request {
+    direction: Direction,
+    tag: i64,
+    payload: Box<dyn Payload>,
+    /// Gets the other rank.
+    promise: Promise<usize>,
+    withdrawn: Arc<AtomicBool>,
+}
+
+impl Direction {
+    fn describe(self, tag: i64) -> String {
+        match self {
+            Self::To(peer) => format!("send to rank {peer} with tag {tag}"),
+            Self::From(Some(peer)) => format!("recv from rank {peer} with tag {tag}"),
+            Self::From(None) => format!("recv from any rank with tag {tag}"),
+        }
+    }
+}
+
+/// A send or a receive in progress.
+pub struct Transfer {
+    /// Resolves to the other rank.
+    pub pending: Pending<usize>,
+    direction: Direction,
+    tag: i64,
+    withdrawn: Arc<AtomicBool>,
+    board: Arc<Board>,
+    timeout: Duration,
+}
+
+impl Transfer {
+    /// Waits for the end, for `timeout` or else the group's. The clock starts here, so a receive may be posted long
+    /// before it is needed. A transfer that times out or is interrupted before it has begun is withdrawn.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        let mut patience = Patience::new(timeout.unwrap_or(self.timeout));
+        while !self.pending.wait(SLICE)? {
+            let outcome = patience.check(&self.direction.describe(self.tag), |within| match self.direction {
+                Direction::To(peer) => describe_late(&self.board, &[peer], &format!("receive it {within}")),
+                Direction::From(Some(peer)) => describe_late(&self.board, &[peer], &format!("send it {within}")),
+                Direction::From(None) => format!("no rank sent it {within}"),
+            });
+            outcome.inspect_err(|_| self.withdrawn.store(true, Ordering::Relaxed))?;
+        }
+        Ok(())
+    }
+}
+
+enum Thread {
+    Unstarted,
+    Running(Sender<Request>),
+    Stopped,
+}
+
+/// Sends and receives. Messages between two ranks with one tag arrive in the order they were sent.
+pub struct Mailbox {
+    board: Arc<Board>,
+    timeout: Duration,
+    thread: Mutex<Thread>,
+}
+
+impl Mailbox {
+    /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
+    pub fn beside(channel: Channel) -> (Lane, Self) {
+        let (board, timeout) = (Arc::clone(channel.board()), channel.timeout());
+        (Lane::new(channel), Self { board, timeout, thread: Mutex::new(Thread::Unstarted) })
+    }
+
+    /// Starts sending to `peer`. It ends once `payload` is no longer needed, which may be before it is received.
+    pub fn send(&self, peer: usize, tag: i64, payload: Box<dyn Payload>) -> Result<Transfer> {
+        self.post(Direction::To(peer), tag, payload)
+    }
+
+    /// Starts receiving from `peer`, or from any rank. The message must have `payload`'s type and length.
+    pub fn receive(&self, peer: Option<usize>, tag: i64, payload: Box<dyn Payload>) -> Result<Transfer> {
+        self.post(Direction::From(peer), tag, payload)
+    }
+
+    /// Ends every transfer in progress with [`Error::Closed`], and refuses new ones.
+    pub fn close(&self) {
+        if !self.board.is_inherited() {
+            *self.thread.lock() = Thread::Stopped;
+            self.board.mail_bell(self.board.rank).ring();
+        }
+    }
+
+    fn post(&self, direction: Direction, tag: i64, payload: Box<dyn Payload>) -> Result<Transfer> {
+        refuse_if_inherited(&self.board)?;
+        let (board, size) = (Arc::clone(&self.board), self.board.size);
+        if matches!(direction, Direction::To(peer) | Direction::From(Some(peer)) if peer >= size) {
+            return Err(Error::Invalid(format!("{}: the group has only {size} ranks", direction.describe(tag))));
+        }
+        let mut thread = self.thread.lock();
+        if matches!(*thread, Thread::Unstarted) {
+            *thread = Thread::Running(self.start()?);
+        }
+        let Thread::Running(requests) = &*thread else { return Err(Error::Closed) };
+        let ((promise, pending), withdrawn) = (promise(), Arc::<AtomicBool>::default());
+        let request = Request { direction, tag, payload, promise, withdrawn: Arc::clone(&withdrawn) };
+        requests.send(request).map_err(|_| Error::Closed)?;
+        board.mail_bell(board.rank).ring();
+        Ok(Transfer { pending, direction, tag, withdrawn, board, timeout: self.timeout })
+    }
+
+    fn start(&self) -> Result<Sender<Request>> {
+        let (sender, requests) = channel();
+        let engine = Engine::new(Arc::clone(&self.board), open_rings(&self.board)?, requests);
+        let thread = thread::Builder::new().name("bucketline-mail".into()).spawn(move || contain(|| engine.run()));
+        thread.map(|_| sender).map_err(failed_to("start the thread for messages"))
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,55 @@
+//! How long a wait may last, and how it is interrupted.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// The longest that any wait sleeps before it looks for an interrupt, a dead rank or its deadline.
+pub(crate) const SLICE: Duration = Duration::from_millis(50);
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+thread_local! {
+    static INTERRUPTED: Cell<fn() -> bool> = const { Cell::new(|| false) };
+}
+
+/// Runs `body`. Any wait that it makes on this thread polls `interrupted`, and ends with [`Error::Interrupted`] once
+/// that returns true.
+pub fn interruptible<T>(interrupted: fn() -> bool, body: impl FnOnce() -> T) -> T {
+    let before = INTERRUPTED.replace(interrupted);
+    let output = body();
+    INTERRUPTED.set(before);
+    output
+}
+
+pub(crate) fn check_interrupt() -> Result<()> {
+    if INTERRUPTED.get()() { Err(Error::Interrupted) } else { Ok(()) }
+}
+
+/// The clock of one wait.
+pub(crate) struct Patience {
+    since: Instant,
+    timeout: Duration,
+    warned: bool,
+}
+
+impl Patience {
+    pub fn new(timeout: Duration) -> Self {
+        Self { since: Instant::now(), timeout, warned: false }
+    }
+
+    /// To be called after each slice of waiting. `who_is_late` words the warning and the error, given "within 60 s".
+    pub fn check(&mut self, call: &str, who_is_late: impl Fn(&str) -> String) -> Result<()> {
+        check_interrupt()?;
+        let late_by = |span: Duration| who_is_late(&format!("within {} s", span.as_secs_f32()));
+        let (waited, warn_after) = (self.since.elapsed(), WARN_AFTER.min(self.timeout / 2));
+        if waited >= self.timeout {
+            return Err(Error::Peer { call: call.to_owned(), cause: late_by(self.timeout) });
+        }
+        if waited >= warn_after && !self.warned {
+            self.warned = true;
+            log::warn!("{call}: {}; still waiting", late_by(warn_after));
+        }
+        Ok(())
+    }
+}

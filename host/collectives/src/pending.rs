@@ -1,0 +1,89 @@
+//! The result of work that another thread does.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::patience::{SLICE, check_interrupt};
+use crate::{Error, Result};
+
+enum State<T> {
+    Running,
+    Done(Result<T>),
+    Taken,
+}
+
+struct Shared<T> {
+    state: Mutex<State<T>>,
+    done: Condvar,
+}
+
+/// A result that will come. Dropping it does not stop the work.
+pub struct Pending<T>(Arc<Shared<T>>);
+
+/// The working thread's end of a [`Pending`]. Dropped unkept, it reports [`Error::Closed`].
+pub(crate) struct Promise<T>(Arc<Shared<T>>);
+
+pub(crate) fn promise<T>() -> (Promise<T>, Pending<T>) {
+    let shared = Arc::new(Shared { state: Mutex::new(State::Running), done: Condvar::new() });
+    (Promise(Arc::clone(&shared)), Pending(shared))
+}
+
+impl<T> Promise<T> {
+    pub fn keep(self, result: Result<T>) {
+        *self.0.state.lock() = State::Done(result);
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if matches!(*state, State::Running) {
+            *state = State::Done(Err(Error::Closed));
+        }
+        self.0.done.notify_all();
+    }
+}
+
+impl<T> Pending<T> {
+    /// Whether the work has ended, well or badly.
+    pub fn is_done(&self) -> bool {
+        !matches!(*self.0.state.lock(), State::Running)
+    }
+
+    /// Waits for the work, for `timeout` at most, and says whether it has ended. An interrupt leaves it running.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        let start = Instant::now();
+        loop {
+            let mut state = self.0.state.lock();
+            if matches!(*state, State::Running) {
+                self.0.done.wait_for(&mut state, SLICE.min(timeout.saturating_sub(start.elapsed())));
+            }
+            let done = !matches!(*state, State::Running);
+            drop(state);
+            if done || start.elapsed() >= timeout {
+                return Ok(done);
+            }
+            check_interrupt()?;
+        }
+    }
+
+    /// Waits for the result and takes it, which can be done once.
+    pub fn take(&self) -> Result<T> {
+        self.wait(Duration::MAX)?;
+        match std::mem::replace(&mut *self.0.state.lock(), State::Taken) {
+            State::Done(result) => result,
+            _ => Err(Error::Internal("a result was taken twice".into())),
+        }
+    }
+}
+
+/// Turns a panic in `work` into an error, so that it ends neither the process nor a thread that others wait for.
+pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Error::Internal(text.unwrap_or("a panic").to_owned())
+    })
+}

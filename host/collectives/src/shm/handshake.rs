@@ -1,0 +1,165 @@
+//! How ranks wait for each other without missing a wake-up. It is written against traits, so that loom can check it.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+
+/// A counter that one rank raises and all read.
+pub trait Counter {
+    fn load(&self, order: Ordering) -> u64;
+    fn store(&self, value: u64, order: Ordering);
+}
+
+/// A futex with a count of the threads that sleep on it.
+pub trait Futex {
+    fn fence(order: Ordering);
+    fn sleepers(&self, order: Ordering) -> u32;
+    fn add_sleepers(&self, change: i32, order: Ordering);
+    fn ticket(&self, order: Ordering) -> u32;
+    /// Changes the ticket, with release ordering, and wakes every sleeper.
+    fn wake(&self);
+    /// Sleeps if the ticket is still `ticket`. It may return early.
+    fn sleep(&self, ticket: u32, briefly: bool);
+
+    /// Wakes whoever sleeps on a condition that the caller has just made true. Costs no system call if nobody does.
+    fn ring(&self) {
+        // Pairs with the fence below: either this sees the sleeper, or the sleeper sees the condition.
+        Self::fence(SeqCst);
+        if self.sleepers(Relaxed) > 0 {
+            self.wake();
+        }
+    }
+
+    /// Sleeps until the next ring, or for one slice at most if `briefly`, unless `ready` holds.
+    fn sleep_unless(&self, briefly: bool, ready: impl FnOnce() -> bool) {
+        self.add_sleepers(1, Relaxed);
+        let ticket = self.ticket(Acquire);
+        Self::fence(SeqCst);
+        if !ready() {
+            self.sleep(ticket, briefly);
+        }
+        self.add_sleepers(-1, Relaxed);
+    }
+}
+
+/// Whether a rank has reached `round`, and with that, whether what it wrote before is visible.
+pub fn has_arrived(counter: &impl Counter, round: u64) -> bool {
+    counter.load(Acquire) >= round
+}
+
+/// Announces this rank's arrival at `round`. The last rank to arrive wakes the others.
+pub fn arrive<F: Futex>(own: &impl Counter, round: u64, bell: &F, all_arrived: impl FnOnce() -> bool) {
+    own.store(round, Release);
+    // Of several ranks that arrive at once, at least one sees all the others.
+    F::fence(SeqCst);
+    if all_arrived() {
+        bell.ring();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use loom::cell::UnsafeCell;
+    use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    use loom::sync::{Arc, Condvar, Mutex};
+
+    use super::{Counter, Futex, Ordering, Relaxed, Release, arrive, has_arrived};
+
+    impl Counter for AtomicU64 {
+        fn load(&self, order: Ordering) -> u64 {
+            self.load(order)
+        }
+
+        fn store(&self, value: u64, order: Ordering) {
+            self.store(value, order);
+        }
+    }
+
+    /// Its sleep has no time limit, so loom reports a lost wake-up as a deadlock.
+    #[derive(Default)]
+    struct ModelBell {
+        ticket: AtomicU32,
+        sleepers: AtomicU32,
+        kernel: Mutex<()>,
+        queue: Condvar,
+    }
+
+    impl Futex for ModelBell {
+        fn fence(order: Ordering) {
+            fence(order);
+        }
+
+        fn sleepers(&self, order: Ordering) -> u32 {
+            self.sleepers.load(order)
+        }
+
+        fn add_sleepers(&self, change: i32, order: Ordering) {
+            self.sleepers.fetch_add(change as u32, order);
+        }
+
+        fn ticket(&self, order: Ordering) -> u32 {
+            self.ticket.load(order)
+        }
+
+        fn wake(&self) {
+            self.ticket.fetch_add(1, Release);
+            let _kernel = self.kernel.lock().unwrap();
+            self.queue.notify_all();
+        }
+
+        fn sleep(&self, ticket: u32, _: bool) {
+            let kernel = self.kernel.lock().unwrap();
+            if self.ticket.load(Relaxed) == ticket {
+                drop(self.queue.wait(kernel).unwrap());
+            }
+        }
+    }
+
+    #[derive(Default)]
+    struct Desk {
+        arrived: AtomicU64,
+        slots: [UnsafeCell<u64>; 2],
+    }
+
+    /// Each round a rank writes one of its two slots, meets the others, and reads theirs, as a channel does.
+    #[allow(unsafe_code)]
+    fn explore(ranks: usize, rounds: u64, preemptions: usize) {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(preemptions);
+        model.check(move || {
+            let shared = Arc::new(((0..ranks).map(|_| Desk::default()).collect::<Vec<_>>(), ModelBell::default()));
+            let run = move |rank: usize| {
+                let (desks, bell) = &*shared;
+                for round in 1..=rounds {
+                    let side = round as usize % 2;
+                    let all_arrived = || desks.iter().all(|desk| has_arrived(&desk.arrived, round));
+                    // SAFETY: loom fails the test if this access races with another.
+                    desks[rank].slots[side].with_mut(|slot| unsafe { *slot = round });
+                    arrive(&desks[rank].arrived, round, bell, all_arrived);
+                    while !all_arrived() {
+                        bell.sleep_unless(true, all_arrived);
+                    }
+                    for desk in desks {
+                        // SAFETY: as above.
+                        assert_eq!(desk.slots[side].with(|slot| unsafe { *slot }), round);
+                    }
+                }
+            };
+            let spawn = |rank| {
+                let run = run.clone();
+                loom::thread::spawn(move || run(rank))
+            };
+            let others: Vec<_> = (1..ranks).map(spawn).collect();
+            run(0);
+            others.into_iter().for_each(|other| other.join().unwrap());
+        });
+    }
+
+    #[test]
+    fn three_ranks_meet_without_a_lost_wake_up() {
+        explore(3, 1, 2);
+    }
+
+    #[test]
+    fn a_slot_is_not_rewritten_while_it_is_read() {
+        explore(2, 3, 1);
+    }
+}

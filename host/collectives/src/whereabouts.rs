@@ -1,0 +1,45 @@
+//! Finds what a late rank did last, on any channel that it shares with this process.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::error::name_ranks;
+use crate::shm::Board;
+
+static BOARDS: Mutex<Vec<Weak<Board>>> = Mutex::new(Vec::new());
+
+pub fn register(board: &Arc<Board>) {
+    let mut boards = BOARDS.lock();
+    boards.retain(|board| board.strong_count() > 0);
+    boards.push(Arc::downgrade(board));
+}
+
+/// "rank 2 did not arrive within 600 s; it was last in barrier #88", for `late` ranks of `board`.
+pub fn describe_late(board: &Board, late: &[usize], did_not: &str) -> String {
+    let sentence = format!("{} did not {did_not}", name_ranks(late));
+    match (late, late.first().and_then(|&first| last_seen(board.process_of(first)))) {
+        ([_], Some(place)) => format!("{sentence}; it was last in {place}"),
+        ([first, ..], Some(place)) => format!("{sentence}; rank {first} was last in {place}"),
+        _ => sentence,
+    }
+}
+
+/// Names the `gone` ranks that died, if any did, since others may have left only because of that.
+pub fn describe_gone(board: &Board, gone: &[usize]) -> String {
+    let dead: Vec<usize> = gone.iter().copied().filter(|&rank| !board.has_left(rank)).collect();
+    let (ranks, fate) = if dead.is_empty() { (gone, "exited or left the group") } else { (&dead[..], "died") };
+    format!(
+        "{} {fate}; look for the cause in {} output",
+        name_ranks(ranks),
+        if ranks.len() == 1 { "its" } else { "their" }
+    )
+}
+
+fn last_seen(process: u64) -> Option<String> {
+    let boards: Vec<_> = BOARDS.lock().iter().filter_map(Weak::upgrade).collect();
+    let sightings = boards.iter().flat_map(|board| {
+        (0..board.size).filter(|&rank| board.process_of(rank) == process).map(|rank| board.last_signature(rank))
+    });
+    sightings.max().map(|(_, text)| text).filter(|text| !text.is_empty())
+}
