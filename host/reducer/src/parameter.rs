@@ -31,6 +31,12 @@ pub enum Layout {
     Dense,
 }
 
+impl fmt::Display for Layout {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Dense { "dense" } else { "sparse" })
+    }
+}
+
 /// A parameter, as the trainer declares it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parameter {

@@ -1,0 +1,47 @@
+//! What can go wrong in a step.
+
+/// The result of a reducer's work.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a reducer could not be made, or a step not be finished.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A collective failed.
+    #[error(transparent)]
+    Collective(#[from] bucketline_collectives::Error),
+    /// The ranks' models differ.
+    #[error("the ranks' models differ: {0}")]
+    ModelsDiffer(String),
+    /// The bucketing policy could not be loaded, or gave no valid first plan.
+    #[error("{0}")]
+    Policy(String),
+    /// Another rank's backward ended early. No rank's gradients were reduced, and the next step can go ahead.
+    #[error(
+        "step {step}: backward raised on {ranks}, so no rank's gradients were reduced; skip this step on all ranks"
+    )]
+    Abandoned {
+        /// The step.
+        step: u64,
+        /// The ranks, in words.
+        ranks: String,
+    },
+    /// A gradient would have to be reduced again, but reducing in place has overwritten the local values.
+    #[error(
+        "step {step}: the gradient of {parameter} arrived again on rank {rank} after it had been reduced in place; \
+         turn gradient_as_bucket_view off for this model"
+    )]
+    RedoInPlace {
+        /// The step.
+        step: u64,
+        /// The parameter's name.
+        parameter: String,
+        /// Where it arrived again.
+        rank: usize,
+    },
+    /// The trainer broke the order of calls, or gave a gradient that does not fit its parameter.
+    #[error("{0}")]
+    Misuse(String),
+    /// The trainer's own [`Gradients`](crate::Gradients) or [`Hook`](crate::Hook) failed.
+    #[error(transparent)]
+    Trainer(Box<dyn std::error::Error + Send + Sync>),
+}

@@ -1,0 +1,59 @@
+//! How gradients pass between the trainer and the reducer.
+
+use bucketline_collectives::{Lease, SparseTensor};
+use bucketline_kernels::Coo;
+
+use crate::{Layout, Result};
+
+/// One rank's gradient for a parameter, borrowed while it is copied.
+#[derive(Clone, Copy)]
+pub enum Gradient<'a> {
+    /// Every element, in an order that all ranks share.
+    Dense(&'a [u8]),
+    /// Some rows.
+    Sparse(Coo<'a>),
+}
+
+impl Gradient<'_> {
+    pub(crate) fn layout(&self) -> Layout {
+        match self {
+            Self::Dense(_) => Layout::Dense,
+            Self::Sparse(_) => Layout::Sparse,
+        }
+    }
+}
+
+/// The mean of a parameter's gradients over the ranks.
+pub enum Reduced {
+    /// Its place in a bucket. Unless buffers are used in place, that is not overwritten while the lease lives.
+    Dense(Lease),
+    /// The rows that some rank touched.
+    Sparse(SparseTensor),
+}
+
+/// Is shown a parameter's index and its gradient, if it has one.
+pub type Visitor<'a> = dyn FnMut(usize, Option<Gradient<'_>>) -> Result<()> + Send + 'a;
+
+/// The trainer's gradients as they are when backward ends.
+pub trait Gradients {
+    /// Calls `visit` for each of `parameters` in turn. With `densify`, a sparse gradient is shown as a dense one.
+    fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> Result<()>;
+}
+
+/// A bucket for a [`Hook`]. A sparse one has one parameter.
+pub struct HookBucket<'a> {
+    /// Counts from 0 in each step, and means the same bucket in every step.
+    pub index: usize,
+    /// Whether this is the step's last bucket.
+    pub is_last: bool,
+    /// The layout to reduce it in.
+    pub layout: Layout,
+    /// Its parameters, each with whether any rank used it. One that none did must be left as it is.
+    pub members: &'a [(usize, bool)],
+}
+
+/// Reduces buckets in the reducer's stead, from the trainer's gradients and into them.
+pub trait Hook {
+    /// Is called for the same buckets in the same order on every rank.
+    fn reduce(&mut self, bucket: HookBucket<'_>) -> Result<()>;
+}

@@ -1,0 +1,156 @@
+//! One rank's step, from the start of backward to the close.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Pending};
+
+use crate::bucket::{Context, Filling, Outcome};
+use crate::close::Report;
+use crate::plan::Plan;
+use crate::planner::Arrival;
+use crate::{Gradient, Parameter, RankTiming, Result};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Fate {
+    #[default]
+    InItsBucket,
+    Stray,
+    ArrivedAgain,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    times: u32,
+    arrival: Option<Arrival>,
+    fate: Fate,
+}
+
+pub struct Step {
+    pub context: Context,
+    plan: Arc<Plan>,
+    progress: Vec<Progress>,
+    arrivals: u32,
+    /// The plan's first buckets; the rest are `open`.
+    launched: Vec<Pending<Outcome>>,
+    open: VecDeque<Filling>,
+}
+
+/// A step after its close.
+pub struct Closed {
+    pub outcomes: Vec<collectives::Result<Outcome>>,
+    pub reports: Vec<Report>,
+}
+
+impl Step {
+    pub fn new(context: Context, plan: Arc<Plan>, open: VecDeque<Filling>, parameters: usize) -> Self {
+        Self { context, plan, progress: vec![Progress::default(); parameters], arrivals: 0, launched: Vec::new(), open }
+    }
+
+    /// Counts an arrival of `parameter`'s gradient, and returns how many there have been.
+    pub fn count(&mut self, parameter: usize) -> u32 {
+        let progress = &mut self.progress[parameter];
+        progress.arrival = Some(Arrival { position: self.arrivals, time_us: self.context.now_us() });
+        progress.times += 1;
+        self.arrivals += 1;
+        progress.times
+    }
+
+    pub fn arrivals(&self) -> Vec<Option<Arrival>> {
+        self.progress.iter().map(|progress| progress.arrival).collect()
+    }
+
+    /// Copies a gradient into its bucket, or else marks it for the tail. Says whether it went in.
+    pub fn put(
+        &mut self,
+        index: usize,
+        parameter: &Parameter,
+        gradient: Option<Gradient<'_>>,
+        is_new: bool,
+    ) -> Result<bool> {
+        let Some((bucket, position)) = self.plan.place_of(index) else { return Ok(false) };
+        let progress = &mut self.progress[index];
+        let Some(open) = bucket.checked_sub(self.launched.len()) else {
+            // A stray was withheld from the bucket, so nothing of it has been reduced yet.
+            if progress.fate != Fate::Stray {
+                progress.fate = Fate::ArrivedAgain;
+            }
+            return Ok(false);
+        };
+        let fits = self.open[open].put(position, parameter, gradient, is_new, self.context.now_us())?;
+        progress.fate = if fits { Fate::InItsBucket } else { Fate::Stray };
+        Ok(fits)
+    }
+
+    /// The place of `parameter` in a dense bucket that is still open.
+    pub fn lease(&self, parameter: usize) -> Option<Lease> {
+        let (bucket, position) = self.plan.place_of(parameter)?;
+        self.open.get(bucket.checked_sub(self.launched.len())?)?.lease(position)
+    }
+
+    /// Hands full buckets to the progress thread, in the plan's order.
+    pub fn launch_full(&mut self, lane: &Lane) -> Result<()> {
+        while let Some(filling) = self.open.pop_front_if(|filling| filling.is_full()) {
+            let context = self.context;
+            self.launched
+                .push(lane.submit(move |channel| in_step(channel, |channel| filling.reduce(channel, context)))?);
+        }
+        Ok(())
+    }
+
+    /// Waits until no launched bucket is being read or written any more.
+    pub fn await_launched(&self) -> Result<()> {
+        Ok(self.launched.last().map_or(Ok(true), |last| last.wait(Duration::MAX)).map(drop)?)
+    }
+
+    /// Withholds all that is in the open buckets, so that no rank's memory is written for them.
+    pub fn withheld(mut self) -> Self {
+        self.open.iter_mut().for_each(Filling::withhold);
+        self
+    }
+
+    /// The parameters that the open buckets still lack.
+    pub fn missing(&self) -> Vec<usize> {
+        self.open.iter().flat_map(Filling::missing).collect()
+    }
+
+    /// This rank's report, short of its timing. `touched` marks the parameters with a new gradient.
+    pub fn report(&self, touched: &[bool]) -> Report {
+        let all = || 0..self.progress.len();
+        let unplanned = |at: usize| touched[at] && self.plan.place_of(at).is_none();
+        Report {
+            strays: all().filter(|&at| self.progress[at].fate == Fate::Stray || unplanned(at)).collect(),
+            again: all().filter(|&at| self.progress[at].fate == Fate::ArrivedAgain).collect(),
+            ..Report::default()
+        }
+    }
+
+    /// Reduces the open buckets and exchanges reports. It must run on the lane, which puts it after the launched ones.
+    pub fn close(self, channel: &mut Channel, mut report: Report, backward_us: u64) -> collectives::Result<Closed> {
+        let context = self.context;
+        let mut outcomes: Vec<_> = self.launched.iter().map(Pending::take).collect();
+        outcomes
+            .extend(self.open.into_iter().map(|filling| in_step(channel, |channel| filling.reduce(channel, context))));
+        let buckets = outcomes.iter().flatten().map(|outcome| outcome.timing).collect();
+        report.timing =
+            RankTiming { rank: channel.rank(), backward_us, exposed_us: context.now_us() - backward_us, buckets };
+        let name = format!("step {}, close", context.step);
+        match in_step(channel, |channel| channel.gather_messages(Call::named(&name), &report)) {
+            Ok(reports) => Ok(Closed { outcomes, reports }),
+            // The first failure is the cause; those after it only say that there was one.
+            Err(error) => Err(outcomes.into_iter().find_map(Result::err).unwrap_or(error)),
+        }
+    }
+}
+
+/// Runs a collective of a reducer. Ranks that disagree there cannot find each other again, so that ends the channel.
+pub fn in_step<T>(
+    channel: &mut Channel,
+    collective: impl FnOnce(&mut Channel) -> collectives::Result<T>,
+) -> collectives::Result<T> {
+    collective(channel).map_err(|error| match error {
+        collectives::Error::Mismatch(_) => channel.fail(error),
+        other => other,
+    })
+}

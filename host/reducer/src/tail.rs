@@ -1,0 +1,66 @@
+//! Reduces strays after the close, straight from the trainer's gradients.
+
+use bucketline_collectives::{Call, Channel};
+
+use crate::bucket::{Context, Filling, Outcome};
+use crate::plan::Plan;
+use crate::{BucketTiming, Gradients, Hook, HookBucket, Layout, Parameter, Result};
+
+pub struct Tail<'a> {
+    pub channel: &'a mut Channel,
+    pub context: Context,
+    pub gradients: &'a mut dyn Gradients,
+    /// Marks the parameters with a new gradient on this rank.
+    pub touched: &'a [bool],
+}
+
+impl Tail<'_> {
+    /// Those of `strays` that some rank has a new gradient for, each with its layout: dense if any rank's is.
+    pub fn survey(&mut self, strays: &[usize]) -> Result<Vec<(usize, Layout)>> {
+        let mut own = Vec::with_capacity(strays.len());
+        self.gradients.read(strays, false, &mut |parameter, gradient| {
+            own.push(gradient.map(|gradient| (self.touched[parameter], gradient.layout())));
+            Ok(())
+        })?;
+        let all = self.channel.gather_messages(Call::named(&format!("step {}, survey", self.context.step)), &own)?;
+        let settle = |(at, &parameter): (usize, &usize)| {
+            let held = || all.iter().filter_map(|of_rank| of_rank[at]);
+            held().any(|(is_new, _)| is_new).then_some((parameter, held().map(|(_, layout)| layout).max()?))
+        };
+        Ok(strays.iter().enumerate().filter_map(settle).collect())
+    }
+
+    pub fn reduce(&mut self, mut filling: Filling, parameters: &[Parameter]) -> Result<Outcome> {
+        let (members, densify) = (filling.bucket.parameters(), filling.bucket.layout == Layout::Dense);
+        let mut positions = 0..;
+        self.gradients.read(&members, densify, &mut |index, gradient| {
+            let position = positions.next().unwrap_or_default();
+            filling.put(position, &parameters[index], gradient, self.touched[index], self.context.now_us()).map(drop)
+        })?;
+        Ok(filling.reduce(self.channel, self.context)?)
+    }
+
+    /// Gives every bucket of `plan` to `hook`, a sparse one table by table. `used` is in order.
+    pub fn run_hook(
+        &mut self,
+        hook: &mut dyn Hook,
+        plan: &Plan,
+        used: &[(usize, Layout)],
+    ) -> Result<Vec<BucketTiming>> {
+        let is_used = |parameter| used.binary_search_by_key(&parameter, |&(used, _)| used).is_ok();
+        let (ready_us, mut index) = (self.context.now_us(), 0);
+        let mut timings = Vec::new();
+        for (number, bucket) in plan.buckets.iter().enumerate() {
+            let start_us = self.context.now_us();
+            let members: Vec<_> = bucket.parameters().into_iter().map(|at| (at, is_used(at))).collect();
+            let mut parts = members.chunks(if bucket.layout == Layout::Dense { members.len() } else { 1 }).peekable();
+            while let Some(members) = parts.next() {
+                let is_last = number + 1 == plan.buckets.len() && parts.peek().is_none();
+                hook.reduce(HookBucket { index, is_last, layout: bucket.layout, members })?;
+                index += 1;
+            }
+            timings.push(BucketTiming { ready_us, start_us, end_us: self.context.now_us(), bytes_sent: 0 });
+        }
+        Ok(timings)
+    }
+}
