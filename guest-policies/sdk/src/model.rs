@@ -1,0 +1,82 @@
+//! What a policy is told. Each fact is fetched from the host when it is asked for.
+
+use crate::bindings::bucketline::policy::facts;
+
+/// The parameters to place, and the job that trains them.
+pub struct Model<'call>(pub(crate) &'call facts::Model);
+
+impl<'call> Model<'call> {
+    /// The number of ranks.
+    pub fn ranks(&self) -> u32 {
+        self.0.ranks()
+    }
+
+    /// The number of hosts that the ranks run on.
+    pub fn hosts(&self) -> u32 {
+        self.0.hosts()
+    }
+
+    /// The parameters, in the order in which their gradients arrive.
+    pub fn parameters(&self) -> impl DoubleEndedIterator<Item = Parameter<'call>> + ExactSizeIterator {
+        (0..self.0.parameter_count()).map(|position| self.parameter(position))
+    }
+
+    /// The parameter at `position`. If there is none, asking for its facts traps.
+    pub fn parameter(&self, position: u32) -> Parameter<'call> {
+        Parameter { model: self.0, position }
+    }
+}
+
+/// One of the model's parameters.
+#[derive(Clone, Copy)]
+pub struct Parameter<'call> {
+    model: &'call facts::Model,
+    position: u32,
+}
+
+impl Parameter<'_> {
+    /// Its place in arrival order. It may differ in a later call, while the name does not.
+    pub fn position(self) -> u32 {
+        self.position
+    }
+
+    /// Its name in the model, such as `layer4.conv2.weight`.
+    pub fn name(self) -> String {
+        self.model.name(self.position)
+    }
+
+    /// Its dimensions; none for a scalar.
+    pub fn shape(self) -> Vec<u64> {
+        self.model.shape(self.position)
+    }
+
+    /// The size of its gradient when dense.
+    pub fn bytes(self) -> u64 {
+        self.model.bytes(self.position)
+    }
+
+    /// The type of its gradient as PyTorch names it, such as `float32`.
+    pub fn element_type(self) -> String {
+        self.model.element_type(self.position)
+    }
+
+    /// Where it lives as PyTorch names it, such as `cpu`.
+    pub fn device(self) -> String {
+        self.model.device(self.position)
+    }
+
+    /// Whether its gradient holds only the entries that a step touched.
+    pub fn is_sparse(self) -> bool {
+        self.model.is_sparse(self.position)
+    }
+
+    /// Parameters may share a bucket exactly when their kinds are equal. Kinds count from 0 in order of first arrival.
+    pub fn kind(self) -> usize {
+        self.model.kind(self.position) as usize
+    }
+
+    /// When its gradient was complete, in microseconds from the start of backward, if a step has shown it.
+    pub fn arrival_us(self) -> Option<u64> {
+        self.model.arrival_us(self.position)
+    }
+}
