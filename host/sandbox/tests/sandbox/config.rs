@@ -1,0 +1,69 @@
+//! How the SDK reads and describes a config.
+
+use bucketline_reducer::DType;
+use bucketline_sandbox::LoadError;
+use serde_json::{Value, json};
+
+use crate::support::{MIB, assert_mentions, builtin_plan, dense, load_builtin, model};
+
+fn refused(config: Value) -> String {
+    match load_builtin("size-cap", config) {
+        Err(LoadError::Config(reason)) => reason,
+        other => panic!("expected a refused config, got {other:?}"),
+    }
+}
+
+/// The first bucket closes on its second parameter only if the cap is exactly `bytes`.
+#[track_caller]
+fn assert_size(size: Value, bytes: usize) {
+    let probe = model([bytes - 1, 1, 1].map(|bytes| dense(DType::U8, bytes)));
+    assert_eq!(builtin_plan("size-cap", json!({ "cap_mb": size }), &probe), [vec![0, 1], vec![2]], "{size}");
+}
+
+#[test]
+fn a_size_has_many_spellings() {
+    for size in [json!(25), json!(25.0), json!("25"), json!("25MB"), json!("25 MiB"), json!(" 25 mb ")] {
+        assert_size(size, 25 * MIB);
+    }
+    assert_size(json!("300B"), 300);
+    assert_size(json!("1.5 KiB"), 1536);
+    assert_size(json!("8GB"), 8 << 30);
+}
+
+#[test]
+fn a_size_in_mib_is_read_exactly_and_rounded_down() {
+    assert_size(json!(0.001), 1048);
+    for bytes in 1..200 {
+        assert_size(json!(bytes as f64 / MIB as f64), bytes);
+    }
+}
+
+#[test]
+fn a_bad_size_is_refused_with_its_key() {
+    for size in [json!(-1), json!(-0.5), json!("-1MB"), json!("NaN"), json!("25 parsecs"), json!(""), json!(true)] {
+        assert_mentions(refused(json!({ "cap_mb": size })), &["`cap_mb`", "0 or more", "25MB"]);
+    }
+    assert_mentions(refused(json!({ "cap_mb_list": [1, -2] })), &["`cap_mb_list[1]`", "-2"]);
+}
+
+#[test]
+fn an_unknown_key_is_refused_with_the_nearest_right_one() {
+    assert_mentions(refused(json!({ "cap_md": 1 })), &["`cap_md`", "did you mean `cap_mb`?"]);
+    assert_mentions(refused(json!({ "first_cap": 1 })), &["`first_cap`", "did you mean `first_cap_mb`?"]);
+}
+
+#[test]
+fn a_config_must_be_an_object() {
+    assert_mentions(refused(json!([25])), &["[25] is not a JSON object", "{}"]);
+}
+
+#[test]
+fn the_schema_describes_every_key() {
+    let policy = load_builtin("size-cap", json!({})).unwrap();
+    let schema = policy.config_schema();
+    assert_eq!(schema["additionalProperties"], false);
+    let keys = schema["properties"].as_object().unwrap();
+    assert!(keys.keys().eq(["cap_mb", "cap_mb_list", "first_cap_mb"]));
+    assert!(keys.values().all(|key| key["description"].is_string()));
+    assert_eq!(keys["cap_mb_list"]["items"], json!({ "type": ["number", "string"], "minimum": 0 }));
+}

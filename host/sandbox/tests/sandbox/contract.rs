@@ -1,0 +1,69 @@
+//! What passes between host and guest, and what lasts from call to call.
+
+use bucketline_reducer::DType::{BF16, F32};
+use bucketline_reducer::{Bucketing, ModelFacts};
+use bucketline_sandbox::BucketingPolicy;
+use serde_json::json;
+
+use crate::support::{MISFIT, ONE_EACH, assert_mentions, dense, fault, misfit, refusal, sparse, uniform};
+
+#[test]
+fn a_users_policy_plans_by_its_config() {
+    let mut policy = BucketingPolicy::load("mine", ONE_EACH, &json!({ "reverse": true })).unwrap();
+    assert_eq!(policy.name(), "mine");
+    assert_eq!(policy.plan(&uniform(3, 4)).unwrap(), [[2], [1], [0]]);
+}
+
+#[test]
+fn the_manual_shows_that_policys_source() {
+    let source = include_str!("../../../../guest-policies/testing/one-each/src/lib.rs");
+    assert!(include_str!("../../../../docs/policies.md").contains(source));
+}
+
+#[test]
+fn the_guest_sees_every_fact() {
+    let mut first = dense(BF16, 0);
+    first.parameter.name = "head.größe".into();
+    first.parameter.shape = vec![2, 3];
+    first.arrival_us = Some(17);
+    let model =
+        ModelFacts { parameters: vec![first, sparse(F32, 8), dense(F32, 4), dense(BF16, 2)], ranks: 6, hosts: 3 };
+    assert_eq!(
+        refusal(&mut misfit("report-facts"), &model),
+        "6 ranks on 3 hosts; \
+         head.größe [2, 3] bfloat16 cpu bytes=12 sparse=false kind=0 arrival=Some(17); \
+         weight [2] float32 cpu bytes=8 sparse=true kind=1 arrival=None; \
+         weight [1] float32 cpu bytes=4 sparse=false kind=2 arrival=None; \
+         weight [1] bfloat16 cpu bytes=2 sparse=false kind=0 arrival=None"
+    );
+}
+
+#[test]
+fn asking_about_a_missing_parameter_is_a_fault() {
+    assert_mentions(fault(&mut misfit("ask-out-of-range")), &["parameter 3", "only 3"]);
+}
+
+#[test]
+fn a_wrong_plan_is_left_for_the_reducer_to_judge() {
+    let plan = |behaviour| misfit(behaviour).plan(&uniform(2, 4)).unwrap();
+    assert_eq!(plan("drop"), [[0]]);
+    assert_eq!(plan("repeat"), [[0], [1], [0]]);
+    assert_eq!(plan("out-of-range"), [[0], [1], [2]]);
+    assert_eq!(plan("one-bucket"), [[0, 1]]);
+}
+
+#[test]
+fn state_outlasts_a_refusal() {
+    let mut policy = BucketingPolicy::load("m", MISFIT, &json!({ "behaviour": "refuse", "on_call": 1 })).unwrap();
+    assert_eq!(refusal(&mut policy, &uniform(1, 4)), "told to refuse");
+    assert_eq!(policy.plan(&uniform(1, 4)).unwrap(), [[0]]);
+}
+
+#[test]
+fn a_trap_quotes_the_panic_and_the_next_plan_starts_afresh() {
+    let mut policy = BucketingPolicy::load("m", MISFIT, &json!({ "behaviour": "trap", "on_call": 2 })).unwrap();
+    for _instance in 0..2 {
+        assert_eq!(policy.plan(&uniform(2, 4)).unwrap(), [[0], [1]]);
+        assert_mentions(fault(&mut policy), &["told to trap", "misfit/src/lib.rs"]);
+    }
+}
