@@ -1,0 +1,11 @@
+import "uplot/dist/uPlot.min.css";
+import "./styles/theme.css";
+import "./styles/page.css";
+import "./styles/waterfall.css";
+import "./styles/table.css";
+
+import { render } from "preact";
+
+import { App } from "./views/App";
+
+render(<App />, document.body);
