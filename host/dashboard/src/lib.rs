@@ -1,1 +1,20 @@
 //! The HTTP API and the live page.
+//!
+//! A [`Dashboard`] serves the [`Monitor`](bucketline_reducer::Monitor)s that it is given from one thread of its own.
+//! For each event the training thread only puts a pointer in a ring; it never waits for a client.
+
+mod address;
+mod dashboard;
+mod error;
+mod events;
+mod feed;
+mod fork;
+mod models;
+mod page;
+mod refusal;
+mod routes;
+mod server;
+mod tokens;
+
+pub use dashboard::{Config, Dashboard};
+pub use error::StartError;

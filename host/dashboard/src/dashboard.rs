@@ -1,0 +1,57 @@
+//! The handle that a job holds.
+
+use std::sync::Arc;
+
+use bucketline_reducer::Monitor;
+
+use crate::fork::ProcessBound;
+use crate::models::Models;
+use crate::server::{Server, StopSignal};
+use crate::tokens::Tokens;
+use crate::{StartError, address, routes};
+
+/// Where a dashboard listens and whom it lets in. It is not `Debug`, to keep the tokens out of logs.
+#[derive(Clone)]
+pub struct Config {
+    /// `host:port`, with an IPv6 host in brackets. Port 0 is any free port.
+    pub address: String,
+    /// The token that allows everything; random if `None`.
+    pub token: Option<String>,
+    /// A second token, which can only read.
+    pub view_token: Option<String>,
+}
+
+/// A running HTTP server.
+///
+/// Dropping it ends the event streams and frees the port, waiting half a second at most for clients to read what is
+/// left. In a forked child, dropping it does nothing.
+pub struct Dashboard {
+    url: String,
+    models: Arc<Models>,
+    _server: ProcessBound<Server>,
+}
+
+impl Dashboard {
+    /// Starts serving. If the port is taken, it logs a warning and takes a free one.
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        let tokens = Tokens::new(config.token, config.view_token)?;
+        let listener = address::listen(&config.address)?;
+        let url = address::page_url(listener.local_addr()?, tokens.full());
+        let models = Arc::new(Models::default());
+        let stop = StopSignal::default();
+        let router = routes::router(Arc::clone(&models), tokens, stop.clone());
+        Ok(Self { url, models, _server: ProcessBound::new(Server::start(listener, router, stop)?) })
+    }
+
+    /// Serves `monitor` as model `number`, in place of any earlier model of that number.
+    ///
+    /// The monitor is held weakly: once it is dropped, the model leaves the list and its event streams end.
+    pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>) {
+        self.models.add(number, name, monitor);
+    }
+
+    /// The page's address, with the token in its fragment. If the server listens everywhere, it names the loopback.
+    pub fn url(&self) -> String {
+        self.url.clone()
+    }
+}

@@ -1,0 +1,100 @@
+//! One client's stream of server-sent events.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use bucketline_reducer::{Event, PlanRecord};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::json;
+use tokio::select;
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::feed::Update;
+use crate::refusal::Refusal;
+use crate::server::StopSignal;
+
+/// Over all models. It is below the limit on connections, so that the other routes still answer.
+const MAX_CLIENTS: usize = 128;
+/// Keeps proxies from closing a quiet stream, and shows up a client that vanished.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+/// Opens event streams, up to a limit.
+pub(crate) struct EventStreams {
+    places: Arc<Semaphore>,
+    stop: StopSignal,
+}
+
+impl EventStreams {
+    pub(crate) fn new(stop: StopSignal) -> Self {
+        Self { places: Arc::new(Semaphore::new(MAX_CLIENTS)), stop }
+    }
+
+    /// A stream of `plan`, then `updates`, then `end`.
+    pub(crate) fn open(&self, plan: &PlanRecord, updates: Receiver<Arc<Update>>) -> Result<Response, Refusal> {
+        let place = Arc::clone(&self.places).try_acquire_owned();
+        let place = place.map_err(|_| Refusal::TooManyEventClients(MAX_CLIENTS))?;
+        let client = Client { updates, plan_version: plan.version, stop: self.stop.clone(), _place: place };
+        let live = stream::unfold(client, |mut client| async move {
+            let events = client.next_events().await?;
+            Some((stream::iter(events), client))
+        });
+        let events = stream::iter([named("plan", plan)])
+            .chain(live.flatten())
+            .chain(stream::iter([named("end", &json!({}))]))
+            .map(Ok::<_, Infallible>);
+        // Without this header nginx holds events back until its buffer is full.
+        let unbuffered = [("x-accel-buffering", "no")];
+        Ok((unbuffered, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response())
+    }
+}
+
+struct Client {
+    updates: Receiver<Arc<Update>>,
+    /// The last plan that this client was sent.
+    plan_version: u64,
+    stop: StopSignal,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Client {
+    /// What to send next; `None` once the model or the server has ended.
+    async fn next_events(&mut self) -> Option<Vec<sse::Event>> {
+        let received = select! {
+            // The last steps go out before a stop is heeded.
+            biased;
+            received = self.updates.recv() => received,
+            () = self.stop.raised() => return None,
+        };
+        match received {
+            Ok(update) => Some(self.events_for(&update)),
+            Err(RecvError::Lagged(count)) => Some(vec![named("lost", &json!({ "events": count }))]),
+            Err(RecvError::Closed) => None,
+        }
+    }
+
+    /// A step always follows its plan, even when the client lost that plan's own event.
+    fn events_for(&mut self, update: &Update) -> Vec<sse::Event> {
+        let mut events = Vec::new();
+        if let Some(plan) = update.latest_plan.as_ref().filter(|plan| plan.version != self.plan_version) {
+            self.plan_version = plan.version;
+            if !matches!(update.event, Event::Plan(_)) {
+                events.push(named("plan", plan));
+            }
+        }
+        let serialised = update.serialised.get_or_init(|| match &update.event {
+            Event::Plan(plan) => named("plan", plan),
+            Event::Step(step) => named("step", step),
+        });
+        events.push(serialised.clone());
+        events
+    }
+}
+
+fn named(name: &'static str, data: &impl Serialize) -> sse::Event {
+    sse::Event::default().event(name).json_data(data).expect("records hold only strings, numbers and lists")
+}
