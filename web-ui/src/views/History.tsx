@@ -20,14 +20,20 @@ function options(width: number): uPlot.Options {
   return {
     width,
     height: HEIGHT,
+    legend: { markers: { stroke: (_plot, index) => (index === 1 ? "var(--backward)" : "var(--exposed)") } },
     cursor: { y: false, drag: { x: false, y: false } },
     scales: { x: { time: false }, y: { range: (_plot, _least, most) => [0, Math.max(most, 1) * 1.1] } },
     axes: [
       { ...axis, size: 24, space: 80, incrs: wholeSteps, grid: { show: false } },
-      { ...axis, grid: { stroke: themed("--line"), width: 1 }, values: (_plot, ticks) => ticks.map(formatTick) },
+      {
+        ...axis,
+        size: 60,
+        grid: { stroke: themed("--line"), width: 1 },
+        values: (_plot, ticks) => ticks.map(formatTick),
+      },
     ],
     series: [
-      { label: "", value: (_plot, step: number | null) => (step === null ? "" : `Step ${formatCount(step)}`) },
+      { label: "Step", value: (_plot, step: number | null) => (step === null ? "" : formatCount(step)) },
       series("Backward", "--backward"),
       series("Exposed", "--exposed", { fill: themed("--exposed-wash") }),
     ],
