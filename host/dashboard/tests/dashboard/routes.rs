@@ -25,7 +25,9 @@ fn models_are_listed_by_number_until_their_monitors_are_dropped() {
 fn the_plan_is_the_one_that_holds_now() {
     let (_dashboard, monitor, client) = serve_one_model();
     monitor.publish(Event::Plan(Arc::new(plan(1))));
-    let bucket = json!({"parameters": ["embedding.weight"], "bytes": 4096, "dtype": "float32", "layout": "sparse", "tail": false});
+    let bucket = json!({
+        "parameters": ["embedding.weight"], "bytes": 4096, "dtype": "float32", "layout": "sparse", "tail": false
+    });
     let expected = json!({"version": 1, "bucketing": "size-cap", "reduction": "mean", "buckets": [bucket]});
     assert_eq!(client.json("/api/v1/models/0/plan"), expected);
 }
