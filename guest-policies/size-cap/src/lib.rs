@@ -18,8 +18,7 @@ struct SizeCap {
 /// The progress of one kind of parameter through the caps.
 #[derive(Clone, Default)]
 struct Filling {
-    /// The index of its open bucket.
-    open: Option<usize>,
+    open: Vec<u32>,
     bytes: u64,
     closed: usize,
 }
@@ -37,28 +36,26 @@ impl SizeCap {
 impl Bucketing for SizeCap {
     fn plan(&mut self, model: &Model, plan: &mut Plan) -> Result<(), String> {
         let caps = self.caps();
-        // In the order of their first parameters, as PyTorch lists them.
-        let mut buckets: Vec<Vec<u32>> = Vec::new();
         let mut fillings: Vec<Filling> = Vec::new();
+        // Buckets launch in the order in which they close, so that none waits for one that is still filling.
         for parameter in model.parameters() {
             if parameter.is_sparse() {
-                buckets.push(vec![parameter.position()]);
+                plan.add_bucket(&[parameter.position()]);
                 continue;
             }
             let kind = parameter.kind();
             fillings.resize(fillings.len().max(kind + 1), Filling::default());
             let filling = &mut fillings[kind];
-            let open = *filling.open.get_or_insert_with(|| {
-                buckets.push(Vec::new());
-                buckets.len() - 1
-            });
-            buckets[open].push(parameter.position());
+            filling.open.push(parameter.position());
             filling.bytes = filling.bytes.saturating_add(parameter.bytes());
             if filling.bytes >= caps[filling.closed.min(caps.len() - 1)].bytes() {
-                *filling = Filling { open: None, bytes: 0, closed: filling.closed + 1 };
+                plan.add_bucket(&filling.open);
+                *filling = Filling { open: Vec::new(), bytes: 0, closed: filling.closed + 1 };
             }
         }
-        buckets.iter().for_each(|bucket| plan.add_bucket(bucket));
+        fillings.retain(|filling| !filling.open.is_empty());
+        fillings.sort_by_key(|filling| filling.open.last().copied());
+        fillings.iter().for_each(|filling| plan.add_bucket(&filling.open));
         Ok(())
     }
 }

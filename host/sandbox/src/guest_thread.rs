@@ -2,7 +2,9 @@
 
 use std::{io, panic, thread};
 
-use crate::{float_mode, limits};
+use bucketline_kernels::with_standard_floats;
+
+use crate::limits;
 
 /// The guest's share, and room for the host's calls below and above it.
 const STACK_BYTES: usize = limits::STACK_BYTES + (7 << 20);
@@ -14,10 +16,7 @@ const STACK_BYTES: usize = limits::STACK_BYTES + (7 << 20);
 pub fn run<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let builder = thread::Builder::new().name("bucketline-wasm".into()).stack_size(STACK_BYTES);
-        let worker = builder.spawn_scoped(scope, || {
-            float_mode::reset();
-            work()
-        })?;
+        let worker = builder.spawn_scoped(scope, || with_standard_floats(work))?;
         Ok(worker.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
     })
 }

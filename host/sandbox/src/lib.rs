@@ -5,7 +5,6 @@ mod bucketing;
 mod builtin;
 mod compile;
 mod error;
-mod float_mode;
 mod guest_log;
 mod guest_thread;
 mod imports;

@@ -39,9 +39,9 @@ fn each_type_takes_its_own_way_through_the_caps() {
 }
 
 #[test]
-fn a_rare_type_waits_and_buckets_are_ordered_by_their_first_parameter() {
+fn a_rare_type_waits_and_buckets_launch_as_they_close() {
     let abc = model([dense(F16, 128), dense(F32, 256), dense(F16, 128)]);
-    assert_eq!(plan(json!({ "cap_mb": "256 B" }), &abc), [vec![0, 2], vec![1]]);
+    assert_eq!(plan(json!({ "cap_mb": "256 B" }), &abc), [vec![1], vec![0, 2]]);
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn the_parameter_that_passes_the_cap_stays_in_the_bucket() {
 #[test]
 fn each_sparse_parameter_is_alone() {
     let parameters = model([dense(F32, 4), sparse(F32, 4), sparse(F32, 4), dense(F32, 4)]);
-    assert_eq!(plan(json!({}), &parameters), [vec![0, 3], vec![1], vec![2]]);
+    assert_eq!(plan(json!({}), &parameters), [vec![1], vec![2], vec![0, 3]]);
 }
 
 #[test]
