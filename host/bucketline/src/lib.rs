@@ -1,1 +1,24 @@
 //! Gradient reduction for data-parallel training.
+//!
+//! Rust trainers get a [`Group`] of ranks and a [`LossScaler`] whose ranks agree on overflow. The reducer itself is
+//! offered through the Python package.
+
+mod dashboards;
+mod error;
+mod group;
+mod loss_scaler;
+mod policy;
+
+pub use bucketline_collectives::Store;
+pub use error::Error;
+pub use group::Group;
+pub use loss_scaler::{LossScaler, LossScalerState};
+
+/// What the Python binding is built on. It changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use {bucketline_collectives as collectives, bucketline_kernels as kernels, bucketline_reducer as reducer};
+
+    pub use crate::dashboards::{enrol_model, start_dashboard};
+    pub use crate::policy::{load_bucketing, require_mean};
+}

@@ -34,14 +34,9 @@ impl Op {
         Self::Mean(u32::try_from(count).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MIN))
     }
 
-    pub(crate) fn divisor(self) -> u32 {
-        if let Self::Mean(count) = self { count.get() } else { 1 }
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
+    /// The name of PyTorch's `ReduceOp`, in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Sum => "sum",
             Self::Mean(_) => "avg",
             Self::Product => "product",
@@ -50,7 +45,17 @@ impl fmt::Display for Op {
             Self::And => "band",
             Self::Or => "bor",
             Self::Xor => "bxor",
-        })
+        }
+    }
+
+    pub(crate) fn divisor(self) -> u32 {
+        if let Self::Mean(count) = self { count.get() } else { 1 }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
     }
 }
 

@@ -1,1 +1,31 @@
-//! The native module of the Python package.
+//! The native module of the Python package. It links no part of PyTorch, and reaches tensors through their methods.
+
+mod dlpack;
+mod errors;
+mod gradients;
+mod group;
+mod logs;
+mod reducer;
+mod sparse;
+mod store;
+mod tensor;
+mod waiting;
+mod work;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::group::Group;
+    #[pymodule_export]
+    use crate::reducer::Reducer;
+    #[pymodule_export]
+    use crate::work::Work;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::logs::install();
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,7 +1,7 @@
 //! The thread that moves messages and matches them with receives.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use super::link::{Early, Link};
@@ -35,9 +35,10 @@ impl Engine {
         Self { board, requests, links, posted: Vec::new(), early: Vec::new(), closed: false }
     }
 
-    pub fn run(mut self) {
+    /// Runs until the mailbox is closed and its sends are done, or until `stop`.
+    pub fn run(mut self, stop: &AtomicBool) {
         let board = Arc::clone(&self.board);
-        while !self.closed {
+        while !stop.load(Ordering::Relaxed) && !(self.closed && self.links.iter().all(|link| link.sends.is_empty())) {
             if self.advance() {
                 continue;
             }
@@ -83,7 +84,7 @@ impl Engine {
                     None => self.posted.push(request),
                 }
             }
-            Err(TryRecvError::Disconnected) => self.closed = true,
+            Err(TryRecvError::Disconnected) => return !std::mem::replace(&mut self.closed, true),
             Err(TryRecvError::Empty) => return false,
         }
         true

@@ -85,22 +85,24 @@ impl Transfer {
 
 enum Thread {
     Unstarted,
-    Running(Sender<Request>),
+    /// With a result that comes when the thread ends.
+    Running(Sender<Request>, Pending<()>),
     Stopped,
 }
 
 /// Sends and receives. Messages between two ranks with one tag arrive in the order they were sent.
 pub struct Mailbox {
     board: Arc<Board>,
-    timeout: Duration,
+    timeout: Mutex<Duration>,
     thread: Mutex<Thread>,
+    stop: Arc<AtomicBool>,
 }
 
 impl Mailbox {
     /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
     pub fn beside(channel: Channel) -> (Lane, Self) {
-        let (board, timeout) = (Arc::clone(channel.board()), channel.timeout());
-        (Lane::new(channel), Self { board, timeout, thread: Mutex::new(Thread::Unstarted) })
+        let (board, timeout) = (Arc::clone(channel.board()), Mutex::new(channel.timeout()));
+        (Lane::new(channel), Self { board, timeout, thread: Mutex::new(Thread::Unstarted), stop: Arc::default() })
     }
 
     /// Starts sending to `peer`. It ends once `payload` is no longer needed, which may be before it is received.
@@ -113,11 +115,23 @@ impl Mailbox {
         self.post(Direction::From(peer), tag, payload)
     }
 
-    /// Ends every transfer in progress with [`Error::Closed`], and refuses new ones.
-    pub fn close(&self) {
-        if !self.board.is_inherited() {
-            *self.thread.lock() = Thread::Stopped;
+    /// Replaces the time that later transfers wait for another rank.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock() = timeout;
+    }
+
+    /// Refuses new transfers. Sends in progress get `grace` to finish; receives end with [`Error::Closed`].
+    pub fn close(&self, grace: Duration) {
+        if self.board.is_inherited() {
+            return;
+        }
+        let thread = std::mem::replace(&mut *self.thread.lock(), Thread::Stopped);
+        if let Thread::Running(requests, ended) = thread {
+            drop(requests);
             self.board.mail_bell(self.board.rank).ring();
+            // An interrupt only cuts the grace short.
+            let _ = ended.wait(grace);
+            self.stop.store(true, Ordering::Relaxed);
         }
     }
 
@@ -129,26 +143,31 @@ impl Mailbox {
         }
         let mut thread = self.thread.lock();
         if matches!(*thread, Thread::Unstarted) {
-            *thread = Thread::Running(self.start()?);
+            *thread = self.start()?;
         }
-        let Thread::Running(requests) = &*thread else { return Err(Error::Closed) };
+        let Thread::Running(requests, _) = &*thread else { return Err(Error::Closed) };
         let ((promise, pending), withdrawn) = (promise(), Arc::<AtomicBool>::default());
         let request = Request { direction, tag, payload, promise, withdrawn: Arc::clone(&withdrawn) };
         requests.send(request).map_err(|_| Error::Closed)?;
         board.mail_bell(board.rank).ring();
-        Ok(Transfer { pending, direction, tag, withdrawn, board, timeout: self.timeout })
+        Ok(Transfer { pending, direction, tag, withdrawn, board, timeout: *self.timeout.lock() })
     }
 
-    fn start(&self) -> Result<Sender<Request>> {
-        let (sender, requests) = channel();
-        let engine = Engine::new(Arc::clone(&self.board), open_rings(&self.board)?, requests);
-        let thread = thread::Builder::new().name("bucketline-mail".into()).spawn(move || contain(|| engine.run()));
-        thread.map(|_| sender).map_err(failed_to("start the thread for messages"))
+    fn start(&self) -> Result<Thread> {
+        let ((sender, requests), (promise, ended)) = (channel(), promise());
+        let (engine, stop) =
+            (Engine::new(Arc::clone(&self.board), open_rings(&self.board)?, requests), Arc::clone(&self.stop));
+        let run = move || promise.keep(contain(|| engine.run(&stop)));
+        thread::Builder::new()
+            .name("bucketline-mail".into())
+            .spawn(run)
+            .map_err(failed_to("start the thread for messages"))?;
+        Ok(Thread::Running(sender, ended))
     }
 }
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        self.close();
+        self.close(Duration::ZERO);
     }
 }

@@ -1,0 +1,67 @@
+# Everything that is built or downloaded stays outside the checkout, under CACHE.
+BUCKETLINE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bucketline
+CACHE := $(abspath $(BUCKETLINE_CACHE))
+PYTHON ?= python3
+VENV := $(CACHE)/venv
+BIN := $(VENV)/bin
+INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+# One profile and one feature set for the wheel and the tests, so that wasmtime is compiled once.
+CARGO_SELECTION := --release --workspace --locked
+
+export BUCKETLINE_CACHE := $(CACHE)
+export CARGO_TARGET_DIR := $(CACHE)/target
+export PYO3_BUILD_EXTENSION_MODULE := 1
+export PYTHONPYCACHEPREFIX := $(CACHE)/pycache
+export RUFF_CACHE_DIR := $(CACHE)/ruff
+export MYPY_CACHE_DIR := $(CACHE)/mypy
+
+need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
+
+.PHONY: demo test lint compare install venv test-tools browser
+.NOTPARALLEL:
+
+demo: install
+	"$(BIN)/bucketline" demo $(ARGS)
+
+test: install test-tools browser
+	guest-policies/build --check
+	cd web-ui && npm run --silent check
+	cargo test $(CARGO_SELECTION)
+	"$(BIN)/python" -m pytest $(ARGS)
+
+lint: venv test-tools
+	cargo fmt --all --check
+	cargo clippy $(CARGO_SELECTION) --all-targets -- -D warnings
+	guest-policies/build --lint
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/ruff" check .
+	"$(BIN)/mypy"
+	cd web-ui && npm run --silent lint
+
+# Trains distilgpt2 and resnet18 beside stock DDP. It downloads a model, so it is not part of `test`.
+compare: install
+	$(INSTALL) --group compare
+	"$(BIN)/python" tests/compare_real_models.py
+
+install: venv
+	$(call need,cargo,install Rust 1.95 or later with rustup)
+	rm -rf "$(CACHE)/wheel"
+	"$(BIN)/maturin" build --release --locked --compatibility linux --interpreter "$(BIN)/python" --out "$(CACHE)/wheel"
+	$(INSTALL) --no-deps --reinstall "$(CACHE)"/wheel/*.whl
+
+venv:
+	$(call need,$(PYTHON),install Python 3.10 or later)
+	@test -x "$(BIN)/uv" || { $(PYTHON) -m venv "$(VENV)" && "$(BIN)/pip" install --quiet uv; }
+	$(INSTALL) --group build
+
+test-tools: venv web-ui/node_modules/.package-lock.json
+	$(INSTALL) --group test
+
+web-ui/node_modules/.package-lock.json: web-ui/package-lock.json
+	$(call need,npm,install Node 20.19 or later)
+	cd web-ui && npm ci --silent
+
+browser:
+	@command -v chromium >/dev/null || test "$$(id -u)" != 0 || \
+		{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium; }
+	$(call need,chromium,on Debian run: sudo apt-get install chromium)

@@ -1,0 +1,184 @@
+"""The wrapper: PyTorch's own, with its reducer replaced."""
+
+import dataclasses
+import inspect
+import json
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import distributed as stock
+
+from ._declared import ReplacementCheck, declare, shared_parameters
+from ._logger import Logger
+from ._plan import Plan, parse_plan
+from ._policy import PolicyLike
+from ._reducer import Reducer
+from ._settings import settle
+from ._tensors import Staging, describe, to_send
+
+_STOCK_SIGNATURE = inspect.signature(stock.DistributedDataParallel.__init__)
+
+
+def _refuse(feature: str, remedy: str) -> NotImplementedError:
+    return NotImplementedError(f"bucketline.DistributedDataParallel does not support {feature}; {remedy}")
+
+
+def _check_supported(arguments: Mapping[str, Any]) -> None:
+    if arguments.get("device_mesh") is not None:
+        raise _refuse("device_mesh", "pass process_group=device_mesh.get_group()")
+    if arguments.get("mixed_precision") is not None:
+        raise _refuse("mixed_precision", "use torch.autocast, or bucketline.MasterWeights")
+    if torch._dynamo.utils.get_optimize_ddp_mode() == "python_reducer":
+        raise _refuse('optimize_ddp="python_reducer"', "leave torch._dynamo.config.optimize_ddp at its default")
+    if (arguments.get("delay_all_reduce_named_params") is None) != (arguments.get("param_to_hook_all_reduce") is None):
+        raise ValueError("delay_all_reduce_named_params and param_to_hook_all_reduce need to be set at the same time")
+
+
+class DistributedDataParallel(stock.DistributedDataParallel):
+    """`torch.nn.parallel.DistributedDataParallel` on bucketline's reducer. It takes all of that class's arguments.
+
+    Args:
+        bucketing: the policy that groups parameters into buckets: a built-in's name, the path of a `.wasm`
+            component, or a `Policy` with a config. The default is "size-cap", PyTorch's rule.
+        reduction: the policy that combines a bucket over the ranks: "mean".
+        dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
+            BUCKETLINE_DASHBOARD, and is otherwise off.
+    """
+
+    reducer: Reducer  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *args: Any,
+        bucketing: PolicyLike | None = None,
+        reduction: PolicyLike | None = None,
+        dashboard: bool | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = dict(_STOCK_SIGNATURE.bind(self, module, *args, **kwargs).arguments)
+        del arguments["self"]
+        _check_supported(arguments)
+        self._settings = settle(arguments, bucketing, reduction, dashboard)
+        # PyTorch would reduce these apart from its reducer, and never wait for the result.
+        self._delayed = [parameter for _, parameter in arguments.pop("delay_all_reduce_named_params", None) or ()]
+        arguments.pop("param_to_hook_all_reduce", None)
+        super().__init__(**{**arguments, "init_sync": False})
+        self._setup_in_backward_optimizers()
+        if url := self.reducer.native.dashboard_url:
+            print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
+        if arguments.get("init_sync", True):
+            self._copy_state_from_rank_0(self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
+
+    def plan(self) -> Plan:
+        """The buckets that gradients are reduced in. It is provisional until the first step has shown their order."""
+        return parse_plan(self.reducer.native.plan_json())
+
+    def timings(self, last: int = 10) -> list[dict[str, Any]]:
+        """Up to `last` of the most recent steps, oldest first, as the dashboard's `steps` route gives them."""
+        if last < 0:
+            raise ValueError(f"last must not be negative, but is {last}")
+        steps: list[dict[str, Any]] = json.loads(self.reducer.native.steps_json(min(last, sys.maxsize)))
+        return steps
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """The dashboard's address with its token, on rank 0 if the dashboard is on; else None."""
+        return self.reducer.native.dashboard_url if self._settings.dashboard else None
+
+    # Setting up
+
+    def _ddp_init_helper(self, *_: Any) -> None:
+        self._passing_sync_batchnorm_handle(self.module)
+        declared = declare(self.module, self.parameters_to_ignore, self._delayed)
+        wrapper = weakref.ref(self)
+        self.reducer = Reducer(
+            self.process_group, declared, self._settings, lambda: getattr(wrapper(), "require_backward_grad_sync", True)
+        )
+        self.logger = Logger(self._settings.model_name, self.process_group.rank(), self.process_group.size())  # type: ignore[assignment]
+        self._replacement_check = ReplacementCheck(self.module, self.parameters_to_ignore, declared)
+
+    def _copy_state_from_rank_0(self, with_buffers: bool) -> None:
+        state: dict[str, Tensor] = {**shared_parameters(self.module, self.parameters_to_ignore)}
+        if with_buffers:
+            state.update(self.named_module_buffers)
+        self.reducer.native.check_same("state", [(name, describe(tensor)) for name, tensor in state.items()])
+        self._broadcast("the initial state", list(state.values()), 0)
+
+    def _distributed_broadcast_coalesced(self, tensors: Sequence[Tensor], _: int, authoritative_rank: int = 0) -> None:
+        self._broadcast("buffers", tensors, authoritative_rank)
+
+    def _broadcast(self, what: str, tensors: Sequence[Tensor], root: int) -> None:
+        staging = Staging()
+        make_plain = to_send if root == self.process_group.rank() else staging.to_receive
+        self.reducer.native.broadcast(what, root, [make_plain(tensor) for tensor in tensors])
+        staging.copy_back()
+
+    def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
+        if not dist.distributed_c10d._rank_not_in_group(new_process_group):
+            self.reducer._remove_autograd_hooks()
+            self.process_group = new_process_group
+            self._ddp_init_helper()
+            for hook, state in self._comm_hooks:
+                self.reducer.register_comm_hook(state, hook)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_replacement_check"]
+        # As with PyTorch's wrapper, a copy has no communication hook.
+        return {**state, "_settings": dataclasses.replace(self._settings, dashboard=None), "_comm_hooks": []}
+
+    # Forward. Dynamo skips PyTorch's wrapper by its file name, and must be told to skip these too.
+
+    @torch.compiler.disable
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self.reducer.before_forward()
+        return super()._pre_forward(*inputs, **kwargs)
+
+    @torch.compiler.disable
+    def _post_forward(self, output: Any) -> Any:
+        if self._check_sync_bufs_post_fwd():
+            self._sync_buffers()
+        self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self.require_forward_param_sync:
+            self._replacement_check.run()
+            self.reducer.prepare_for_backward(stock._find_tensors(output))
+        elif torch.is_grad_enabled():
+            self.reducer.skip_next_backward()
+        return output
+
+    # Uneven inputs
+
+    def _match_all_reduce_for_bwd_pass(self) -> None:
+        self.reducer.shadow_step(counts=self._divide_by_initial_world_size)
+
+    def _match_unused_params_allreduce(self) -> None:
+        """The step itself has settled which parameters were used."""
+
+    # Hooks
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in PyTorch, except that the hook is called for each bucket in turn once backward has ended."""
+        self._check_comm_hook(hook)
+        self.reducer.register_comm_hook(state, hook)
+        self._comm_hooks.append((hook, state))
+        self.logger._set_comm_hook_name(hook.__qualname__)  # type: ignore[union-attr]
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        compresses = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
+        self.register_comm_hook(self.process_group, hook)
+
+    def _setup_in_backward_optimizers(self) -> None:
+        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in self._module_parameters):
+            self._register_fused_optim()
+
+    def _register_fused_optim(self, *_: Any, **__: Any) -> None:
+        raise _refuse("optimizer-in-backward", "call optimizer.step() after backward")

@@ -1,0 +1,207 @@
+"""Connects autograd to the native reducer. It stands where PyTorch's wrapper keeps its own reducer."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from . import _backend, _native
+from ._backward import BackwardWatch, in_backward
+from ._comm_hook import CommHook
+from ._declared import Declared, memory_orders
+from ._meeting import Meeting
+from ._settings import Settings
+
+
+def _meet(group: dist.ProcessGroup) -> Meeting:
+    """A wrapper has a channel of its own, so it needs only the store and the timeout of `group`."""
+    known = dist.distributed_c10d._world.pg_map.get(group)
+    timeout = dist.distributed_c10d.default_pg_timeout
+    if isinstance(group, _backend.ProcessGroup):
+        timeout = group.timeout
+    elif torch.device("cpu") in group._device_types:
+        options = getattr(group._get_backend(torch.device("cpu")), "options", None)
+        timeout = getattr(options, "_timeout", timeout)
+    if torch.device("cpu") in group._device_types:
+        # A store cannot tell that a rank has died, but the group can.
+        options = dist.BarrierOptions()
+        options.device, options.asyncOp = torch.device("cpu"), False
+        if (work := group.barrier(opts=options)) is not None:
+            work.wait()
+    return Meeting(known[1] if known else group.get_group_store(), group.rank(), group.size(), timeout.total_seconds())
+
+
+def _attach(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    # PyTorch refuses a hook on a frozen parameter, but keeps one that is already there.
+    trainable = parameter.requires_grad
+    handle: RemovableHandle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(trainable)
+    return handle
+
+
+def _detach(handles: Iterable[RemovableHandle], native: _native.Reducer) -> None:
+    for handle in handles:
+        handle.remove()
+    native.shut_down()
+
+
+class Reducer:
+    """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, declared: Sequence[Declared], settings: Settings, may_sync: Callable[[], bool]
+    ) -> None:
+        self._group = group
+        self._declared = declared
+        self._settings = settings
+        self._may_sync = may_sync
+        self._native: _native.Reducer | None = None
+        self._handles: list[RemovableHandle] = []
+        self._hook_tables: list[dict[int, Any]] = []
+        self._watch = BackwardWatch(self)
+        self._comm_hook: CommHook | None = None
+        self._post_backward_futures: list[torch.futures.Future[Any]] = []
+        self._outputs_are_watched = False
+        self._is_manual = False
+        self._awaits_finalizing = False
+        self._has_stepped = False
+        self._is_off = False
+
+    @property
+    def native(self) -> _native.Reducer:
+        """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
+        if self._native is None:
+            watch = weakref.proxy(self._watch)
+            native = _native.Reducer(_meet(self._group), self._declared, self._settings, lambda: watch.enter())
+            native.check_same("parameters", memory_orders(self._declared))
+            for index, each in enumerate(self._declared):
+                self._handles.append(_attach(each.tensor, native.hook(index, each.tensor.grad is not None)))
+                self._hook_tables.append(each.tensor._post_accumulate_grad_hooks or {})
+            self._release = weakref.finalize(self, _detach, self._handles, native)
+            self._native = native
+        return self._native
+
+    def _arm(self, armed: bool) -> None:
+        if not self._is_off and (armed or self._native is not None):
+            self.native.set_armed(armed)
+
+    # Forward
+
+    def before_forward(self) -> None:
+        if self._awaits_finalizing and torch.is_grad_enabled():
+            raise RuntimeError("call finalize_backward() before the next forward")
+        if not in_backward():
+            self._watch.fail()
+
+    def prepare_for_backward(self, outputs: Iterable[Tensor]) -> None:
+        # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
+        nodes = {output.grad_fn for output in outputs if output.grad_fn is not None}
+        for node in nodes:
+            node.register_prehook(self._output_reached)
+        self._outputs_are_watched = bool(nodes)
+        if self._native is not None or not nodes:
+            self._arm(True)
+        if max(map(len, self._hook_tables), default=0) > 1:
+            self._move_hooks_last()
+
+    def skip_next_backward(self) -> None:
+        """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
+        if self._outputs_are_watched and not self._watch.is_running:
+            self._arm(False)
+
+    def _move_hooks_last(self) -> None:
+        """A user's own hook may change the gradient, so ours reads it after theirs, as PyTorch's reducer does."""
+        for table, handle in zip(self._hook_tables, self._handles, strict=True):
+            if handle.id in table:
+                table[handle.id] = table.pop(handle.id)
+
+    # Backward
+
+    def _output_reached(self, _: Any) -> None:
+        if (not self._may_sync() and not self._watch.is_running) or self._is_off:
+            return
+        self._arm(True)
+        # Under `autograd.grad` no gradient is accumulated, and other ranks need not be doing the same.
+        if torch.autograd._is_checkpoint_valid():
+            self._watch.enter()
+
+    def backward_began(self) -> None:
+        if self._awaits_finalizing:
+            raise RuntimeError("call finalize_backward() before the next backward")
+        self.native.begin(counts=True, hooked=self._comm_hook is not None)
+
+    def backward_ended(self) -> None:
+        self._arm(False)
+        if self._is_manual:
+            self._awaits_finalizing = True
+        else:
+            self._finish(joined=False)
+
+    def backward_failed(self) -> None:
+        self._arm(False)
+        self.native.abandon()
+
+    def shadow_step(self, counts: bool) -> None:
+        """The step of a rank that has run out of input."""
+        self.native.begin(counts, hooked=self._comm_hook is not None)
+        self._finish(joined=True)
+
+    def _finish(self, joined: bool) -> None:
+        self.native.finish(joined, self._comm_hook and functools.partial(self._comm_hook.reduce, joined))
+        self._has_stepped = True
+        while self._post_backward_futures:
+            self._post_backward_futures.pop().wait()
+
+    def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
+        if self._comm_hook is not None:
+            raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once")
+        if self._settings.reduction_was_chosen:
+            raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
+        self._comm_hook = CommHook(hook, state, self._declared)
+
+    # What PyTorch's wrapper, and trainers built on it, call on a reducer
+
+    def _rebuild_buckets(self) -> bool:
+        """Plans change by themselves. The answer tells the wrapper that the buckets now follow the arrival order."""
+        return self._has_stepped
+
+    def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
+        self._post_backward_futures.extend(futures)
+
+    def _set_manual_finalization_required(self, required: bool) -> None:
+        self._check_reducer_finalized()
+        self._is_manual = required
+
+    def _should_finalize_after_backward(self) -> bool:
+        """Until backward ends, a gradient may always arrive again."""
+        return True
+
+    def _finalize_backward_manual(self) -> None:
+        if not self._awaits_finalizing:
+            raise RuntimeError(
+                "finalize_backward() must follow a synchronised backward, with require_manual_backward_finalization set"
+            )
+        self._awaits_finalizing = False
+        self._finish(joined=False)
+
+    def _check_reducer_finalized(self) -> None:
+        if self._awaits_finalizing or self._watch.is_running:
+            raise RuntimeError("the gradients of the last backward have not been reduced yet")
+
+    def _remove_autograd_hooks(self) -> None:
+        self._arm(False)
+        self._is_off = True
+
+    def _set_sparse_metadata(self, _: Any) -> None:
+        raise NotImplementedError("bucketline finds the touched rows itself, and takes no sparse metadata")
+
+    def _needs_no_action(self, *_: Any) -> None:
+        """Every step settles who has joined and which parameters were used, and every step is timed."""
+
+    prepare_for_forward = _set_forward_pass_work_handle = _push_all_rebuilt_params = _needs_no_action
+    _set_static_graph = _set_ddp_runtime_logging_sample_rate = _needs_no_action

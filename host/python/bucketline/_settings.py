@@ -1,0 +1,70 @@
+"""What the wrapper's arguments mean for the reducer."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ._policy import Policy, PolicyLike, as_policy
+
+DEFAULT_DASHBOARD = "127.0.0.1:7070"
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_name: str
+    bucketing: str
+    bucketing_config: str
+    reduction: str
+    reduction_was_chosen: bool
+    dashboard: str | None
+    in_place: bool
+    retain_buffers: bool
+
+
+def settle(
+    stock: Mapping[str, Any], bucketing: PolicyLike | None, reduction: PolicyLike | None, dashboard: bool | str | None
+) -> Settings:
+    """`stock` holds the arguments that the wrapper shares with PyTorch's."""
+    bucketing = _bucketing(stock, bucketing)
+    chosen = as_policy("mean" if reduction is None else reduction)
+    if chosen._source == "mean" and chosen._config_json != "{}":
+        raise ValueError(f"the reduction policy 'mean' takes no config, but got {chosen!r}")
+    return Settings(
+        model_name=type(stock["module"]).__name__,
+        bucketing=bucketing._source,
+        bucketing_config=bucketing._config_json,
+        reduction=chosen._source,
+        reduction_was_chosen=reduction is not None,
+        dashboard=_dashboard_address(dashboard),
+        in_place=bool(stock.get("gradient_as_bucket_view")),
+        retain_buffers=not stock.get("lazy_bucket_allocation"),
+    )
+
+
+def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy:
+    caps: dict[str, Any] = {}
+    if stock.get("bucket_cap_mb") is not None:
+        caps["cap_mb"] = float(stock["bucket_cap_mb"])
+    if stock.get("bucket_cap_mb_list"):
+        caps["cap_mb_list"] = [float(cap) for cap in stock["bucket_cap_mb_list"]]
+    if bucketing is None or bucketing == "size-cap":
+        return Policy("size-cap", **caps)
+    if caps:
+        raise ValueError(
+            f"bucket_cap_mb and bucket_cap_mb_list select the policy 'size-cap', so they cannot go with "
+            f"bucketing={bucketing!r}; put the size in that policy's config"
+        )
+    return as_policy(bucketing)
+
+
+def _dashboard_address(dashboard: bool | str | None) -> str | None:
+    if dashboard is None:
+        text = os.environ.get("BUCKETLINE_DASHBOARD", "").strip()
+        switches = {"": False, "0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
+        dashboard = switches.get(text.lower(), text)
+    if isinstance(dashboard, bool):
+        return DEFAULT_DASHBOARD if dashboard else None
+    if not isinstance(dashboard, str):
+        raise TypeError(f"dashboard must be True, False or an address such as {DEFAULT_DASHBOARD!r}, not {dashboard!r}")
+    return dashboard

@@ -1,0 +1,71 @@
+"""Brings tensors into the plain form that the native collectives take, and back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False, device="cpu")
+
+
+def describe(tensor: Tensor) -> str:
+    """Such as "float32[10, 3]"."""
+    return f"{type_name(tensor)}{list(tensor.shape)}"
+
+
+def type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        raise RuntimeError(f"bucketline takes {tensor.layout} tensors in no collective but all_reduce of sparse COO")
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor.detach())
+
+
+def _movable(tensor: Tensor) -> Tensor:
+    """The native side does not know the one-byte float types, but can move them as bytes."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 and tensor.is_floating_point() else tensor
+
+
+def to_read(tensor: Tensor) -> Tensor:
+    """A plain tensor with the values of one that is only read."""
+    return tensor if _is_plain(tensor) else _plain_copy(tensor)
+
+
+def to_send(tensor: Tensor) -> Tensor:
+    """The same, for a collective that does no arithmetic."""
+    return _movable(to_read(tensor))
+
+
+class Staging:
+    """Stands plain tensors in for those that a collective writes, and copies them back when it is done."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def to_update(self, tensor: Tensor) -> Tensor:
+        if _is_plain(tensor):
+            return tensor
+        copy = _plain_copy(tensor)
+        self._copies.append((tensor, copy))
+        return copy
+
+    def to_receive(self, tensor: Tensor) -> Tensor:
+        return _movable(self.to_update(tensor))
+
+    def copy_back(self) -> None:
+        for tensor, copy in self._copies:
+            # Through `.data`, as a collective is no change that autograd should see.
+            target = tensor.data
+            # An expanded tensor holds each value once, and `copy_` refuses to write it several times.
+            once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+            with torch.inference_mode(tensor.is_inference()):
+                target[once].copy_(copy[once])
+        self._copies.clear()

@@ -1,0 +1,116 @@
+"""The `Work` that the backend's collectives return."""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from . import _native
+
+_completers: set[threading.Thread] = set()
+
+
+def join_completers() -> None:
+    """A thread that is inside PyTorch when the interpreter ends aborts the process, so they are waited for."""
+    for thread in _completers.copy():
+        thread.join(timeout=5)
+
+
+class Work(dist.Work):
+    """One or more native calls. Each of `started` is a native `Work`, or the result of a call that has run.
+
+    `on_done` is given their results once, on the thread that first sees them done.
+    """
+
+    def __init__(self, started: Sequence[Any], outputs: list[Tensor], on_done: Callable[[list[Any]], None]) -> None:
+        super().__init__()
+        self._started = started
+        self._running = [work for work in started if isinstance(work, _native.Work)]
+        self._outputs = outputs
+        self._on_done = on_done
+        self._results: list[Any] | None = None
+        self._error: Exception | None = None
+        self._future: Future[Any] | None = None
+        self._lock = threading.Lock()
+        if not self._running:
+            self._settle()
+
+    def _settle(self) -> None:
+        with self._lock:
+            if self._results is None and self._error is None:
+                try:
+                    results = [work.take() if isinstance(work, _native.Work) else work for work in self._started]
+                    self._on_done(results)
+                    self._results = results
+                except Exception as error:
+                    self._error = error
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._results is None:
+            # PyTorch passes zero for "no limit of its own".
+            seconds = timeout.total_seconds() if timeout else None
+            if not all(work.wait(seconds) for work in self._running):
+                raise dist.DistBackendError(f"the collective did not finish within {seconds} s; it is still running")
+            self._settle()
+            if self._error is not None:
+                raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        done = all(work.is_done() for work in self._running)
+        if done:
+            self._settle()
+        return done
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        self.is_completed()
+        return self._error
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        self.wait()
+        if not self._results or not isinstance(self._results[0], int):
+            raise RuntimeError("only a receive has a source rank")
+        return self._results[0]
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None:
+            # Only a callback's exception makes a future that C++ sees as failed, so the result comes from one.
+            ended: Future[None] = Future()
+            self._future = ended.then(lambda _: self._outputs_or_raise())
+            if self.is_completed():
+                ended.set_result(None)
+            else:
+                # A thread each, because callbacks run on it, and they may wait for other futures.
+                thread = threading.Thread(target=self._complete, args=(ended,), name="bucketline-future", daemon=True)
+                _completers.add(thread)
+                thread.start()
+        return self._future
+
+    def _outputs_or_raise(self) -> list[Tensor]:
+        if self._error is not None:
+            raise self._error
+        return self._outputs
+
+    def _complete(self, ended: Future[None]) -> None:
+        try:
+            self.wait()
+        except Exception as error:
+            self._error = error
+        ended.set_result(None)
+        _completers.discard(threading.current_thread())

@@ -1,0 +1,194 @@
+//! The collectives behind the `torch.distributed` backend.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bucketline::internal::collectives::{self, Call, Channel, Coalesced, Lane, Mailbox};
+use bucketline::internal::kernels::{DType, Op, Reduction};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::errors::IntoException;
+use crate::sparse::SparseParts;
+use crate::store::Meeting;
+use crate::tensor::Tensor;
+use crate::waiting::{PARTING_GRACE, blocking, duration};
+use crate::work::{Output, Progress, Work};
+
+/// A collective's name, what else the ranks must agree on, and whether to run it in the background.
+#[derive(FromPyObject)]
+struct Request(String, String, bool);
+
+/// Each collective returns its result, or a `Work` if it runs in the background.
+#[pyclass(frozen, module = "bucketline._native")]
+pub struct Group {
+    lane: Lane,
+    mailbox: Mailbox,
+}
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(py: Python<'_>, meeting: Meeting) -> PyResult<Self> {
+        let (lane, mailbox) = Mailbox::beside(meeting.connect(py, "group")?);
+        Ok(Self { lane, mailbox })
+    }
+
+    fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, mut tensor: Tensor) -> PyResult<Py<PyAny>> {
+        let reduction = self.reduction(py, op, tensor.dtype)?;
+        self.dense(py, request, move |channel, call| channel.all_reduce(call, reduction, tensor.as_mut_slice()))
+    }
+
+    fn all_reduce_sparse(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        op: &str,
+        tensor: &Bound<'_, PyAny>,
+    ) -> PyResult<Py<PyAny>> {
+        let (op, parts) = (self.op(op)?, SparseParts::of(tensor)?);
+        self.start(py, request, move |channel, call| {
+            let mut results =
+                channel.all_reduce_sparse(call, op, &[&Coalesced::new("the tensor", &parts.coo())], None)?;
+            Ok(Output::Sparse(results.remove(0), parts.coo().dtype, parts.shape))
+        })
+    }
+
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        op: &str,
+        root: usize,
+        mut tensor: Tensor,
+    ) -> PyResult<Py<PyAny>> {
+        let reduction = self.reduction(py, op, tensor.dtype)?;
+        self.dense(py, request, move |channel, call| channel.reduce(call, reduction, root, tensor.as_mut_slice()))
+    }
+
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        op: &str,
+        inputs: Vec<Tensor>,
+        output: Tensor,
+    ) -> PyResult<Py<PyAny>> {
+        let reduction = self.reduction(py, op, output.dtype)?;
+        self.moving(py, request, inputs, vec![output], move |channel, call, inputs, outputs| {
+            channel.reduce_scatter(call, reduction, inputs, outputs[0])
+        })
+    }
+
+    fn broadcast(&self, py: Python<'_>, request: Request, root: usize, tensors: Vec<Tensor>) -> PyResult<Py<PyAny>> {
+        self.moving(py, request, Vec::new(), tensors, move |channel, call, _, tensors| {
+            channel.broadcast(call, root, tensors)
+        })
+    }
+
+    fn all_gather(&self, py: Python<'_>, request: Request, input: Tensor, outputs: Vec<Tensor>) -> PyResult<Py<PyAny>> {
+        self.moving(py, request, vec![input], outputs, |channel, call, inputs, outputs| {
+            channel.all_gather(call, inputs[0], outputs)
+        })
+    }
+
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        inputs: Vec<Tensor>,
+        outputs: Vec<Tensor>,
+    ) -> PyResult<Py<PyAny>> {
+        self.moving(py, request, inputs, outputs, Channel::all_to_all)
+    }
+
+    fn barrier(&self, py: Python<'_>, request: Request, timeout_s: Option<f64>) -> PyResult<Py<PyAny>> {
+        let timeout = timeout_s.map(duration).transpose()?;
+        self.dense(py, request, move |channel, call| {
+            let usual = timeout.map(|timeout| channel.set_timeout(timeout));
+            let result = channel.barrier(call);
+            usual.map(|usual| channel.set_timeout(usual));
+            result
+        })
+    }
+
+    fn send(&self, py: Python<'_>, peer: usize, tag: i64, tensor: Tensor) -> PyResult<Work> {
+        let transfer = self.mailbox.send(peer, tag, Box::new(tensor));
+        transfer.map(|transfer| Work(Progress::Message(transfer))).map_err(|error| error.into_exception(py))
+    }
+
+    fn receive(&self, py: Python<'_>, peer: Option<usize>, tag: i64, tensor: Tensor) -> PyResult<Work> {
+        let transfer = self.mailbox.receive(peer, tag, Box::new(tensor));
+        transfer.map(|transfer| Work(Progress::Message(transfer))).map_err(|error| error.into_exception(py))
+    }
+
+    fn set_timeout(&self, py: Python<'_>, timeout_s: f64) -> PyResult<()> {
+        let timeout = duration(timeout_s)?;
+        self.mailbox.set_timeout(timeout);
+        blocking(py, || self.lane.submit(move |channel| Ok(channel.set_timeout(timeout))).map(drop))
+    }
+
+    /// Leaves the group, after a short grace for background work unless `at_once`.
+    fn shut_down(&self, py: Python<'_>, at_once: bool) {
+        py.detach(|| {
+            let grace = if at_once { Duration::ZERO } else { PARTING_GRACE };
+            self.mailbox.close(grace);
+            self.lane.shut_down(grace);
+        });
+    }
+}
+
+impl Group {
+    fn op(&self, name: &str) -> PyResult<Op> {
+        let all = [Op::Sum, Op::mean_of(self.lane.size()), Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
+        let unknown = || PyValueError::new_err(format!("bucketline has no reduction {name}"));
+        all.into_iter().find(|op| op.name() == name).ok_or_else(unknown)
+    }
+
+    fn reduction(&self, py: Python<'_>, op: &str, dtype: DType) -> PyResult<Reduction> {
+        Reduction::new(self.op(op)?, dtype).map_err(|error| collectives::Error::from(error).into_exception(py))
+    }
+
+    fn start(
+        &self,
+        py: Python<'_>,
+        Request(name, about, background): Request,
+        collective: impl FnOnce(&mut Channel, Call<'_>) -> collectives::Result<Output> + Send + 'static,
+    ) -> PyResult<Py<PyAny>> {
+        let job = move |channel: &mut Channel| collective(channel, Call { name: &name, about: &about });
+        if background {
+            let pending = self.lane.submit(job).map_err(|error| error.into_exception(py))?;
+            Work(Progress::Collective(pending)).into_py_any(py)
+        } else {
+            blocking(py, || self.lane.run(job))?.into_object(py)
+        }
+    }
+
+    fn dense(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        collective: impl FnOnce(&mut Channel, Call<'_>) -> collectives::Result<()> + Send + 'static,
+    ) -> PyResult<Py<PyAny>> {
+        self.start(py, request, |channel, call| collective(channel, call).map(|()| Output::Nothing))
+    }
+
+    /// A collective that reads some tensors and writes others.
+    fn moving(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        inputs: Vec<Tensor>,
+        mut outputs: Vec<Tensor>,
+        collective: impl FnOnce(&mut Channel, Call<'_>, &[&[u8]], &mut [&mut [u8]]) -> collectives::Result<()>
+        + Send
+        + 'static,
+    ) -> PyResult<Py<PyAny>> {
+        self.dense(py, request, move |channel, call| {
+            let inputs: Vec<_> = inputs.iter().map(|input| input.apart_from(&outputs)).collect();
+            let inputs: Vec<&[u8]> = inputs.iter().map(Cow::as_ref).collect();
+            collective(channel, call, &inputs, &mut outputs.iter_mut().map(Tensor::as_mut_slice).collect::<Vec<_>>())
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! The reducer, and the hook that autograd calls for each gradient.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::{Arc, Weak};
+
+use bucketline::internal::collectives::Lane;
+use bucketline::internal::reducer::{self, Buffers, Hook, Monitor};
+use bucketline::internal::{enrol_model, load_bucketing, require_mean, start_dashboard};
+use parking_lot::{Mutex, MutexGuard};
+use pyo3::exceptions::{PyIndexError, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::errors::IntoException;
+use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
+use crate::store::Meeting;
+use crate::tensor::Tensor;
+use crate::waiting::{PARTING_GRACE, blocking};
+
+const NO_TASK: i64 = -1;
+
+/// The fields of the package's `Settings`.
+#[derive(FromPyObject)]
+struct Settings {
+    model_name: String,
+    bucketing: PathBuf,
+    bucketing_config: String,
+    reduction: String,
+    dashboard: Option<String>,
+    in_place: bool,
+    retain_buffers: bool,
+}
+
+struct State {
+    reducer: reducer::Reducer,
+    /// Marks the parameters whose result may be bound as a new tensor.
+    fresh: Vec<bool>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    slots: Vec<Slot>,
+    /// Whether gradients belong to a synchronised backward.
+    armed: AtomicBool,
+    /// The autograd task that the last gradient came from; `on_task` is told of each change.
+    task: AtomicI64,
+    on_task: Py<PyAny>,
+}
+
+impl Shared {
+    fn state(&self) -> PyResult<MutexGuard<'_, State>> {
+        let busy = || PyRuntimeError::new_err("this model is reducing its gradients, and cannot run again meanwhile");
+        self.state.try_lock().ok_or_else(busy)
+    }
+
+    fn blocking<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut reducer::Reducer) -> reducer::Result<T> + Send,
+    ) -> PyResult<T> {
+        let reducer = &mut self.state()?.reducer;
+        blocking(py, || work(reducer))
+    }
+
+    fn arrive(&self, py: Python<'_>, index: usize) -> PyResult<()> {
+        static CURRENT_TASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (slot, armed) = (&self.slots[index], self.armed.load(Relaxed));
+        if armed {
+            let task = CURRENT_TASK.import(py, "torch._C", "_current_graph_task_id")?.call0()?.extract()?;
+            if self.task.swap(task, Relaxed) != task {
+                self.on_task.call0(py)?;
+            }
+        }
+        if !armed || slot.delayed {
+            self.state()?.reducer.touch(index);
+            return Ok(());
+        }
+        let gradient = slot.read(py, false)?;
+        let place = self.state()?.reducer.arrive(index, gradient.as_ref().map(Held::view));
+        place.map_err(|error| error.into_exception(py))?.map_or(Ok(()), |lease| slot.rebind(py, lease))
+    }
+}
+
+/// A parameter's post-accumulate hook. It does not keep the reducer alive.
+#[pyclass(frozen, module = "bucketline._native")]
+struct GradientHook {
+    shared: Weak<Shared>,
+    index: usize,
+}
+
+#[pymethods]
+impl GradientHook {
+    fn __call__(&self, parameter: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.shared.upgrade().map_or(Ok(()), |shared| shared.arrive(parameter.py(), self.index))
+    }
+}
+
+#[pyclass(frozen, module = "bucketline._native")]
+pub struct Reducer {
+    shared: Arc<Shared>,
+    lane: Arc<Lane>,
+    monitor: Arc<Monitor>,
+    in_place: bool,
+    #[pyo3(get)]
+    dashboard_url: Option<String>,
+}
+
+#[pymethods]
+impl Reducer {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        meeting: Meeting,
+        slots: Vec<Slot>,
+        settings: Settings,
+        on_task: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let lane = Arc::new(Lane::new(meeting.connect(py, "model")?));
+        let parameters = slots.iter().map(Slot::parameter).collect();
+        let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
+        let mut dashboard = None;
+        // What only rank 0 does goes here, so that its failure is raised on every rank.
+        let set_up = || {
+            require_mean(&settings.reduction)?;
+            dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
+            load_bucketing(&settings.bucketing, &settings.bucketing_config)
+        };
+        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, set_up))?;
+        let monitor = Arc::clone(reducer.monitor());
+        let state = Mutex::new(State { reducer, fresh: Vec::new() });
+        Ok(Self {
+            dashboard_url: enrol_model(dashboard.as_deref(), &settings.model_name, &monitor),
+            shared: Arc::new(Shared { state, slots, armed: false.into(), task: NO_TASK.into(), on_task }),
+            lane,
+            monitor,
+            in_place: settings.in_place,
+        })
+    }
+
+    /// The hook for a parameter. A gradient that it has already is taken to be this rank's own.
+    fn hook(&self, index: usize, has_gradient: bool) -> PyResult<GradientHook> {
+        self.shared.slots.get(index).ok_or_else(|| PyIndexError::new_err(index))?;
+        if has_gradient {
+            self.shared.state()?.reducer.touch(index);
+        }
+        Ok(GradientHook { shared: Arc::downgrade(&self.shared), index })
+    }
+
+    fn set_armed(&self, armed: bool) {
+        self.shared.armed.store(armed, Relaxed);
+        self.shared.task.store(NO_TASK, Relaxed);
+    }
+
+    fn begin(&self, py: Python<'_>, counts: bool, hooked: bool) -> PyResult<()> {
+        let fresh =
+            self.shared.slots.iter().map(|slot| Ok(self.in_place || slot.is_fresh(py)?)).collect::<PyResult<_>>()?;
+        let mut state = self.shared.state()?;
+        state.fresh = fresh;
+        state.reducer.begin(counts, hooked).map_err(|error| error.into_exception(py))
+    }
+
+    fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+        self.shared.blocking(py, reducer::Reducer::abandon)
+    }
+
+    /// Ends the step and hands the results over. A `joined` rank brings no gradients and takes none.
+    fn finish(&self, py: Python<'_>, joined: bool, hook: Option<Py<PyAny>>) -> PyResult<()> {
+        let Shared { slots, .. } = &*self.shared;
+        let (mut gradients, mut hook) = (ModelGradients((!joined).then_some(slots)), hook.map(PythonHook));
+        let finish = |reducer: &mut reducer::Reducer| {
+            reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook))
+        };
+        let results = self.shared.blocking(py, finish)?;
+        let fresh = std::mem::take(&mut self.shared.state()?.fresh);
+        results
+            .into_iter()
+            .filter(|_| !joined)
+            .try_for_each(|(index, result)| slots[index].write(py, result, fresh[index]))
+    }
+
+    fn check_same(&self, py: Python<'_>, what: &str, entries: Vec<(String, String)>) -> PyResult<()> {
+        self.shared.blocking(py, |reducer| reducer.check_same(what, entries))
+    }
+
+    fn broadcast(&self, py: Python<'_>, what: &str, root: usize, mut tensors: Vec<Tensor>) -> PyResult<()> {
+        let mut buffers: Vec<_> = tensors.iter_mut().map(Tensor::as_mut_slice).collect();
+        self.shared.blocking(py, |reducer| reducer.broadcast(what, root, &mut buffers))
+    }
+
+    fn plan_json(&self) -> PyResult<String> {
+        serde_json::to_string(&self.monitor.plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
+    }
+
+    fn steps_json(&self, last: usize) -> PyResult<String> {
+        serde_json::to_string(&self.monitor.steps(last)).map_err(|error| PyRuntimeError::new_err(error.to_string()))
+    }
+
+    fn shut_down(&self, py: Python<'_>) {
+        py.detach(|| self.lane.shut_down(PARTING_GRACE));
+    }
+}

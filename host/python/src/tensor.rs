@@ -1,0 +1,125 @@
+//! The memory of a PyTorch tensor.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::ptr::NonNull;
+use std::slice;
+
+use bucketline::internal::collectives::{Lease, Payload};
+use bucketline::internal::kernels::DType;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+/// The [`DType`] of a `torch.dtype`.
+pub fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
+    static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
+    let known = KNOWN.get_or_try_init(dtype.py(), || {
+        let torch = dtype.py().import("torch")?;
+        DType::ALL.iter().map(|&ours| Ok((torch.getattr(ours.name())?.unbind(), ours))).collect::<PyResult<_>>()
+    })?;
+    let found = known.iter().find(|(theirs, _)| dtype.is(theirs));
+    found.map(|&(_, ours)| ours).ok_or_else(|| PyTypeError::new_err(format!("bucketline cannot compute with {dtype}")))
+}
+
+/// A contiguous CPU tensor, kept alive.
+///
+/// As with any of PyTorch's operations, it is the user's part not to change or resize a tensor while a collective uses
+/// it; the slices here rest on that.
+pub struct Tensor {
+    _owner: Py<PyAny>,
+    start: NonNull<u8>,
+    len: usize,
+    pub dtype: DType,
+}
+
+// SAFETY: the memory belongs to no thread, and `Py` may be dropped on any.
+unsafe impl Send for Tensor {}
+
+impl Tensor {
+    /// Nothing if the values of `tensor` are not simply its bytes in order.
+    pub fn if_plain(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = tensor.py();
+        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            let device = tensor.getattr("device")?;
+            return Err(PyRuntimeError::new_err(format!(
+                "bucketline works on CPU tensors only, but this one is on {device}"
+            )));
+        }
+        let holds = |question| tensor.call_method0(question)?.is_truthy();
+        if !holds(intern!(py, "is_contiguous"))? || holds(intern!(py, "is_conj"))? || holds(intern!(py, "is_neg"))? {
+            return Ok(None);
+        }
+        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let start = match NonNull::new(address as *mut u8) {
+            _ if len == 0 => NonNull::<u128>::dangling().cast(),
+            Some(start) => start,
+            None => {
+                return Err(PyRuntimeError::new_err(format!(
+                    "this {} has no memory of its own",
+                    tensor.get_type().name()?
+                )));
+            }
+        };
+        Ok(Some(Self { _owner: tensor.clone().unbind(), start, len, dtype }))
+    }
+
+    /// `tensor`, or a plain copy of it, for reading.
+    pub fn readable(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let copy =
+            || tensor.call_method0("resolve_conj")?.call_method0("resolve_neg")?.call_method0("contiguous")?.extract();
+        Self::if_plain(tensor)?.map_or_else(copy, Ok)
+    }
+
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: a contiguous tensor has `nbytes` bytes from its pointer, and `_owner` keeps them.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: as above. Inputs that overlap an output are copied first, by `apart_from`.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+
+    /// Overwrites the tensor with `lease`, unless they are the same memory. Returns false if the lengths differ.
+    pub fn copy_from(&mut self, lease: &Lease) -> bool {
+        let (source, fits) = (lease.as_raw().cast::<u8>(), lease.as_raw().len() == self.len);
+        if fits && source != self.start.as_ptr() {
+            // SAFETY: both are valid for `len` bytes, no collective is using the lease, and `copy` allows overlap.
+            unsafe { std::ptr::copy(source, self.start.as_ptr(), self.len) };
+        }
+        fits
+    }
+
+    /// The bytes of a collective's input, copied if it is a view of one of the `outputs`, as PyTorch allows.
+    pub fn apart_from(&self, outputs: &[Self]) -> Cow<'_, [u8]> {
+        let bytes = self.as_slice();
+        if outputs.iter().any(|output| output.overlaps(self)) { bytes.to_vec().into() } else { bytes.into() }
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        let (mine, theirs) = (self.start.addr().get(), other.start.addr().get());
+        mine < theirs + other.len && theirs < mine + self.len
+    }
+}
+
+impl FromPyObject<'_, '_> for Tensor {
+    type Error = PyErr;
+
+    fn extract(tensor: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Self::if_plain(&tensor)?.ok_or_else(|| PyRuntimeError::new_err("expected a contiguous tensor"))
+    }
+}
+
+impl Payload for Tensor {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        self.as_mut_slice()
+    }
+}

@@ -1,0 +1,61 @@
+//! A collective or a message in progress.
+
+use std::time::Duration;
+
+use bucketline::internal::collectives::{Pending, SparseTensor, Transfer};
+use bucketline::internal::kernels::DType;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::sparse;
+use crate::waiting::{blocking, duration};
+
+/// What a collective gives besides the changes to its tensors.
+pub enum Output {
+    Nothing,
+    Sparse(SparseTensor, DType, Vec<usize>),
+}
+
+impl Output {
+    pub fn into_object(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Nothing => Ok(py.None()),
+            Self::Sparse(result, dtype, shape) => sparse::to_torch(py, result, dtype, &shape).map(Bound::unbind),
+        }
+    }
+}
+
+pub enum Progress {
+    Collective(Pending<Output>),
+    Message(Transfer),
+}
+
+#[pyclass(frozen, module = "bucketline._native")]
+pub struct Work(pub Progress);
+
+#[pymethods]
+impl Work {
+    fn is_done(&self) -> bool {
+        match &self.0 {
+            Progress::Collective(pending) => pending.is_done(),
+            Progress::Message(transfer) => transfer.pending.is_done(),
+        }
+    }
+
+    /// Waits for the end, and says whether it came in time. A message that does not raises instead.
+    fn wait(&self, py: Python<'_>, timeout_s: Option<f64>) -> PyResult<bool> {
+        let timeout = timeout_s.map(duration).transpose()?;
+        blocking(py, || match &self.0 {
+            Progress::Collective(pending) => pending.wait(timeout.unwrap_or(Duration::MAX)),
+            Progress::Message(transfer) => transfer.wait(timeout).map(|()| true),
+        })
+    }
+
+    /// Once only, when done: a sparse result, a message's other rank, or None. Raises if the work failed.
+    fn take(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match &self.0 {
+            Progress::Collective(pending) => blocking(py, || pending.take())?.into_object(py),
+            Progress::Message(transfer) => blocking(py, || transfer.pending.take())?.into_py_any(py),
+        }
+    }
+}
