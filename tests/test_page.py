@@ -32,7 +32,7 @@ def running_demo(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
         demo = subprocess.Popen(command, env=environment, stdout=stdout)
     try:
         deadline = time.monotonic() + PATIENCE_S
-        while not (line := re.search(rb"^Dashboard: (http://\S+)\s", output.read_bytes(), re.MULTILINE)):
+        while not (line := re.search(rb"^bucketline dashboard: (http://\S+)\s", output.read_bytes(), re.MULTILINE)):
             if demo.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"the demo printed no dashboard address:\n{output.read_text()}")
             time.sleep(0.1)

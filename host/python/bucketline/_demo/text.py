@@ -1,0 +1,92 @@
+"""Turns text into numbered words."""
+
+import codecs
+import json
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from .job import DemoError
+
+MAX_MIB = 8
+MAX_VOCABULARY = 4000
+MIN_WORDS = 100
+
+# How Unicode's names begin in scripts that put no spaces between words. There each character counts as a word.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "YI ")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    words: list[int]
+    """Numbered from the commonest. All words beyond `MAX_VOCABULARY` share the last number."""
+    vocabulary_size: int
+    description: str
+
+
+def python_topics() -> Corpus:
+    from pydoc_data.topics import topics
+
+    return _number("Python's help topics", "\n".join(topics.values()))
+
+
+def read(path: Path) -> Corpus:
+    name = repr(str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_MIB << 20)
+            is_whole = not file.read(1)
+    except OSError as error:
+        raise DemoError(f"cannot read {name}: {error.strerror}") from None
+    text = _decode(name, data, is_whole)
+    return _number(name if is_whole else f"the first {MAX_MIB} MiB of {name}", text)
+
+
+def _decode(name: str, data: bytes, is_whole: bool) -> str:
+    encoding = json.detect_encoding(data)
+    binary = DemoError(f"{name} holds binary data; give a plain text file, in UTF-8")
+    try:
+        # The limit on size may have cut the last character in two.
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
+    except UnicodeDecodeError as error:
+        if b"\0" in data:
+            raise binary from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DemoError(
+            f"{name} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}. If it is text in an "
+            "older encoding, convert it, for example with: iconv -f WINDOWS-1252 -t UTF-8"
+        ) from None
+    if "\0" in text:
+        raise binary
+    return text
+
+
+def split_words(text: str) -> list[str]:
+    """In lower case, without punctuation."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return text.translate({ord(character): _spaced(character) for character in set(text)}).split()
+
+
+def _spaced(character: str) -> str:
+    category = unicodedata.category(character)
+    if category == "Cf":  # invisible, such as a soft hyphen
+        return ""
+    if category[0] not in "LMN":  # not a letter, mark or number
+        return " "
+    return f" {character} " if unicodedata.name(character, "").startswith(_UNSPACED) else character
+
+
+def _number(name: str, text: str) -> Corpus:
+    words = split_words(text)
+    if len(words) < MIN_WORDS:
+        raise DemoError(f"{name} is too short: training needs {MIN_WORDS} words or more, and it has {len(words)}")
+    counts = Counter(words)
+    if len(counts) == 1:
+        raise DemoError(f"{name} repeats one word, which leaves nothing to predict; give another text")
+    numbers = {word: number for number, (word, _) in enumerate(counts.most_common(MAX_VOCABULARY))}
+    description = f"{name}, {len(words):,} words, {len(counts):,} different"
+    if len(counts) > MAX_VOCABULARY:
+        description += f" (all but the {MAX_VOCABULARY:,} commonest count as one)"
+    numbered = [numbers.get(word, MAX_VOCABULARY) for word in words]
+    return Corpus(numbered, max(numbered) + 1, description)

@@ -1,0 +1,55 @@
+"""One rank's training loop."""
+
+import contextlib
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._ddp import DistributedDataParallel
+from .._policy import Policy
+from .job import DemoError, Job
+from .model import NextWord, batches, schedules
+from .report import Report
+
+
+def train(job: Job) -> None:
+    torch.manual_seed(0)
+    module = NextWord(job.vocabulary_size)
+    # A small cap gives this small model several buckets.
+    bucketing = Policy("size-cap", cap_mb=1) if job.bucketing is None else job.bucketing
+    # The wrapper announces the dashboard on stderr, but here that line belongs to the output.
+    with contextlib.redirect_stderr(sys.stdout):
+        model = DistributedDataParallel(module, bucketing=bucketing, reduction=job.reduction)
+    rates = schedules(module, job.steps)
+    report = Report(job)
+
+    for _, (contexts, following) in zip(range(job.steps), batches(job.words, dist.get_rank()), strict=False):
+        began = time.perf_counter()
+        model.zero_grad()
+        loss = nn.functional.cross_entropy(model(contexts), following)
+        loss.backward()
+        for rate in rates:
+            rate.optimizer.step()
+            rate.step()
+        gradient = module.embedding.weight.grad
+        report.add_step(loss.item(), time.perf_counter() - began, 0 if gradient is None else gradient._nnz())
+
+    check_replicas(module)
+    report.summarise(model)
+    # No rank leaves while rank 0 may still need it.
+    dist.barrier()
+
+
+def check_replicas(module: nn.Module) -> None:
+    """Raises on every rank unless all of them hold rank 0's parameters, bit for bit."""
+    own = nn.utils.parameters_to_vector(module.parameters()).detach().view(torch.uint8)
+    first = own.clone()
+    dist.broadcast(first, 0)
+    differs = torch.zeros(dist.get_world_size(), dtype=torch.int64)
+    differs[dist.get_rank()] = not torch.equal(own, first)
+    dist.all_reduce(differs)
+    if ranks := differs.nonzero().flatten().tolist():
+        raise DemoError(f"the parameters of ranks {ranks} differ from rank 0's; please report this as a bug")
