@@ -27,9 +27,8 @@ def main(folder: Path, launcher: int) -> int:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
         register()
-        dist.init_process_group(
-            "bucketline", store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size
-        )
+        store = dist.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
+        dist.init_process_group("bucketline", store=store, rank=rank, world_size=size)
         train(load_job(folder))
         dist.destroy_process_group()
     except (DemoError, OSError, RuntimeError, ValueError) as error:

@@ -17,6 +17,8 @@ from .report import Report
 
 def train(job: Job) -> None:
     torch.manual_seed(0)
+    # That is the default, but PyTorch 2.11 warns unless it is chosen.
+    torch.sparse.check_sparse_tensor_invariants.disable()
     module = NextWord(job.vocabulary_size)
     # A small cap gives this small model several buckets.
     bucketing = Policy("size-cap", cap_mb=1) if job.bucketing is None else job.bucketing
