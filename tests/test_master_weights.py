@@ -1,0 +1,237 @@
+"""Master weights equal an f32 optimizer that is given the same gradients."""
+
+import copy
+import functools
+import io
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn, optim
+
+import bucketline
+from ranks import assert_same_on_all_ranks, on_ranks, seeded
+from reference import Tagger, tagger_loss
+
+HALF = torch.float16
+
+
+def parameter(dtype=HALF, seed=0):
+    return nn.Parameter(torch.randn(8, 3, generator=seeded(seed)).to(dtype))
+
+
+def gradient(step, sparse=False, dtype=HALF):
+    values = torch.randn(8, 3, generator=seeded(step, 1)).to(dtype)
+    touched = [[step % 8, 5, 5]]
+    return torch.sparse_coo_tensor(touched, values[:3], (8, 3), check_invariants=True) if sparse else values
+
+
+def masters(optimizer):
+    return optimizer.state_dict()["master_weights"]["masters"]
+
+
+def run(optimizer, weight, steps, sparse=False):
+    for step in steps:
+        optimizer.zero_grad()
+        weight.grad = gradient(step, sparse, weight.dtype)
+        optimizer.step()
+
+
+class Shrinking(optim.SGD):
+    """Changes rows that have no gradient."""
+
+    @torch.no_grad()
+    def step(self):
+        self.param_groups[0]["params"][0].mul_(0.9)
+        super().step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("make", "sparse"),
+    [
+        (optim.AdamW, False),
+        (functools.partial(optim.Adam, fused=True), False),
+        (optim.Adagrad, False),
+        (optim.Adagrad, True),
+        (optim.SparseAdam, True),
+        (optim.SGD, True),
+        (functools.partial(optim.SGD, momentum=0.9), True),
+        (Shrinking, True),
+    ],
+)
+def test_steps_equal_those_in_f32(make, sparse, dtype):
+    weight = parameter(dtype)
+    wide = nn.Parameter(weight.detach().float())
+    ours, theirs = bucketline.MasterWeights(make([weight], lr=0.1)), make([wide], lr=0.1)
+    schedulers = [optim.lr_scheduler.ExponentialLR(each, 0.7) for each in (ours, theirs)]
+    for step in range(5):
+        weight.grad = gradient(step, sparse, dtype)
+        wide.grad = weight.grad.float().coalesce() if sparse else weight.grad.float()
+        for each in (ours, theirs, *schedulers):
+            each.step()
+        assert torch.equal(weight, wide.to(dtype))
+        assert weight.grad.dtype == dtype
+    assert torch.equal(masters(ours)[0], wide)
+
+
+def test_a_sparse_step_visits_only_the_touched_rows():
+    weight = parameter()
+    optimizer = bucketline.MasterWeights(optim.SparseAdam([weight]))
+    master, before = optimizer.param_groups[0]["params"][0], weight[7].clone()
+    master.data[7] = 99
+    optimizer.step(lambda: setattr(weight, "grad", gradient(0, sparse=True)))
+    assert torch.equal(weight[7], before) and master[7, 0] == 99
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_stale_masters_do_not_undo_a_write_to_the_model(sparse):
+    weight, loaded = parameter(), parameter(seed=1)
+    ours, theirs = (bucketline.MasterWeights(optim.SGD([each], 0.1)) for each in (weight, loaded))
+    run(ours, weight, range(2), sparse)
+    weight.data.copy_(loaded)
+    run(ours, weight, range(3), sparse)
+    run(theirs, loaded, range(3), sparse)
+    assert torch.equal(weight, loaded) and torch.equal(masters(ours)[0], masters(theirs)[0])
+
+
+@pytest.mark.parametrize("way", ["model first", "optimizer first", "pickle", "deepcopy"])
+def test_resuming_is_exact(way):
+    weight, file = parameter(), io.BytesIO()
+    optimizer = bucketline.MasterWeights(optim.Adam([weight]))
+    run(optimizer, weight, range(3))
+    if way == "pickle":
+        resumed, again = pickle.loads(pickle.dumps((weight, optimizer)))
+    elif way == "deepcopy":
+        resumed, again = copy.deepcopy((weight, optimizer))
+    else:
+        torch.save(optimizer.state_dict(), file)
+        resumed = parameter(seed=1)
+        again = bucketline.MasterWeights(optim.Adam([resumed], lr=5))
+        loads = [
+            lambda: resumed.data.copy_(weight),
+            lambda: again.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True)),
+        ]
+        for load in loads if way == "model first" else reversed(loads):
+            load()
+    run(optimizer, weight, range(3, 6))
+    run(again, resumed, range(3, 6))
+    assert torch.equal(masters(again)[0], masters(optimizer)[0]) and torch.equal(resumed, weight)
+
+
+def test_a_state_must_fit():
+    optimizer = bucketline.MasterWeights(optim.SGD([parameter()]))
+    for version, saved, error in [(2, [], "version 2"), (1, [], "0 masters"), (1, [torch.ones(3)], r"shape \[3\]")]:
+        with pytest.raises(ValueError, match=error):
+            optimizer.load_state_dict({"master_weights": {"version": version, "masters": saved}})
+    optimizer.load_state_dict(optim.SGD([parameter()], lr=7).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 7
+
+
+def test_groups_can_be_added_and_other_types_pass_through():
+    first, second, third = parameter(), parameter(torch.float64), parameter(torch.bfloat16)
+    optimizer = bucketline.MasterWeights(optim.SGD([first, second], 0.1))
+    optimizer.add_param_group({"params": third, "lr": 1.0})
+    with pytest.raises(ValueError, match="more than one"):
+        optimizer.add_param_group({"params": [first]})
+    assert optimizer.param_groups[0]["params"][1] is second and len(masters(optimizer)) == 2
+    for each in (first, second, third):
+        each.grad = each.detach().clone()
+    held = third.grad
+    optimizer.step()
+    assert not third.any() and torch.allclose(second, 0.9 * parameter(torch.float64))
+    optimizer.zero_grad(set_to_none=False)
+    assert third.grad is held and not held.any() and not second.grad.any()
+
+
+def test_misuse_raises():
+    layer = nn.Linear(2, 2)
+    inner = optim.SGD(layer.parameters())
+    optimizer = bucketline.MasterWeights(inner)
+    with pytest.raises(RuntimeError, match="would not reach the model"):
+        inner.step()
+    with pytest.raises(ValueError, match="already"):
+        bucketline.MasterWeights(inner)
+    with pytest.raises(TypeError, match="Linear"):
+        bucketline.MasterWeights(layer)
+    layer.half()
+    with pytest.raises(RuntimeError, match="convert the model first"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("make", [optim.LBFGS, functools.partial(optim.SGD, lr=0.5)])
+@on_ranks(1, backend=None)
+def test_a_closure_sees_the_latest_weights(me, make):
+    weight = nn.Parameter(torch.zeros(4, dtype=HALF))
+    optimizer = bucketline.MasterWeights(make([weight]))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (weight.float() - 3).square().sum()
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) == 36
+    assert weight.tolist() == [3] * 4
+
+
+@on_ranks(1, backend=None)
+def test_looking_at_the_groups_does_not_disturb_accumulation(me):
+    weight = nn.Parameter(torch.zeros((), dtype=HALF))
+    optimizer = bucketline.MasterWeights(optim.SGD([weight], 1.0))
+    for count in (1, 2):
+        weight.backward()
+        assert weight.grad.dtype == HALF
+        assert [each.grad for each in optimizer.param_groups[0]["params"]] == [count]
+    for each in optimizer.param_groups[0]["params"]:
+        each.grad = None
+    weight.backward()
+    for each in optimizer.param_groups[0]["params"]:
+        each.grad = each.grad * 5
+    optimizer.step()
+    assert weight == -5
+
+
+@pytest.mark.parametrize("kind", [bucketline.GradScaler, torch.amp.GradScaler])
+@pytest.mark.parametrize("clip", [None, nn.utils.clip_grad_norm_, bucketline.clip_grad_norm_])
+@pytest.mark.parametrize("through", ["model", "groups"])
+def test_unscaling_and_clipping_happen_in_f32(kind, clip, through):
+    weight = nn.Parameter(torch.zeros(1, dtype=HALF))
+    optimizer, scaler = bucketline.MasterWeights(optim.SGD([weight], 2.0**30)), kind("cpu", 2.0**31)
+    for scaled in (math.inf, 1.0):
+        scaler.scale(torch.ones(()))
+        weight.grad = torch.tensor([scaled], dtype=HALF)
+        if clip:
+            scaler.unscale_(optimizer)
+            norm = clip([weight] if through == "model" else optimizer.param_groups[0]["params"], 0.5e-6)
+            assert norm == scaled * 2.0**-30
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == pytest.approx(-0.5 if clip else -1, rel=2e-3)
+
+
+@pytest.mark.parametrize(("set_to_none", "views"), [(True, False), (False, False), (False, True)])
+@on_ranks(3)
+def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):
+    torch.manual_seed(me.rank)
+    model = Tagger().half()
+    optimizer = bucketline.MasterWeights(optim.SGD(model.parameters(), 0.5))
+    wrapped = bucketline.DistributedDataParallel(model, gradient_as_bucket_view=views)
+    reference, scaler = copy.deepcopy(model).float(), bucketline.GradScaler("cpu", 1024.0)
+    plain = optim.SGD(reference.parameters(), 0.5)
+    for step in range(5):
+        model.zero_grad(set_to_none)
+        scaler.scale(tagger_loss(wrapped, me.rank, step) * (1e9 if (step, me.rank) == (2, 1) else 1)).backward()
+        scaler.unscale_(optimizer)
+        bucketline.clip_grad_norm_(model.parameters(), 0.05)
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 2:
+            plain.zero_grad()
+            (sum(tagger_loss(reference, rank, step) for rank in range(me.size)) / me.size).backward()
+            assert bucketline.clip_grad_norm_(reference.parameters(), 0.05) > 0.05
+            plain.step()
+    assert scaler.get_scale() == 512
+    torch.testing.assert_close(masters(optimizer), list(reference.parameters()), rtol=0, atol=5e-5)
+    assert_same_on_all_ranks([*model.parameters(), *masters(optimizer)])
