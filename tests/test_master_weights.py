@@ -155,6 +155,10 @@ def test_misuse_raises():
         bucketline.MasterWeights(inner)
     with pytest.raises(TypeError, match="Linear"):
         bucketline.MasterWeights(layer)
+    outer = optim.SGD(layer.parameters())
+    outer.shard = optim.Adam([layer.bias])
+    with pytest.raises(ValueError, match="groups of its own"):
+        bucketline.MasterWeights(outer)
     layer.half()
     with pytest.raises(RuntimeError, match="convert the model first"):
         optimizer.step()
@@ -227,6 +231,7 @@ def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):
         bucketline.clip_grad_norm_(model.parameters(), 0.05)
         scaler.step(optimizer)
         scaler.update()
+        assert {each.grad.dtype for each in model.parameters()} == {HALF}
         if step != 2:
             plain.zero_grad()
             (sum(tagger_loss(reference, rank, step) for rank in range(me.size)) / me.size).backward()

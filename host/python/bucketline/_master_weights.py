@@ -39,6 +39,12 @@ class MasterWeights(Optimizer):
             raise TypeError(f"MasterWeights takes a torch.optim.Optimizer, not {type(optimizer).__name__}")
         if any(isinstance(group["params"], GroupParameters) for group in optimizer.param_groups):
             raise ValueError("this optimizer has master weights already; use the MasterWeights that was made for it")
+        for nested in vars(optimizer).values():
+            if isinstance(nested, Optimizer) and nested.param_groups is not optimizer.param_groups:
+                raise ValueError(
+                    f"{type(optimizer).__name__} leaves its work to a {type(nested).__name__} with groups of its own, "
+                    f"which would not see the masters; give MasterWeights an optimizer that updates its own groups"
+                )
         self.__setstate__({"_inner": optimizer, "_pairs": Pairs()})
         for group in self.param_groups:
             self._put_masters_in(group)
@@ -79,7 +85,7 @@ class MasterWeights(Optimizer):
         self._pairs.extend(pairs.values())
         # In place first, for optimizers that keep the list, as LBFGS does.
         group["params"][:] = [pairs[each].master if each in pairs else each for each in group["params"]]
-        group["params"] = GroupParameters(group["params"], self._pairs)
+        group["params"] = GroupParameters(group["params"], list(pairs.values()), self._pairs)
 
     # A step
 
@@ -119,6 +125,9 @@ class MasterWeights(Optimizer):
         finally:
             self._is_stepping = False
             self._pairs.narrow()
+
+    def _skip_step(self) -> None:
+        self._pairs.narrow()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """For an optimizer that asks for the loss at points of its own choice."""

@@ -98,12 +98,13 @@ class Pairs(list[Pair]):
         for pair in self:
             pair.narrow()
 
-    def expose(self) -> None:
+    def expose(self, members: list[Pair]) -> None:
         """Widens for someone else, who may never step. Backward must find gradients of the parameters' own type."""
         if self._is_hidden:
             return
-        self.widen()
-        if not self._hooks and any(pair.master.grad is not None for pair in self):
+        for pair in members:
+            pair.widen()
+        if not self._hooks and any(pair.master.grad is not None for pair in members):
             self._hooks = [pair.parameter.register_hook(self.narrow) for pair in self if pair.parameter.requires_grad]
 
     @contextmanager
@@ -119,13 +120,14 @@ class Pairs(list[Pair]):
 class GroupParameters(list[Tensor]):
     """A group's "params". Loss scalers and trainers give no notice before they look here for gradients."""
 
-    def __init__(self, parameters: list[Tensor], pairs: Pairs) -> None:
+    def __init__(self, parameters: list[Tensor], members: list[Pair], pairs: Pairs) -> None:
         super().__init__(parameters)
+        self._members = members
         self._pairs = pairs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GroupParameters, (self.copy(), self._pairs)
+        return GroupParameters, (self.copy(), self._members, self._pairs)
 
     def __iter__(self) -> Iterator[Tensor]:
-        self._pairs.expose()
+        self._pairs.expose(self._members)
         return super().__iter__()

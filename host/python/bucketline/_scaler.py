@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import OptState
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.optim import Optimizer
 
+from ._master_weights import MasterWeights
 from ._precision import overwrite, values_of, widened
 from ._voters import Voters
 
@@ -56,6 +57,8 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         """Steps `optimizer`, unless any rank's gradients for it overflowed."""
         if self._enabled and "closure" not in kwargs and self._must_skip(optimizer):
             self._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
+            if isinstance(optimizer, MasterWeights):
+                optimizer._skip_step()
             return None
         return super().step(optimizer, *args, **kwargs)
 
