@@ -215,6 +215,18 @@ def test_unscaling_and_clipping_happen_in_f32(kind, clip, through):
     assert weight.item() == pytest.approx(-0.5 if clip else -1, rel=2e-3)
 
 
+@pytest.mark.parametrize("kind", [bucketline.GradScaler, torch.amp.GradScaler])
+@pytest.mark.parametrize(("dtype", "expected"), [(HALF, -2), (torch.bfloat16, 0)])
+def test_duplicate_rows_overflow_only_if_their_sum_does_in_f32(kind, dtype, expected):
+    weight, largest = nn.Parameter(torch.zeros(1, dtype=dtype)), torch.finfo(dtype).max
+    optimizer, scaler = bucketline.MasterWeights(optim.SGD([weight], 1.0)), kind("cpu", largest)
+    scaler.scale(torch.ones(()))
+    values = torch.full((2,), largest, dtype=dtype)
+    weight.grad = torch.sparse_coo_tensor([[0, 0]], values, (1,), check_invariants=True)
+    scaler.step(optimizer)
+    assert weight == expected
+
+
 @pytest.mark.parametrize(("set_to_none", "views"), [(True, False), (False, False), (False, True)])
 @on_ranks(3)
 def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):

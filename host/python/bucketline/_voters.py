@@ -44,13 +44,14 @@ class _SavedGroup:
 
     def find(self) -> dist.ProcessGroup:
         known = dist.distributed_c10d._world.pg_group_ranks
-        alike = [group for group, ranks in known.items() if list(ranks) == self.ranks]
+        alike: list[Any] = [group for group, ranks in known.items() if list(ranks) == self.ranks]
         if not alike:
             raise RuntimeError(
                 f"this GradScaler was pickled with a process group of the ranks {self.ranks}; make such a group "
                 f"before using it, or load its state_dict() into a new scaler"
             )
-        return next((group for group in alike if group.group_name == self.name), alike[0])
+        found: dist.ProcessGroup = next((group for group in alike if group.group_name == self.name), alike[0])
+        return found
 
 
 class Voters:
@@ -78,7 +79,7 @@ class Voters:
         """Looked up late, as a scaler may be made or unpickled before its group."""
         if isinstance(self._group, _SavedGroup):
             self._group = self._group.find()
-        if self._group == dist.GroupMember.NON_GROUP_MEMBER:
+        if dist.distributed_c10d._rank_not_in_group(self._group):
             raise RuntimeError("this rank is not in the GradScaler's process_group; give it a group that it is in")
         return dist.group.WORLD if self._group is None else self._group
 
