@@ -98,6 +98,53 @@ def on_ranks(*sizes, **options):
     return decorate
 
 
+def cases_on_ranks(*sizes, **options):
+    """Like `on_ranks`, for each `test_` method of a class. They share one launch, as ranks are slow to warm up.
+
+    After a failure the ranks may be out of step, so the cases that follow it get a new launch.
+    """
+
+    def decorate(cases):
+        bodies = {name: body for name, body in vars(cases).items() if name.startswith("test_")}
+        passed, failures = set(), {}
+
+        def run_all(me, names):
+            for name in names:
+                torch.manual_seed(0)
+                try:
+                    bodies[name](me)
+                    dist.barrier()
+                except BaseException:
+                    # Leaving the group ends the others' wait at the barrier.
+                    failure = name, traceback.format_exc(limit=8)
+                    dist.destroy_process_group()
+                    return failure
+            return None
+
+        def make_test(name):
+            def test(self, size, request):
+                if (name, size) not in passed and (name, size) not in failures:
+                    chosen = [item for item in request.session.items if getattr(item, "cls", None) is cases]
+                    names = [item.originalname for item in chosen if item.callspec.params["size"] == size]
+                    names = names[names.index(name) :]
+                    results = run_ranks(functools.partial(run_all, names=names), size, **{"timeout": 20, **options})
+                    first = min((names.index(result[0]) for result in results if result), default=len(names))
+                    passed.update((each, size) for each in names[:first])
+                    for rank, result in enumerate(results):
+                        if result and result[0] == names[first]:
+                            failures.setdefault((result[0], size), []).append(f"rank {rank}: {result[1]}")
+                if (name, size) in failures:
+                    pytest.fail("\n".join(failures[name, size]), pytrace=False)
+
+            return pytest.mark.parametrize("size", sizes or [3], ids=lambda count: f"{count}-ranks")(test)
+
+        for name in bodies:
+            setattr(cases, name, make_test(name))
+        return cases
+
+    return decorate
+
+
 def seeded(*keys):
     """A generator that any rank can make again from the same integers."""
     return torch.Generator().manual_seed(hash(keys) % 2**63)

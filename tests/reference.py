@@ -43,6 +43,44 @@ def tagger_loss(model, rank, number):
     return model(tokens(rank, number)).float().sin().mean()
 
 
+class Branches(nn.Module):
+    """Runs only the layers that it is told to."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x, chosen):
+        return sum(self.layers[index](x).sin().mean() for index in chosen)
+
+
+class Custom(nn.Module):
+    """A model whose forward is a function of the model and its inputs."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def inner(model):
+    """The model itself, wrapped or not."""
+    return getattr(model, "module", model)
+
+
+def wide_net():
+    """Its middle weight is large enough to be handed over as a view of shared memory."""
+    return nn.Sequential(nn.Linear(6, 96), nn.Tanh(), nn.Linear(96, 96), nn.Tanh(), nn.Linear(96, 3))
+
+
+# A cap in MiB that gives each parameter a bucket of its own.
+ONE_EACH = 1e-6
+
+
 def assert_gradients_match(model, reference, tolerance=1e-5):
     """In presence, layout, touched rows and values."""
     for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):

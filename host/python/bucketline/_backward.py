@@ -1,14 +1,55 @@
 """Finds the start and the true end of a backward pass."""
 
+import dataclasses
+import itertools
+import types
 import weakref
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Protocol
 
 import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
+
+# An output may refer to anything, such as a whole data set, and is searched in every step.
+_MOST_VALUES_SEARCHED = 10_000
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def will_reach(parameters: Iterable[Tensor]) -> bool:
+    """Whether the running backward is sure to give one of `parameters` a gradient."""
+    edges = (get_gradient_edge(parameter) for parameter in parameters if parameter.requires_grad)
+    return any(torch._C._will_engine_execute_node(edge.node) for edge in edges)  # type: ignore[attr-defined]
+
+
+def output_nodes(output: object) -> set[Node]:
+    """The nodes by which backward enters the tensors in `output`, be they in containers or in objects' attributes."""
+    nodes: set[Node | None] = set()
+    values, opened = [output], set()
+    for value in values:
+        if isinstance(value, Tensor):
+            # Once a view is changed in place, backward goes straight to its base.
+            nodes.update((value.grad_fn, None if value._base is None else value._base.grad_fn))
+        elif id(value) not in opened:
+            opened.add(id(value))
+            values.extend(itertools.islice(_contents(value), _MOST_VALUES_SEARCHED - len(values)))
+    return {node for node in nodes if node is not None}
+
+
+def _contents(value: object) -> Iterable[object]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, nn.Module | type | types.ModuleType):
+        return ()
+    if dataclasses.is_dataclass(value):
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return getattr(value, "__dict__", {}).values()
 
 
 class Listener(Protocol):
@@ -20,7 +61,10 @@ class Listener(Protocol):
 class BackwardWatch:
     """Reentrant checkpointing nests autograd *tasks*, and only the outermost one's end is the end of backward."""
 
+    _numbers = itertools.count()
+
     def __init__(self, listener: Listener) -> None:
+        self.number = next(self._numbers)
         self._listener: Listener = weakref.proxy(listener)
         self._unfinished: set[int] = set()
         self._lookouts: list[RemovableHandle] = []
@@ -35,7 +79,7 @@ class BackwardWatch:
             self._listener.backward_began()
             self.is_running = True
         self._unfinished.add(task)
-        torch.autograd.Variable._execution_engine.queue_callback(_TaskEnd(self, task))
+        _TaskEnd.of(task).watches.append(self)
 
     def fail(self) -> None:
         if self.is_running:
@@ -50,13 +94,14 @@ class BackwardWatch:
             return
         if not well:
             self.fail()
-        elif (outer_node := torch._C._current_autograd_node()) is None:
+            return
+        outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        following = [node for node, _ in outer_node.next_functions if node is not None] if outer_node else []
+        # A task around this one has run none of our hooks yet, but it is sure to run these nodes next.
+        self._lookouts += [node.register_prehook(self.enter) for node in following]
+        if not following:
             self._stop()
             self._listener.backward_ended()
-        else:
-            # The task around this one has run none of our hooks yet, but it is sure to run these nodes next.
-            following = (node for node, _ in outer_node.next_functions if node is not None)
-            self._lookouts += [node.register_prehook(self.enter) for node in following]
 
     def _stop(self) -> None:
         self.is_running = False
@@ -68,12 +113,31 @@ class BackwardWatch:
 class _TaskEnd:
     """Autograd calls this when a task ends, but only drops it when the task raises."""
 
-    def __init__(self, watch: BackwardWatch, task: int) -> None:
-        self._watch = watch
+    _queued: ClassVar[weakref.WeakValueDictionary[int, "_TaskEnd"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, task: int) -> None:
         self._task = task
+        self.watches: list[BackwardWatch] = []
+
+    @classmethod
+    def of(cls, task: int) -> "_TaskEnd":
+        if (end := cls._queued.get(task)) is None:
+            end = cls._queued[task] = cls(task)
+            torch.autograd.Variable._execution_engine.queue_callback(end)
+        return end
 
     def __call__(self) -> None:
-        self._watch._task_ended(self._task, well=True)
+        del self._queued[self._task]
+        try:
+            self._tell(well=True)
+        finally:
+            self._tell(well=False)
 
     def __del__(self) -> None:
-        self._watch._task_ended(self._task, well=False)
+        self._tell(well=False)
+
+    def _tell(self, well: bool) -> None:
+        # Each model waits for the other ranks, so they go in the order of wrapping, whatever order backward had.
+        self.watches.sort(key=lambda watch: watch.number)
+        while self.watches:
+            self.watches.pop(0)._task_ended(self._task, well)

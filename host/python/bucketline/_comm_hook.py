@@ -46,6 +46,9 @@ def _split(buffer: Tensor, members: Sequence[Declared]) -> list[Tensor]:
 
 
 def _flatten(member: Declared, gradient: Tensor | None) -> Tensor:
+    if gradient is not None and gradient.is_sparse:
+        # `to_dense` would write wherever a bad index points.
+        gradient = torch.sparse_coo_tensor(gradient._indices(), gradient._values(), member.shape, check_invariants=True)
     dense = torch.zeros(member.shape, dtype=member.dtype) if gradient is None else gradient.to_dense()
     # Hooks cast and compress real numbers, so a complex one goes as two.
     return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
@@ -66,9 +69,10 @@ def _store(member: Declared, result: Tensor) -> None:
         parameter.grad = result.to(member.dtype)
         return
     if parameter.grad is None or parameter.grad.is_sparse:
-        parameter.grad = torch.empty_strided(member.shape, member.strides, dtype=member.dtype)
-    gradient = parameter.grad.detach()
-    (torch.view_as_real(gradient) if gradient.is_complex() else gradient).copy_(result)
+        parameter.grad = torch.empty_like(parameter, dtype=member.dtype)
+    if member.dtype.is_complex:
+        result = torch.view_as_complex(result.to(member.dtype.to_real()).contiguous())
+    parameter.grad.detach().copy_(result)
 
 
 class CommHook:
@@ -82,7 +86,7 @@ class CommHook:
     @torch.no_grad()
     def reduce(self, joined: bool, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]]) -> None:
         members = [self._declared[position] for position, _ in usage]
-        gradients = [None if joined else member.tensor.grad for member in members]
+        gradients = [self._declared[position].tensor.grad if used and not joined else None for position, used in usage]
         buffer = _rows(members[0], gradients[0]) if sparse else torch.cat([*map(_flatten, members, gradients)])
         future = self._hook(self._state, GradBucket(index, is_last, buffer, members))
         if not isinstance(future, torch._C.Future):

@@ -1,6 +1,7 @@
 """The wrapper: PyTorch's own, with its reducer replaced."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import sys
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import distributed as stock
 
+from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
 from ._plan import Plan, parse_plan
@@ -72,6 +74,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         arguments.pop("param_to_hook_all_reduce", None)
         super().__init__(**{**arguments, "init_sync": False})
         self._setup_in_backward_optimizers()
+        # Only Dynamo reads this, to split graphs, and it refuses less than the size of its first part.
+        self.bucket_bytes_cap = max(self.bucket_bytes_cap, dist._DEFAULT_FIRST_BUCKET_BYTES)
         if url := self.reducer.native.dashboard_url:
             print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
         if arguments.get("init_sync", True):
@@ -126,6 +130,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self.reducer._remove_autograd_hooks()
             self.process_group = new_process_group
             self._ddp_init_helper()
+            self.reducer._set_manual_finalization_required(getattr(self, "require_manual_backward_finalization", False))
             for hook, state in self._comm_hooks:
                 self.reducer.register_comm_hook(state, hook)
 
@@ -140,16 +145,19 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     @torch.compiler.disable
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self.reducer.before_forward()
+        if in_backward():
+            # A checkpoint is repeating this forward. Its collectives would fall among the step's, or start another.
+            return inputs, kwargs
         return super()._pre_forward(*inputs, **kwargs)
 
     @torch.compiler.disable
     def _post_forward(self, output: Any) -> Any:
-        if self._check_sync_bufs_post_fwd():
+        if self._check_sync_bufs_post_fwd() and not in_backward():
             self._sync_buffers()
         self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self.require_forward_param_sync:
             self._replacement_check.run()
-            self.reducer.prepare_for_backward(stock._find_tensors(output))
+            self.reducer.prepare_for_backward(output)
         elif torch.is_grad_enabled():
             self.reducer.skip_next_backward()
         return output
@@ -166,10 +174,13 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, except that the hook is called for each bucket in turn once backward has ended."""
-        self._check_comm_hook(hook)
+        # Under its own name, a bf16 hook is refused by any build of PyTorch that lacks NCCL.
+        nameless: Any = functools.partial(hook)
+        nameless.__name__ = ""
+        self._check_comm_hook(nameless)
         self.reducer.register_comm_hook(state, hook)
         self._comm_hooks.append((hook, state))
-        self.logger._set_comm_hook_name(hook.__qualname__)  # type: ignore[union-attr]
+        self.logger._set_comm_hook_name(getattr(hook, "__qualname__", repr(hook)))  # type: ignore[union-attr]
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         compresses = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from . import _backend, _native
-from ._backward import BackwardWatch, in_backward
+from ._backward import BackwardWatch, in_backward, output_nodes, will_reach
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
+from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
 from ._settings import Settings
 
@@ -36,18 +35,7 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
     return Meeting(known[1] if known else group.get_group_store(), group.rank(), group.size(), timeout.total_seconds())
 
 
-def _attach(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    # PyTorch refuses a hook on a frozen parameter, but keeps one that is already there.
-    trainable = parameter.requires_grad
-    handle: RemovableHandle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-    parameter.requires_grad_(trainable)
-    return handle
-
-
-def _detach(handles: Iterable[RemovableHandle], native: _native.Reducer) -> None:
-    for handle in handles:
-        handle.remove()
-    native.shut_down()
+_REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
 
 class Reducer:
@@ -61,8 +49,8 @@ class Reducer:
         self._settings = settings
         self._may_sync = may_sync
         self._native: _native.Reducer | None = None
-        self._handles: list[RemovableHandle] = []
-        self._hook_tables: list[dict[int, Any]] = []
+        self._parameters = [each.tensor for each in declared]
+        self._hooks = GradientHooks(self._parameters)
         self._watch = BackwardWatch(self)
         self._comm_hook: CommHook | None = None
         self._post_backward_futures: list[torch.futures.Future[Any]] = []
@@ -70,25 +58,44 @@ class Reducer:
         self._is_manual = False
         self._awaits_finalizing = False
         self._has_stepped = False
+        self._is_armed = False
         self._is_off = False
+        this = weakref.proxy(self)
+        self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
+        weakref.finalize(self, self._hooks.remove)
+        for other in self._others():
+            # A forward of an earlier wrapper whose backward never came must not claim this one's.
+            if other._is_armed and self._shares_parameters_with(other):
+                other._arm(False)
+        _REDUCERS.add(self)
 
     @property
     def native(self) -> _native.Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
-            watch = weakref.proxy(self._watch)
-            native = _native.Reducer(_meet(self._group), self._declared, self._settings, lambda: watch.enter())
+            this = weakref.proxy(self)
+            native = _native.Reducer(_meet(self._group), self._declared, self._settings, lambda: this._enter())
             native.check_same("parameters", memory_orders(self._declared))
-            for index, each in enumerate(self._declared):
-                self._handles.append(_attach(each.tensor, native.hook(index, each.tensor.grad is not None)))
-                self._hook_tables.append(each.tensor._post_accumulate_grad_hooks or {})
-            self._release = weakref.finalize(self, _detach, self._handles, native)
+            native.set_armed(self._is_armed)
+            self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
+            weakref.finalize(self, native.shut_down)
             self._native = native
         return self._native
 
+    def _arrived_unconnected(self, index: int) -> None:
+        if self._is_armed:
+            self.native.hook(index, True)(self._parameters[index])
+
     def _arm(self, armed: bool) -> None:
-        if not self._is_off and (armed or self._native is not None):
-            self.native.set_armed(armed)
+        self._is_armed = armed and not self._is_off
+        if self._native is not None:
+            self._native.set_armed(self._is_armed)
+
+    def _others(self) -> list["Reducer"]:
+        return [other for other in _REDUCERS if other is not self]
+
+    def _shares_parameters_with(self, other: "Reducer") -> bool:
+        return not set(map(id, self._parameters)).isdisjoint(map(id, other._parameters))
 
     # Forward
 
@@ -97,42 +104,57 @@ class Reducer:
             raise RuntimeError("call finalize_backward() before the next forward")
         if not in_backward():
             self._watch.fail()
+        self._hooks.keep_attached()
 
-    def prepare_for_backward(self, outputs: Iterable[Tensor]) -> None:
+    def prepare_for_backward(self, outputs: object) -> None:
         # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
-        nodes = {output.grad_fn for output in outputs if output.grad_fn is not None}
+        nodes = output_nodes(outputs)
         for node in nodes:
             node.register_prehook(self._output_reached)
         self._outputs_are_watched = bool(nodes)
-        if self._native is not None or not nodes:
-            self._arm(True)
-        if max(map(len, self._hook_tables), default=0) > 1:
-            self._move_hooks_last()
+        self._arm(True)
+        self._hooks.keep_last()
 
     def skip_next_backward(self) -> None:
         """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
         if self._outputs_are_watched and not self._watch.is_running:
             self._arm(False)
 
-    def _move_hooks_last(self) -> None:
-        """A user's own hook may change the gradient, so ours reads it after theirs, as PyTorch's reducer does."""
-        for table, handle in zip(self._hook_tables, self._handles, strict=True):
-            if handle.id in table:
-                table[handle.id] = table.pop(handle.id)
-
     # Backward
 
     def _output_reached(self, _: Any) -> None:
-        if (not self._may_sync() and not self._watch.is_running) or self._is_off:
+        if self._is_off or not (self._is_armed or self._may_sync()):
             return
-        self._arm(True)
-        # Under `autograd.grad` no gradient is accumulated, and other ranks need not be doing the same.
+        # This is false under `autograd.grad`, which accumulates nothing and which other ranks need not be running, but
+        # also under `backward(inputs=)`. There, only a gradient's arrival begins the step.
         if torch.autograd._is_checkpoint_valid():
-            self._watch.enter()
+            self._enter()
+        elif not self._is_armed:
+            torch.autograd.Variable._execution_engine.queue_callback(self._disarm_unless_running)
+        if not self._is_armed:
+            self._arm(True)
+
+    def _disarm_unless_running(self) -> None:
+        self._arm(self._watch.is_running)
+
+    def _enter(self) -> None:
+        begins = not self._watch.is_running
+        self._watch.enter()
+        # If this backward raises on one rank, each of its models must drop the step, even one not yet reached.
+        for other in self._others() if begins else ():
+            if other._is_armed and other._native and not other._watch.is_running and will_reach(other._parameters):
+                other._watch.enter()
 
     def backward_began(self) -> None:
         if self._awaits_finalizing:
             raise RuntimeError("call finalize_backward() before the next backward")
+        for other in self._others():
+            in_place = self._settings.in_place or other._settings.in_place
+            if in_place and other._watch.is_running and self._shares_parameters_with(other):
+                raise RuntimeError(
+                    "two wrapped models in this backward share a parameter, which one would read while the other "
+                    "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
+                )
         self.native.begin(counts=True, hooked=self._comm_hook is not None)
 
     def backward_ended(self) -> None:

@@ -1,0 +1,94 @@
+"""Ranks with different numbers of batches."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
+
+from bucketline import DistributedDataParallel
+from ranks import assert_same_on_all_ranks, cases_on_ranks
+from reference import ONE_EACH, Branches, Tagger, batch, net_loss, small_net, tagger_loss, wide_net
+
+
+def train_unevenly(me, model, loss, counts, accumulate=1, divide=True, hook=None, sharded=False, **options):
+    """Rank r has `counts[r]` steps. Every rank must end with the parameters that one process reaches."""
+    reference, wrapped = copy.deepcopy(model), DistributedDataParallel(model, **options)
+    if hook:
+        wrapped.register_comm_hook(None, hook)
+    if sharded:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        context = Join([wrapped, optimizer])
+    else:
+        optimizer, context = torch.optim.SGD(model.parameters(), 0.1), wrapped.join(divide)
+    with context:
+        for step in range(counts[me.rank]):
+            optimizer.zero_grad()
+            for left in reversed(range(accumulate)):
+                with wrapped.no_sync() if left else contextlib.nullcontext():
+                    loss(wrapped, me.rank, step * accumulate + left).backward()
+            optimizer.step()
+
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    for step in range(max(counts)):
+        active = [rank for rank, count in enumerate(counts) if step < count]
+        optimizer.zero_grad()
+        for rank in active:
+            for left in range(accumulate):
+                (loss(reference, rank, step * accumulate + left) / len(counts if divide else active)).backward()
+        optimizer.step()
+    torch.testing.assert_close(list(model.parameters()), list(reference.parameters()))
+    assert_same_on_all_ranks(model.state_dict().values())
+
+
+def with_buffers():
+    return nn.Sequential(wide_net(), nn.BatchNorm1d(3))
+
+
+@cases_on_ranks()
+class TestJoin:
+    def test_either_divisor(me):
+        for divide in (True, False):
+            train_unevenly(me, wide_net(), net_loss, [4, 1, 3], divide=divide, bucket_cap_mb=ONE_EACH)
+            train_unevenly(me, Tagger(), tagger_loss, [1, 4, 0], divide=divide)
+
+    def test_rank_0_has_no_input_and_there_are_buffers(me):
+        train_unevenly(me, with_buffers(), net_loss, [0, 2, 4], gradient_as_bucket_view=True)
+
+    def test_accumulation(me):
+        train_unevenly(me, with_buffers(), net_loss, [1, 3, 2], accumulate=2)
+
+    def test_parameters_first_used_after_a_rank_has_joined(me):
+        def loss(model, rank, number):
+            return model(torch.tensor([rank, number]), [0, rank + number // 2])
+
+        model = Branches(*(nn.Embedding(5, 3, sparse=index % 2 == 1) for index in range(5)))
+        for hook in (None, default_hooks.allreduce_hook):
+            train_unevenly(me, copy.deepcopy(model), loss, [1, 3, 5], hook=hook, find_unused_parameters=True)
+
+    def test_a_checkpoint_around_the_wrapper(me):
+        def loss(model, rank, number):
+            return checkpoint(model, batch(rank, number), use_reentrant=False).sin().mean()
+
+        train_unevenly(me, with_buffers(), loss, [1, 3, 2])
+
+    def test_a_sharded_optimizer(me):
+        train_unevenly(me, wide_net(), net_loss, [1, 2, 3], sharded=True)
+
+    def test_throwing_on_early_termination(me):
+        wrapped = DistributedDataParallel(small_net())
+        with pytest.raises(RuntimeError, match="exhausted"), wrapped.join(throw_on_early_termination=True):
+            for number in range(2 + me.rank):
+                net_loss(wrapped, me.rank, number).backward()
+        assert len(wrapped.timings()) == 2
+
+    def test_a_disabled_join(me):
+        wrapped = DistributedDataParallel(small_net())
+        with wrapped.join(enable=False):
+            net_loss(wrapped, me.rank, 0).backward()
+        assert_same_on_all_ranks(parameter.grad for parameter in wrapped.parameters())
