@@ -157,7 +157,9 @@ def assert_same_on_all_ranks(tensors, group=None):
         if tensor is None:
             return None
         parts = [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor.detach().resolve_conj()]
-        return [part.flatten().clone().view(torch.uint8).numpy().tobytes() for part in parts]
+        return [
+            part.new_empty(part.numel()).copy_(part.flatten()).view(torch.uint8).numpy().tobytes() for part in parts
+        ]
 
     own = [fingerprint(tensor) for tensor in tensors]
     gathered = [None] * dist.get_world_size(group)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,6 +173,15 @@ class TestUsage:
             twins.model[4].bias.register_post_accumulate_grad_hook(clamp)
             twins.reference[4].bias.register_hook(lambda grad: grad.clamp(-0.01 / 3, 0.01 / 3))
             twins.train(net_loss)
+
+    def test_another_thread_evaluates_during_backward(me):
+        def evaluate(_):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(torch.no_grad()(twins.wrapped.forward), batch(0, 0)).result()
+
+        twins = Twins(me, small_net())
+        twins.model[0].weight.register_hook(evaluate)
+        twins.train(net_loss)
 
     def test_a_trainer_calls_the_reducer_itself(me):
         def training_step(self, wrapped, rank, number):

@@ -81,6 +81,15 @@ class TestExceptionsInBackward:
             trapped_loss(twins.wrapped, me.rank, 0, "last" if me.rank else None).backward()
         twins.train(trapped_loss, steps=2)
 
+    def test_between_a_checkpoint_around_the_wrapper_and_its_input(me):
+        twins = Twins(me, small_net())
+        x = Trap.apply(batch(me.rank, 0).requires_grad_(), False)
+        loss = checkpoint(twins.wrapped, x, use_reentrant=True)
+        loss.grad_fn.register_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss.sum().backward()
+        twins.train(net_loss, steps=2)
+
     def test_before_backward_has_reached_a_second_model(me):
         for order in (1, -1):
             twins = [Twins(me, model) for model in [nn.Linear(6, 6), small_net()][::order]][::order]
@@ -129,6 +138,14 @@ class TestRefusedModels:
                 twins.wrapped.double()(batch(0, 0).double()).sum().backward()
             twins.wrapped.float()
             twins.train(net_loss, steps=2)
+
+    def test_a_hook_that_takes_the_gradient_away(me):
+        twins = Twins(me, small_net())
+        hook = twins.model[0].weight.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+        with pytest.raises(NotImplementedError, match="optimizer-in-backward"):
+            twins.backward(net_loss)
+        hook.remove()
+        twins.train(net_loss, steps=2)
 
     def test_two_models_share_a_parameter_that_is_reduced_in_place(me):
         shared = small_net()

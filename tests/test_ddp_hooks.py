@@ -59,7 +59,7 @@ class TestHooks:
             assert torch.equal(grad, grad.half().float()) == (kind == dist.BuiltinCommHookType.FP16_COMPRESS)
 
     def test_power_sgd_learns_with_several_buckets(me):
-        for hook in (power.powerSGD_hook, power.batched_powerSGD_hook):
+        for hook in (power.powerSGD_hook, default_hooks.fp16_compress_wrapper(power.powerSGD_hook)):
             state = power.PowerSGDState(None, matrix_approximation_rank=2, start_powerSGD_iter=2)
             twins = hooked(me, wide_net(), hook, state, bucket_cap_mb=0.001)
             optimizer = torch.optim.SGD(twins.model.parameters(), 0.05)

@@ -16,17 +16,13 @@ from ranks import assert_same_on_all_ranks, cases_on_ranks
 from reference import ONE_EACH, Branches, Tagger, batch, net_loss, small_net, tagger_loss, wide_net
 
 
-def train_unevenly(me, model, loss, counts, accumulate=1, divide=True, hook=None, sharded=False, **options):
+def train_unevenly(me, model, loss, counts, accumulate=1, divide=True, hook=None, **options):
     """Rank r has `counts[r]` steps. Every rank must end with the parameters that one process reaches."""
     reference, wrapped = copy.deepcopy(model), DistributedDataParallel(model, **options)
     if hook:
         wrapped.register_comm_hook(None, hook)
-    if sharded:
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
-        context = Join([wrapped, optimizer])
-    else:
-        optimizer, context = torch.optim.SGD(model.parameters(), 0.1), wrapped.join(divide)
-    with context:
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with wrapped.join(divide):
         for step in range(counts[me.rank]):
             optimizer.zero_grad()
             for left in reversed(range(accumulate)):
@@ -77,8 +73,36 @@ class TestJoin:
 
         train_unevenly(me, with_buffers(), loss, [1, 3, 2])
 
-    def test_a_sharded_optimizer(me):
-        train_unevenly(me, wide_net(), net_loss, [1, 2, 3], sharded=True)
+    def test_a_sharded_optimizer_ends_as_with_pytorchs_wrapper(me):
+        models = [small_net()]
+        models.append(copy.deepcopy(models[0]))
+        for model, wrap in zip(models, (DistributedDataParallel, nn.parallel.DistributedDataParallel), strict=True):
+            wrapped, optimizer = wrap(model), ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+            with Join([wrapped, optimizer]):
+                for number in range(1 + me.rank):
+                    optimizer.zero_grad()
+                    net_loss(wrapped, me.rank, number).backward()
+                    optimizer.step()
+        torch.testing.assert_close(*(model.state_dict() for model in models))
+
+    def test_cleared_gradients_stay_clear_for_the_next_epoch(me):
+        for view in (False, True):
+            wrapped = DistributedDataParallel(wide_net(), gradient_as_bucket_view=view)
+            for epoch in range(2):
+                with wrapped.join():
+                    for number in range(2 + (me.rank + epoch) % 3):
+                        net_loss(wrapped, me.rank, number).backward()
+                        wrapped.zero_grad(set_to_none=False)
+                assert not any(parameter.grad.any() for parameter in wrapped.parameters())
+
+    def test_an_exception_in_backward_after_a_rank_has_joined(me):
+        wrapped = DistributedDataParallel(small_net())
+        wrapped.module[0].weight.register_hook(lambda grad: 1 / 0 if (me.rank, number) == (2, 2) else grad)
+        with wrapped.join():
+            for number in range(4 if me.rank else 1):
+                with pytest.raises((ZeroDivisionError, RuntimeError)) if number == 2 else contextlib.nullcontext():
+                    net_loss(wrapped, me.rank, number).backward()
+        assert [step["step"] for step in wrapped.timings()] == [0, 1, 3]
 
     def test_throwing_on_early_termination(me):
         wrapped = DistributedDataParallel(small_net())

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from bucketline import DistributedDataParallel
-from ranks import assert_same_on_all_ranks, cases_on_ranks
+from ranks import assert_same_on_all_ranks, cases_on_ranks, on_ranks
 from reference import ONE_EACH, Custom, Twins, assert_gradients_match, batch, net_loss, small_net, wide_net
 
 
 def weighted(self, rank, number):
     parts = (each.conj() * batch(rank, number, 1, *each.shape) for each in self.weights)
-    return sum(torch.view_as_real(part).sum() if part.is_complex() else part.sum() for part in parts)
+    return sum(part.real.sum() + 2 * part.imag.sum() if part.is_complex() else part.sum() for part in parts)
 
 
 def weighted_loss(model, rank, number):
@@ -49,6 +49,12 @@ class TestParameters:
                 model = of_weights(*(torch.randn(shape, dtype=dtype) for shape in shapes for dtype in types))
                 twins = Twins(me, model, tolerance, gradient_as_bucket_view=view)
                 twins.train(weighted_loss, steps=2).train(weighted_loss, steps=2, set_to_none=False)
+
+    def test_a_gradient_type_of_its_own(me):
+        twins = Twins(me, of_weights(torch.randn(130, 130).bfloat16()), tolerance=2e-2)
+        twins.model.weights[0].grad_dtype = torch.float32
+        twins.wrapped = DistributedDataParallel(twins.model)
+        assert twins.train(weighted_loss).model.weights[0].grad.dtype == torch.float32
 
     def test_a_bucket_of_nothing(me):
         Twins(me, of_weights(torch.zeros(0), torch.zeros(2).double()), bucket_cap_mb=ONE_EACH).train(weighted_loss)
@@ -87,12 +93,6 @@ class TestParameters:
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
         twins.train(net_loss, steps=2)
-
-    def test_a_scripted_model(me):
-        model = small_net()
-        twins = Twins(me, torch.jit.script(model))
-        twins.reference = copy.deepcopy(model)
-        twins.train(net_loss)
 
     def test_ignored_parameters_and_buffers_stay_local(me):
         torch.manual_seed(me.rank)
@@ -183,6 +183,15 @@ class TestSeveralModels:
         twins.train(net_loss, steps=2)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@on_ranks()
+def test_a_scripted_model(me):
+    model = small_net()
+    twins = Twins(me, torch.jit.script(model))
+    twins.reference = copy.deepcopy(model)
+    twins.train(net_loss)
+
+
 def through_a_file(wrapped):
     file = io.BytesIO()
     torch.save(wrapped, file)
@@ -219,4 +228,6 @@ class TestCopies:
                 x = batch(0, 0).requires_grad_()
                 slopes = [torch.autograd.grad(model(x).sum(), x) for model in (duplicate, twins.reference)]
                 torch.testing.assert_close(*slopes)
+            with torch.inference_mode():
+                torch.testing.assert_close(copy.deepcopy(twins.wrapped)(batch(0, 0)), twins.reference(batch(0, 0)))
         twins.train(net_loss, steps=2)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import threading
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -68,6 +69,7 @@ class BackwardWatch:
         self._listener: Listener = weakref.proxy(listener)
         self._unfinished: set[int] = set()
         self._lookouts: list[RemovableHandle] = []
+        self._thread: int | None = None
         self.is_running = False
 
     def enter(self, *_: Any) -> None:
@@ -77,14 +79,18 @@ class BackwardWatch:
             return
         if not self.is_running:
             self._listener.backward_began()
-            self.is_running = True
+            self.is_running, self._thread = True, threading.get_ident()
         self._unfinished.add(task)
         _TaskEnd.of(task).watches.append(self)
 
-    def fail(self) -> None:
-        if self.is_running:
-            self._stop()
-            self._listener.backward_failed()
+    def fail_if_cut_short(self) -> None:
+        """A task that raises before it has run one of our hooks gives no sign, but that its thread has moved on."""
+        if self.is_running and self._thread == threading.get_ident() and not in_backward():
+            self._fail()
+
+    def _fail(self) -> None:
+        self._stop()
+        self._listener.backward_failed()
 
     def _task_ended(self, task: int, well: bool) -> None:
         if task not in self._unfinished:
@@ -93,7 +99,7 @@ class BackwardWatch:
         if self._unfinished:
             return
         if not well:
-            self.fail()
+            self._fail()
             return
         outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
         following = [node for node, _ in outer_node.next_functions if node is not None] if outer_node else []

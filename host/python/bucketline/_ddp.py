@@ -1,5 +1,8 @@
 """The wrapper: PyTorch's own, with its reducer replaced."""
 
+# The base class has few annotations.
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
 import dataclasses
 import functools
 import inspect
@@ -55,6 +58,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     """
 
     reducer: Reducer  # type: ignore[assignment]
+    _divide_by_initial_world_size: bool
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         super().__init__(**{**arguments, "init_sync": False})
         self._setup_in_backward_optimizers()
         # Only Dynamo reads this, to split graphs, and it refuses less than the size of its first part.
-        self.bucket_bytes_cap = max(self.bucket_bytes_cap, dist._DEFAULT_FIRST_BUCKET_BYTES)
+        self.bucket_bytes_cap = max(self.bucket_bytes_cap, torch._C._distributed_c10d._DEFAULT_FIRST_BUCKET_BYTES)
         if url := self.reducer.native.dashboard_url:
             print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
         if arguments.get("init_sync", True):
@@ -183,7 +187,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self.logger._set_comm_hook_name(getattr(hook, "__qualname__", repr(hook)))  # type: ignore[union-attr]
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
-        compresses = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        compresses = comm_hook_type == torch._C._distributed_c10d.BuiltinCommHookType.FP16_COMPRESS
         hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
         self.register_comm_hook(self.process_group, hook)
 

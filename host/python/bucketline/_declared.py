@@ -16,7 +16,7 @@ class Declared:
     name: str
     tensor: nn.Parameter
     dtype: torch.dtype
-    shape: Sequence[int]
+    shape: torch.Size
     strides: Sequence[int]
     order: tuple[int, ...] | None
     sparse: bool
@@ -47,7 +47,7 @@ def declare(module: nn.Module, ignored: Collection[str], delayed: Collection[Ten
         if parameter.requires_grad or _could_be_trained(parameter):
             # This keeps a dense parameter's strides and makes any other dense, as autograd does for its gradient.
             like = torch.empty_like(parameter, device="meta")
-            order = tuple(sorted(range(like.dim()), key=lambda dimension: -like.stride(dimension)))
+            order = tuple(sorted(range(like.dim()), key=lambda dimension: -like.stride()[dimension]))
             declared.append(
                 Declared(
                     name=name,
@@ -115,3 +115,20 @@ class ReplacementCheck:
                 )
         if not unknown:
             self._remember()
+
+
+class StrideCheck:
+    """Results come in the strides from the time of wrapping, but fused optimizers need the parameter's present ones."""
+
+    def __init__(self, declared: Sequence[Declared]) -> None:
+        self._parameters = [each.tensor for each in declared if len(each.shape) > 1]
+        self._strides = [*map(Tensor.stride, self._parameters)]
+
+    def mend_gradients(self) -> None:
+        strides = [*map(Tensor.stride, self._parameters)]
+        if strides == self._strides:
+            return
+        for parameter, now, before in zip(self._parameters, strides, self._strides, strict=True):
+            gradient = parameter.grad
+            if now != before and gradient is not None and not gradient.is_sparse and gradient.stride() != now:
+                parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)

@@ -18,12 +18,31 @@ def _attach(parameter: Tensor, hook: Hook) -> RemovableHandle:
     return handle
 
 
+class _Guard:
+    """Stands around a user's hooks. One that steps an optimizer and drops the gradient would split the replicas."""
+
+    def before(self, parameter: Tensor) -> None:
+        self._had_gradient = parameter.grad is not None
+
+    def after(self, parameter: Tensor) -> None:
+        if self._had_gradient and parameter.grad is None:
+            raise NotImplementedError(
+                "a post-accumulate hook took a gradient away before it could be reduced, and bucketline does not "
+                "support optimizer-in-backward; call optimizer.step() after backward"
+            )
+
+
+def _remove_guard(table: dict[Any, Any], handle: RemovableHandle) -> None:
+    for side in ("before", "after"):
+        table.pop((handle.id, side), None)
+
+
 class GradientHooks:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self._attributes = [*map(vars, parameters)]
         self._handles: list[RemovableHandle] = []
-        self._tables: list[dict[int, Any]] = []
+        self._tables: list[dict[Any, Any]] = []
 
     def set(self, hook_for: Callable[[int], Hook]) -> None:
         """Replaces the hooks. `hook_for` takes a parameter's position."""
@@ -32,8 +51,10 @@ class GradientHooks:
         self._tables = [parameter._post_accumulate_grad_hooks or {} for parameter in self._parameters]
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        for table, handle in zip(self._tables, self._handles, strict=True):
+            _remove_guard(table, handle)
+            handle.remove()
+        self._tables, self._handles = [], []
 
     def keep_attached(self) -> None:
         """`torch.utils.swap_tensors` cuts a parameter's hooks off from autograd. It also swaps its `__dict__`."""
@@ -45,7 +66,12 @@ class GradientHooks:
 
     def keep_last(self) -> None:
         """A user's own hook may change the gradient, so ours reads it after theirs, as PyTorch's reducer does."""
-        if max(map(len, self._tables), default=0) > 1:
-            for table, handle in zip(self._tables, self._handles, strict=True):
-                if handle.id in table:
-                    table[handle.id] = table.pop(handle.id)
+        if max(map(len, self._tables), default=0) <= 1:
+            return
+        for table, handle in zip(self._tables, self._handles, strict=True):
+            _remove_guard(table, handle)
+            if len(table) > 1 and handle.id in table:
+                ours, theirs, guard = table.pop(handle.id), dict(table), _Guard()
+                table.clear()
+                table.update({(handle.id, "before"): guard.before, **theirs, (handle.id, "after"): guard.after})
+                table[handle.id] = ours

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from . import _backend, _native
-from ._backward import BackwardWatch, in_backward, output_nodes, will_reach
+from ._backward import BackwardWatch, output_nodes, will_reach
 from ._comm_hook import CommHook
-from ._declared import Declared, memory_orders
+from ._declared import Declared, StrideCheck, memory_orders
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
 from ._settings import Settings
@@ -51,6 +51,7 @@ class Reducer:
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self._hooks = GradientHooks(self._parameters)
+        self._stride_check = StrideCheck(declared)
         self._watch = BackwardWatch(self)
         self._comm_hook: CommHook | None = None
         self._post_backward_futures: list[torch.futures.Future[Any]] = []
@@ -58,6 +59,7 @@ class Reducer:
         self._is_manual = False
         self._awaits_finalizing = False
         self._has_stepped = False
+        self._is_shadowing = False
         self._is_armed = False
         self._is_off = False
         this = weakref.proxy(self)
@@ -102,8 +104,7 @@ class Reducer:
     def before_forward(self) -> None:
         if self._awaits_finalizing and torch.is_grad_enabled():
             raise RuntimeError("call finalize_backward() before the next forward")
-        if not in_backward():
-            self._watch.fail()
+        self._watch.fail_if_cut_short()
         self._hooks.keep_attached()
 
     def prepare_for_backward(self, outputs: object) -> None:
@@ -155,6 +156,7 @@ class Reducer:
                     "two wrapped models in this backward share a parameter, which one would read while the other "
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
+        self._is_shadowing = False
         self.native.begin(counts=True, hooked=self._comm_hook is not None)
 
     def backward_ended(self) -> None:
@@ -169,12 +171,17 @@ class Reducer:
         self.native.abandon()
 
     def shadow_step(self, counts: bool) -> None:
-        """The step of a rank that has run out of input."""
+        """The step of a rank that has run out of input. Its own gradients stay as they are."""
+        if self._settings.in_place and not self._is_shadowing:
+            for parameter in self._parameters:
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        self._is_shadowing = True
         self.native.begin(counts, hooked=self._comm_hook is not None)
         self._finish(joined=True)
 
     def _finish(self, joined: bool) -> None:
-        self.native.finish(joined, self._comm_hook and functools.partial(self._comm_hook.reduce, joined))
+        self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
+        self._stride_check.mend_gradients()
         self._has_stepped = True
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
