@@ -9,22 +9,32 @@ mod bucket;
 mod close;
 mod error;
 mod gradient;
+mod library;
 mod monitor;
 mod parameter;
 mod plan;
 mod planner;
 mod policy;
 mod pool;
+mod recipe;
 mod records;
 mod reducer;
 mod step;
+mod swaps;
 mod tail;
 
+pub use bucketline_collectives::SparseStrategy;
 pub use bucketline_kernels::DType;
 pub use error::{Error, Result};
 pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
+pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
 pub use monitor::{Event, MAX_STEPS_KEPT, Monitor};
 pub use parameter::{Device, Layout, Parameter};
-pub use policy::{Bucketing, ModelFacts, ParameterFacts, PolicyError};
+pub use policy::{
+    Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES, ModelFacts,
+    ParameterFacts, PolicyError, Reducing, Span,
+};
+pub use recipe::{Fallback, Recipe, Total};
 pub use records::{BucketRecord, BucketTiming, PlanRecord, RankTiming, StepRecord};
 pub use reducer::{Buffers, Reducer};
+pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

@@ -1,16 +1,18 @@
 //! A model's plan and recent timings, shared with whoever watches the job.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{PlanRecord, StepRecord};
+use crate::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 
 /// The most steps that a monitor keeps.
 pub const MAX_STEPS_KEPT: usize = 1024;
 /// The most bucket timings kept over all steps and ranks (32 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
+const MAX_SWAPS_KEPT: usize = 4096;
+const MAX_LOG_LINES_KEPT: usize = 256;
 
 /// Something that happened to a model.
 #[derive(Clone, Debug)]
@@ -19,6 +21,12 @@ pub enum Event {
     Plan(Arc<PlanRecord>),
     /// A step ended.
     Step(Arc<StepRecord>),
+    /// An entry of the history is new, or has changed its state.
+    Swap(Arc<SwapRecord>),
+    /// A policy failed.
+    Fault(Arc<FaultRecord>),
+    /// A guest wrote a line.
+    Log(Arc<LogRecord>),
 }
 
 type Listener = Box<dyn Fn(&Event) + Send>;
@@ -32,13 +40,22 @@ struct State {
     plan: Arc<PlanRecord>,
     steps: VecDeque<Arc<StepRecord>>,
     timings_kept: usize,
+    swaps: BTreeMap<u64, Arc<SwapRecord>>,
+    log: VecDeque<Arc<LogRecord>>,
     listeners: Vec<Listener>,
 }
 
 impl Monitor {
     /// A monitor of a model that starts under `plan`.
     pub fn new(plan: PlanRecord) -> Self {
-        let state = State { plan: Arc::new(plan), steps: VecDeque::new(), timings_kept: 0, listeners: Vec::new() };
+        let state = State {
+            plan: Arc::new(plan),
+            steps: VecDeque::new(),
+            timings_kept: 0,
+            swaps: BTreeMap::new(),
+            log: VecDeque::new(),
+            listeners: Vec::new(),
+        };
         Self { state: Mutex::new(state) }
     }
 
@@ -51,6 +68,16 @@ impl Monitor {
     pub fn steps(&self, last: usize) -> Vec<Arc<StepRecord>> {
         let steps = &self.state.lock().steps;
         steps.range(steps.len().saturating_sub(last)..).cloned().collect()
+    }
+
+    /// The history of swaps, oldest first.
+    pub fn swaps(&self) -> Vec<Arc<SwapRecord>> {
+        self.state.lock().swaps.values().cloned().collect()
+    }
+
+    /// The guests' most recent lines, oldest first.
+    pub fn log(&self) -> Vec<Arc<LogRecord>> {
+        self.state.lock().log.iter().cloned().collect()
     }
 
     /// Calls `listener` for every later event, and drops it with the monitor. It runs on the training thread under
@@ -66,6 +93,20 @@ impl Monitor {
         match event {
             Event::Plan(plan) => state.plan = plan,
             Event::Step(step) => state.keep(step),
+            Event::Swap(swap) => {
+                state.swaps.insert(swap.id, swap);
+                if state.swaps.len() > MAX_SWAPS_KEPT {
+                    state.swaps.pop_first();
+                }
+            }
+            // The history has it, in the swap that follows from it.
+            Event::Fault(_) => {}
+            Event::Log(line) => {
+                if state.log.len() == MAX_LOG_LINES_KEPT {
+                    state.log.pop_front();
+                }
+                state.log.push_back(line);
+            }
         }
     }
 }

@@ -152,5 +152,12 @@ pub fn record(group: &[usize], tail: bool, parameters: &[Parameter]) -> BucketRe
     let members = || group.iter().map(|&index| &parameters[index]);
     let Parameter { dtype, layout, .. } = parameters[group[0]];
     let bytes = members().fold(0, |bytes: u64, member| bytes.saturating_add(member.bytes() as u64));
-    BucketRecord { parameters: members().map(|member| member.name.clone()).collect(), bytes, dtype, layout, tail }
+    BucketRecord {
+        parameters: members().map(|member| member.name.clone()).collect(),
+        bytes,
+        dtype,
+        layout,
+        recipe: crate::Recipe::default(),
+        tail,
+    }
 }

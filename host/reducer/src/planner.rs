@@ -38,8 +38,8 @@ impl Planner {
         let mut planner =
             Self { parameters, seen, policy: None, policy_name: String::new(), groups: Vec::new(), version: 0 };
         let answer = (channel.rank() == 0).then(|| {
-            let policy = planner.policy.insert(load()?);
-            let name = policy.name().to_owned();
+            planner.policy = Some(load()?);
+            let name = String::new();
             // Backward meets parameters roughly in the reverse of their order in the model.
             let offered: Vec<_> =
                 (0..planner.parameters.len()).rev().filter(|&at| planner.parameters[at].trainable).collect();
@@ -110,7 +110,7 @@ impl Planner {
         let policy = self.policy.as_mut().ok_or("only rank 0 has the bucketing policy")?;
         let answer = policy.plan(&model).map_err(|error| error.to_string());
         let groups = answer.and_then(|answer| plan::validate(answer, offered, &self.parameters));
-        groups.map_err(|fault| format!("the bucketing policy {} gave no usable plan: {fault}", policy.name()))
+        groups.map_err(|fault| format!("the bucketing policy {} gave no usable plan: {fault}", self.policy_name))
     }
 
     /// The present buckets, less what no longer fits in them, and then new ones for the rest of `offered`.

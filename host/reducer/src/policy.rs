@@ -1,6 +1,8 @@
-//! The reducer's side of the contract with a bucketing policy.
+//! The reducer's side of the contract with policies.
 
-use crate::Parameter;
+use serde::{Deserialize, Serialize};
+
+use crate::{Parameter, Recipe};
 
 /// A parameter that a policy must place, with what the steps so far showed about it.
 #[derive(Clone, Debug)]
@@ -22,22 +24,107 @@ pub struct ModelFacts {
     pub hosts: usize,
 }
 
-/// Why a policy gave no plan.
+/// Why a call to a policy failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum PolicyError {
     /// The policy answered with an error of its own.
     #[error("it refused: {0}")]
     Refused(String),
-    /// The policy trapped or ran into a limit.
+    /// The policy trapped or ran into a limit. The text ends with the guest's backtrace.
     #[error("it faulted: {0}")]
     Fault(String),
 }
 
-/// Decides which parameters share a bucket, and the order of the buckets. Runs on rank 0 alone.
-pub trait Bucketing: Send {
-    /// The name shown in plans and errors.
-    fn name(&self) -> &str;
+/// How much a [`LogLine`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum LogLevel {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
 
+/// A line from a guest's log, stdout or stderr.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogLine {
+    /// How much it matters.
+    pub level: LogLevel,
+    /// The guest's own text.
+    pub text: String,
+}
+
+/// A running policy.
+pub trait Guest: Send {
+    /// The lines that it has written since the last call, of which it keeps a bounded number.
+    fn take_log(&mut self) -> Vec<LogLine>;
+}
+
+/// Decides which parameters share a bucket, and the order of the buckets. Runs on rank 0 alone.
+pub trait Bucketing: Guest {
     /// The buckets in launch order, each as positions in `model.parameters`. The reducer validates them.
     fn plan(&mut self, model: &ModelFacts) -> Result<Vec<Vec<usize>>, PolicyError>;
+}
+
+/// Decides how each bucket is reduced. Runs on rank 0 alone.
+pub trait Reducing: Guest {
+    /// One recipe for each of `buckets`, which are valid and hold positions in `model.parameters`.
+    fn recipes(&mut self, model: &ModelFacts, buckets: &[Vec<usize>]) -> Result<Vec<Recipe>, PolicyError>;
+}
+
+/// A run of one parameter's values. A complex number counts as two values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span<'a> {
+    /// The parameter's name.
+    pub parameter: &'a str,
+    /// Where the run starts in the parameter.
+    pub offset: usize,
+    /// The number of values.
+    pub len: usize,
+}
+
+/// The most values in a [`Chunk`].
+pub const MAX_CHUNK_VALUES: usize = 1 << 18;
+/// The most values in a [`Chunk`] times the number of ranks, which bounds what `combine` holds at once.
+pub const MAX_COMBINED_VALUES: usize = 1 << 22;
+
+/// The part of a bucket that a custom guest gets at once. It is the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    /// The step.
+    pub step: u64,
+    /// What its values are, in order.
+    pub spans: &'a [Span<'a>],
+    /// The number of values, at least 1.
+    pub len: usize,
+}
+
+impl Chunk<'_> {
+    /// The longest that `encode`'s answer may be.
+    pub fn max_encoded_bytes(&self) -> usize {
+        16 * self.len + 4096
+    }
+}
+
+/// What only `encode` is told.
+pub struct Encoding<'a> {
+    /// This rank.
+    pub rank: usize,
+    /// This rank's gradient, all finite.
+    pub values: &'a [f32],
+    /// The factor that the gradient has been scaled by, where it is known.
+    pub loss_scale: Option<f32>,
+    /// One number for each value, which the guest may keep from step to step; zeros at first. The reducer keeps it by
+    /// parameter, and commits a change only if the step succeeds.
+    pub state: &'a mut [f32],
+}
+
+/// A custom reduction. Runs on every rank, off the training thread.
+pub trait Codec: Guest {
+    /// Turns this rank's part of `chunk` into at most [`Chunk::max_encoded_bytes`].
+    fn encode(&mut self, chunk: Chunk<'_>, encoding: Encoding<'_>) -> Result<Vec<u8>, PolicyError>;
+
+    /// Fills `result` from each rank's bytes, in an instance that sees nothing but its arguments.
+    fn combine(&mut self, chunk: Chunk<'_>, parts: &[&[u8]], result: &mut [f32]) -> Result<(), PolicyError>;
 }

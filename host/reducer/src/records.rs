@@ -3,7 +3,7 @@
 use bucketline_kernels::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::Layout;
+use crate::{Layout, Recipe};
 
 /// A plan, with parameters by name.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -29,6 +29,8 @@ pub struct BucketRecord {
     pub dtype: DType,
     /// Their layout.
     pub layout: Layout,
+    /// How it is reduced.
+    pub recipe: Recipe,
     /// Whether it only lists parameters that have had no gradient yet. Such buckets come last and have no timings.
     pub tail: bool,
 }

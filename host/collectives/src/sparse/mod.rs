@@ -6,12 +6,14 @@ mod dense;
 mod gather;
 
 use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows};
+use serde::{Deserialize, Serialize};
 
 use self::census::{Agreed, Claim};
 use crate::{Call, Channel, Result};
 
 /// How rows travel. All three give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum SparseStrategy {
     /// Every rank gets every rank's rows and merges them all.
     AllGather,
