@@ -20,5 +20,6 @@ pub mod internal {
     pub use {bucketline_collectives as collectives, bucketline_kernels as kernels, bucketline_reducer as reducer};
 
     pub use crate::dashboards::{enrol_model, start_dashboard};
-    pub use crate::policy::{load_bucketing, require_mean};
+    pub use crate::policy::{library, select, set_compiler};
+    pub use bucketline_sandbox::compiler_main;
 }

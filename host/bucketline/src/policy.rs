@@ -1,53 +1,50 @@
-//! Finds the policy that a user names.
+//! The process's library of policies, and the policies that a trainer names.
 
+use std::env;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use bucketline_reducer::Bucketing;
-use bucketline_sandbox::{BucketingPolicy, MAX_COMPONENT_BYTES, builtin, builtin_names};
-use serde_json::Value;
+use bucketline_reducer::{Component, Library, MAX_COMPONENT_BYTES, Selected};
+use bucketline_sandbox::{Options, Sandbox, component};
 
-/// Loads a built-in policy by its name, or else a component by its path. `config` is JSON.
-pub fn load_bucketing(source: &Path, config: &str) -> Result<Box<dyn Bucketing>, String> {
-    let load = || {
-        let config: Value = serde_json::from_str(config).map_err(|error| format!("its config is not JSON: {error}"))?;
-        let name = source.file_stem().unwrap_or_default().to_string_lossy();
-        let loaded = match source.to_str().and_then(builtin) {
-            Some(component) => BucketingPolicy::load(&name, component, &config),
-            None => BucketingPolicy::load(&name, &read(source)?, &config),
-        };
-        loaded.map_err(|error| error.to_string())
-    };
-    match load() {
-        Ok(policy) => Ok(Box::new(policy)),
-        Err(cause) => Err(format!("cannot use the bucketing policy {source:?}: {cause}")),
-    }
+static COMPILER: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Names the command of a child process that calls `compiler_main`. It counts only before the library's first use.
+pub fn set_compiler(command: Vec<OsString>) {
+    COMPILER.get_or_init(|| command);
 }
 
-/// Refuses any reduction policy but the lossless mean.
-pub fn require_mean(name: &str) -> Result<(), String> {
-    if name == "mean" {
-        Ok(())
-    } else {
-        Err(format!("there is no reduction policy {name:?}; the only one is \"mean\""))
-    }
+/// The built-in policies and those uploaded to this process.
+pub fn library() -> Arc<Sandbox> {
+    static LIBRARY: OnceLock<Arc<Sandbox>> = OnceLock::new();
+    let start = || Arc::new(Sandbox::new(Options { compiler: COMPILER.get().cloned(), cache: cache_folder() }));
+    Arc::clone(LIBRARY.get_or_init(start))
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
+fn cache_folder() -> Option<PathBuf> {
+    let folder = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let of_all_programs = || folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
+    Some(folder("BUCKETLINE_CACHE").or_else(|| Some(of_all_programs()?.join("bucketline")))?.join("compiled"))
+}
+
+/// The library's policy of that name, or else the component at that path. `config` is JSON.
+pub fn select(source: &Path, config: &str) -> Result<Selected, String> {
+    let not_json = |error| format!("the config of the policy {source:?} is not JSON: {error}");
+    Ok(Selected::new(find(source)?, &serde_json::from_str(config).map_err(not_json)?))
+}
+
+fn find(source: &Path) -> Result<Component, String> {
+    let from_library = library().find(&source.to_string_lossy(), None);
+    let is_a_path = source.is_file() || source.extension().is_some() || source.components().count() > 1;
+    if from_library.is_ok() || !is_a_path {
+        return from_library.map_err(|refusal| refusal.to_string());
+    }
     let mut bytes = Vec::new();
     // One byte over the limit is enough for the sandbox to refuse it.
-    match File::open(path).and_then(|file| file.take(MAX_COMPONENT_BYTES as u64 + 1).read_to_end(&mut bytes)) {
-        Ok(_) => Ok(bytes),
-        Err(_) if path.extension().is_none() && path.components().count() <= 1 => {
-            Err(unknown_name(&path.to_string_lossy()))
-        }
-        Err(error) => Err(format!("rank 0 cannot read that file: {error}")),
-    }
-}
-
-fn unknown_name(name: &str) -> String {
-    let nearest = builtin_names().min_by_key(|known| strsim::levenshtein(name, known)).unwrap_or_default();
-    let all = builtin_names().collect::<Vec<_>>().join(", ");
-    format!("there is none of that name. Did you mean {nearest:?}? Give one of {all}, or the path of a .wasm file")
+    let read = File::open(source).and_then(|file| file.take(MAX_COMPONENT_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| format!("cannot read the policy {source:?}: {error}"))?;
+    Ok(component(&source.file_stem().unwrap_or_default().to_string_lossy(), bytes))
 }

@@ -47,6 +47,16 @@ impl<T> Drop for Promise<T> {
     }
 }
 
+impl<T: Send + 'static> Pending<T> {
+    /// Runs `work` on a thread of its own, so that waiting for it can be interrupted.
+    pub fn spawn(work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
+        let (promise, pending) = promise();
+        let thread = std::thread::Builder::new().name("bucketline-load".into());
+        thread.spawn(move || promise.keep(contain(work))).map_err(crate::error::failed_to("start a thread"))?;
+        Ok(pending)
+    }
+}
+
 impl<T> Pending<T> {
     /// Whether the work has ended, well or badly.
     pub fn is_done(&self) -> bool {

@@ -14,6 +14,8 @@ pub trait Number: Element<Wide = Self> {
     fn divided(self, divisor: u32) -> Self;
     fn scaled(self, factor: f64) -> Self;
     fn finite(self) -> bool;
+    fn to_f32(self) -> f32;
+    fn from_f32(value: f32) -> Self;
 }
 
 /// A type that values are stored in.
@@ -77,6 +79,8 @@ macro_rules! floats {
             #[inline(always)] fn divided(self, divisor: u32) -> Self { self / divisor as Self }
             #[inline(always)] fn scaled(self, factor: f64) -> Self { self * factor as Self }
             #[inline(always)] fn finite(self) -> bool { self.is_finite() }
+            #[inline(always)] fn to_f32(self) -> f32 { self as f32 }
+            #[inline(always)] fn from_f32(value: f32) -> Self { value as Self }
         }
     )*};
 }
@@ -93,6 +97,8 @@ macro_rules! integers {
             #[inline(always)] fn divided(self, divisor: u32) -> Self { (self as i128 / i128::from(divisor)) as Self }
             #[inline(always)] fn scaled(self, factor: f64) -> Self { (self as f64 * factor) as Self }
             #[inline(always)] fn finite(self) -> bool { true }
+            #[inline(always)] fn to_f32(self) -> f32 { self as f32 }
+            #[inline(always)] fn from_f32(value: f32) -> Self { value as Self }
         }
     )*};
 }

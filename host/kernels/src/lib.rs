@@ -4,6 +4,7 @@
 //! therefore depends on neither an element's offset nor the instruction set, NaN payloads aside.
 
 mod buffer;
+mod convert;
 mod dispatch;
 mod dtype;
 mod element;
@@ -15,9 +16,10 @@ mod scale;
 mod sparse;
 
 pub use buffer::Buffer;
+pub use convert::{read_as_f32, write_from_f32};
 pub use dispatch::with_portable_kernels;
 pub use dtype::DType;
 pub use float_mode::with_standard_floats;
 pub use reduce::{Op, Operand, Reduction, Unsupported};
-pub use scale::scale_and_check;
+pub use scale::{all_finite, scale_and_check};
 pub use sparse::{Coo, RowFormat, Rows, RowsRef, SparseError, Table};

@@ -91,6 +91,7 @@ impl Operand<'_> {
 pub struct Reduction {
     op: Op,
     dtype: DType,
+    rounds_each: bool,
 }
 
 impl Reduction {
@@ -102,12 +103,12 @@ impl Reduction {
             Op::Product | Op::Min | Op::Max => dtype.real() == dtype,
             Op::And | Op::Or | Op::Xor => !dtype.is_float(),
         };
-        if defined { Ok(Self { op, dtype }) } else { Err(Unsupported { op, dtype }) }
+        if defined { Ok(Self { op, dtype, rounds_each: false }) } else { Err(Unsupported { op, dtype }) }
     }
 
-    /// The element type.
-    pub fn dtype(self) -> DType {
-        self.dtype
+    /// With `rounds_each`, a sum is rounded to the element type after each input, as if there were no wider one.
+    pub fn rounding_each(self, rounds_each: bool) -> Self {
+        Self { rounds_each, ..self }
     }
 
     /// Combines the inputs in order and writes the result to every output, in one pass over memory.
@@ -118,7 +119,7 @@ impl Reduction {
         let Some(len) = operands.first().map(Operand::len) else { return };
         assert!(operands.iter().all(|operand| operand.len() == len), "operands differ in length");
         let op = if (self.op, self.dtype) == (Op::Sum, DType::Bool) { Op::Max } else { self.op };
-        let kernel = Reduce { op, operands };
+        let kernel = Reduce { op, rounds_each: self.rounds_each, operands };
         match (op, self.dtype) {
             (Op::And, _) => kernel.fold::<u8>(|a, b| a & b),
             (Op::Or, _) => kernel.fold::<u8>(|a, b| a | b),
@@ -147,6 +148,7 @@ const LANES: usize = 64;
 
 struct Reduce<'a, 'b> {
     op: Op,
+    rounds_each: bool,
     operands: &'a mut [Operand<'b>],
 }
 
@@ -159,6 +161,9 @@ impl Kernel for Reduce<'_, '_> {
             Op::Product => self.fold::<E>(Number::times),
             Op::Min => self.fold::<E>(Number::least),
             Op::Max => self.fold::<E>(Number::greatest),
+            _ if self.rounds_each && size_of::<E>() < size_of::<E::Wide>() => {
+                self.fold::<E>(|a, b| E::narrow(a.plus(b)).widen());
+            }
             _ => self.fold::<E>(Number::plus),
         }
     }

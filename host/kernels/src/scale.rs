@@ -1,4 +1,4 @@
-//! Scaling with a check for overflow, as loss scaling needs it.
+//! Scaling, and checks for overflow.
 
 use crate::DType;
 use crate::dispatch::{Kernel, dispatch};
@@ -9,7 +9,24 @@ pub fn scale_and_check(dtype: DType, values: &mut [u8], factor: f64) -> bool {
     dispatch(dtype, Scale { values, factor })
 }
 
+/// Whether `values` hold neither an infinity nor a NaN.
+pub fn all_finite(dtype: DType, values: &[u8]) -> bool {
+    dispatch(dtype, Check(values))
+}
+
 const LANES: usize = 32;
+
+struct Check<'a>(&'a [u8]);
+
+impl Kernel for Check<'_> {
+    type Output = bool;
+
+    #[inline(always)]
+    fn run<E: Element>(self) -> bool {
+        let values = self.0.chunks_exact(size_of::<E>()).map(bytemuck::pod_read_unaligned::<E>);
+        values.fold(true, |finite, value| finite & value.widen().finite())
+    }
+}
 
 struct Scale<'a> {
     values: &'a mut [u8],

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class Bucket:
     dtype: str
     layout: str
     """Either "dense" or "sparse"."""
+    recipe: dict[str, Any]
+    """How it is reduced, with the fields of the dashboard's `plan` route."""
     tail: bool
     """Whether it only lists parameters that have had no gradient yet."""
 

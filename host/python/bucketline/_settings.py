@@ -13,9 +13,8 @@ DEFAULT_DASHBOARD = "127.0.0.1:7070"
 @dataclass(frozen=True)
 class Settings:
     model_name: str
-    bucketing: str
-    bucketing_config: str
-    reduction: str
+    bucketing: Policy
+    reduction: Policy
     reduction_was_chosen: bool
     dashboard: str | None
     in_place: bool
@@ -26,15 +25,10 @@ def settle(
     stock: Mapping[str, Any], bucketing: PolicyLike | None, reduction: PolicyLike | None, dashboard: bool | str | None
 ) -> Settings:
     """`stock` holds the arguments that the wrapper shares with PyTorch's."""
-    bucketing = _bucketing(stock, bucketing)
-    chosen = as_policy("mean" if reduction is None else reduction)
-    if chosen._source == "mean" and chosen._config_json != "{}":
-        raise ValueError(f"the reduction policy 'mean' takes no config, but got {chosen!r}")
     return Settings(
         model_name=type(stock["module"]).__name__,
-        bucketing=bucketing._source,
-        bucketing_config=bucketing._config_json,
-        reduction=chosen._source,
+        bucketing=_bucketing(stock, bucketing),
+        reduction=as_policy("mean" if reduction is None else reduction),
         reduction_was_chosen=reduction is not None,
         dashboard=_dashboard_address(dashboard),
         in_place=bool(stock.get("gradient_as_bucket_view")),

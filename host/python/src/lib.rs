@@ -5,6 +5,7 @@ mod errors;
 mod gradients;
 mod group;
 mod logs;
+mod policies;
 mod reducer;
 mod sparse;
 mod store;
@@ -18,6 +19,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::group::Group;
+    #[pymodule_export]
+    use crate::policies::{check_policy, compiler_main, set_compiler};
     #[pymodule_export]
     use crate::reducer::Reducer;
     #[pymodule_export]

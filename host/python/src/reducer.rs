@@ -1,13 +1,12 @@
 //! The reducer, and the hook that autograd calls for each gradient.
 
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
-use bucketline::internal::reducer::{self, Buffers, Hook, Monitor};
-use bucketline::internal::{enrol_model, load_bucketing, require_mean, start_dashboard};
+use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, StepOptions};
+use bucketline::internal::{enrol_model, library, start_dashboard};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
@@ -15,6 +14,7 @@ use pyo3::sync::PyOnceLock;
 
 use crate::errors::IntoException;
 use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
+use crate::policies::{Policy, selection};
 use crate::store::Meeting;
 use crate::tensor::Tensor;
 use crate::waiting::{PARTING_GRACE, blocking};
@@ -25,9 +25,8 @@ const NO_TASK: i64 = -1;
 #[derive(FromPyObject)]
 struct Settings {
     model_name: String,
-    bucketing: PathBuf,
-    bucketing_config: String,
-    reduction: String,
+    bucketing: Policy,
+    reduction: Policy,
     dashboard: Option<String>,
     in_place: bool,
     retain_buffers: bool,
@@ -97,7 +96,7 @@ impl GradientHook {
     }
 }
 
-#[pyclass(frozen, module = "bucketline._native")]
+#[pyclass(frozen, weakref, module = "bucketline._native")]
 pub struct Reducer {
     shared: Arc<Shared>,
     lane: Arc<Lane>,
@@ -123,15 +122,16 @@ impl Reducer {
         let mut dashboard = None;
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
-            require_mean(&settings.reduction)?;
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
-            load_bucketing(&settings.bucketing, &settings.bucketing_config)
+            selection(Some(&settings.bucketing), Some(&settings.reduction))
         };
-        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, set_up))?;
+        let reducer =
+            blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, library(), set_up))?;
         let monitor = Arc::clone(reducer.monitor());
+        let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
         let state = Mutex::new(State { reducer, fresh: Vec::new() });
         Ok(Self {
-            dashboard_url: enrol_model(dashboard.as_deref(), &settings.model_name, &monitor),
+            dashboard_url,
             shared: Arc::new(Shared { state, slots, armed: false.into(), task: NO_TASK.into(), on_task }),
             lane,
             monitor,
@@ -153,12 +153,12 @@ impl Reducer {
         self.shared.task.store(NO_TASK, Relaxed);
     }
 
-    fn begin(&self, py: Python<'_>, counts: bool, hooked: bool) -> PyResult<()> {
+    fn begin(&self, py: Python<'_>, counts: bool, hooked: bool, loss_scale: Option<f32>) -> PyResult<()> {
         let fresh =
             self.shared.slots.iter().map(|slot| Ok(self.in_place || slot.is_fresh(py)?)).collect::<PyResult<_>>()?;
         let mut state = self.shared.state()?;
         state.fresh = fresh;
-        state.reducer.begin(counts, hooked).map_err(|error| error.into_exception(py))
+        state.reducer.begin(StepOptions { counts, hooked, loss_scale }).map_err(|error| error.into_exception(py))
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
@@ -178,6 +178,14 @@ impl Reducer {
             .into_iter()
             .filter(|_| !joined)
             .try_for_each(|(index, result)| slots[index].write(py, result, fresh[index]))
+    }
+
+    fn note_skipped(&self) -> PyResult<()> {
+        self.shared.state().map(|mut state| state.reducer.note_skipped())
+    }
+
+    fn set_policy(&self, py: Python<'_>, bucketing: Option<Policy>, reduction: Option<Policy>) -> PyResult<()> {
+        self.shared.blocking(py, |reducer| reducer.set_policy(|| selection(bucketing.as_ref(), reduction.as_ref())))
     }
 
     fn check_same(&self, py: Python<'_>, what: &str, entries: Vec<(String, String)>) -> PyResult<()> {

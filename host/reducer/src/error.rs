@@ -12,7 +12,7 @@ pub enum Error {
     /// The ranks' models differ.
     #[error("the ranks' models differ: {0}")]
     ModelsDiffer(String),
-    /// The bucketing policy could not be loaded, or gave no valid first plan.
+    /// A policy could not be loaded or gave no valid plan, or a custom guest failed whose fallback is to raise.
     #[error("{0}")]
     Policy(String),
     /// Another rank's backward ended early. No rank's gradients were reduced, and the next step can go ahead.

@@ -5,23 +5,21 @@
 //! *close*. What a bucket could not carry is a *stray*, and is reduced after the close in the *tail*.
 
 mod agreement;
-mod bucket;
-mod close;
+mod custom;
 mod error;
 mod gradient;
+mod journal;
 mod library;
 mod monitor;
 mod parameter;
 mod plan;
-mod planner;
+mod planning;
 mod policy;
-mod pool;
 mod recipe;
 mod records;
 mod reducer;
-mod step;
+mod stepping;
 mod swaps;
-mod tail;
 
 pub use bucketline_collectives::SparseStrategy;
 pub use bucketline_kernels::DType;
@@ -30,11 +28,13 @@ pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
 pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
 pub use monitor::{Event, MAX_STEPS_KEPT, Monitor};
 pub use parameter::{Device, Layout, Parameter};
+pub use planning::{Selected, Selection, rehearse};
 pub use policy::{
     Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES, ModelFacts,
     ParameterFacts, PolicyError, Reducing, Span,
 };
 pub use recipe::{Fallback, Recipe, Total};
 pub use records::{BucketRecord, BucketTiming, PlanRecord, RankTiming, StepRecord};
-pub use reducer::{Buffers, Reducer};
+pub use reducer::{Reducer, StepOptions};
+pub use stepping::Buffers;
 pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

@@ -11,7 +11,7 @@ use crate::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 pub const MAX_STEPS_KEPT: usize = 1024;
 /// The most bucket timings kept over all steps and ranks (32 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
-const MAX_SWAPS_KEPT: usize = 4096;
+pub(crate) const MAX_SWAPS_KEPT: usize = 4096;
 const MAX_LOG_LINES_KEPT: usize = 256;
 
 /// Something that happened to a model.

@@ -55,6 +55,11 @@ pub struct Parameter {
 }
 
 impl Parameter {
+    /// Equal for parameters that may share a bucket.
+    pub(crate) fn kind(&self) -> (Device, DType, Layout) {
+        (self.device, self.dtype, self.layout)
+    }
+
     /// The size of its gradient when dense.
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.size(), |bytes, &length| bytes.saturating_mul(length))

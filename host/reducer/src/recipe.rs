@@ -1,8 +1,10 @@
 //! How one bucket is reduced.
 
 use bucketline_collectives::SparseStrategy;
-use bucketline_kernels::DType;
+use bucketline_kernels::{DType, Op};
 use serde::{Deserialize, Serialize};
+
+use crate::Layout;
 
 /// What the ranks' gradients become.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,5 +49,42 @@ pub struct Recipe {
 impl Default for Recipe {
     fn default() -> Self {
         Self { total: Total::Mean, wire: None, accumulate_f32: true, predivide: 1.0, sparse: None, custom: None }
+    }
+}
+
+impl Total {
+    pub(crate) fn over(self, ranks: usize) -> Op {
+        if self == Self::Mean { Op::mean_of(ranks) } else { Op::Sum }
+    }
+}
+
+impl Recipe {
+    /// The nearest recipe that loses nothing and needs no guest.
+    pub(crate) fn lossless(self) -> Self {
+        let total = match self.custom {
+            Some(Fallback::Sum) => Total::Sum,
+            Some(Fallback::Mean | Fallback::Raise) => Total::Mean,
+            None => self.total,
+        };
+        Self { total, ..Self::default() }
+    }
+
+    /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
+    pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
+        let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
+        let changes_values = self.wire.is_some() || self.predivide != 1.0 || self.custom.is_some();
+        if layout == Layout::Sparse && changes_values {
+            Err("a sparse bucket can have neither a wire type, nor a pre-divide factor, nor a custom reduction".into())
+        } else if layout == Layout::Sparse {
+            Ok(Self { accumulate_f32: true, ..self })
+        } else if self.custom.is_some() {
+            Ok(Self { custom: self.custom, ..self.lossless() })
+        } else if let Some(wire) = self.wire.filter(|&wire| !is_float_type(wire)) {
+            Err(format!("the wire type must be float16, bfloat16, float32 or float64, not {wire}"))
+        } else if !(self.predivide as f32).is_normal() || self.predivide < 0.0 {
+            Err(format!("the pre-divide factor must be a positive float32, not {}", self.predivide))
+        } else {
+            Ok(Self { wire: self.wire.filter(|&wire| wire != dtype.real()), sparse: None, ..self })
+        }
     }
 }

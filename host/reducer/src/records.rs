@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Layout, Recipe};
 
 /// A plan, with parameters by name.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct PlanRecord {
     /// Counts from 0, which is the plan made from the declared parameters before any step.
     pub version: u64,

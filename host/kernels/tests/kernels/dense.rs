@@ -1,4 +1,4 @@
-use bucketline_kernels::{DType, Op, Operand, Reduction, scale_and_check};
+use bucketline_kernels::{DType, Op, Operand, Reduction, all_finite, read_as_f32, scale_and_check, write_from_f32};
 use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_collect_to_vec};
 use half::f16;
 use proptest::collection::vec;
@@ -64,6 +64,34 @@ proptest! {
             assert_eq!(values, vec![f16::from_f32(1.5).to_bits(); len]);
             values[at.index(len)] = f16::MAX.to_bits();
             assert!(!scale_and_check(DType::F16, cast_slice_mut(&mut values), 2.0));
+        });
+    }
+}
+
+#[test]
+fn rounding_after_each_input_loses_what_f32_keeps() {
+    let inputs = [2048.0, 1.0, 1.0].map(|value| [f16::from_f32(value).to_bits(); 70]);
+    for (rounds_each, expected) in [(false, 2050.0), (true, 2048.0)] {
+        let mut out = [0_u16; 70];
+        let mut operands: Vec<_> = inputs.iter().map(|input| Operand::In(cast_slice(input))).collect();
+        operands.push(Operand::Out(cast_slice_mut(&mut out)));
+        Reduction::new(Op::Sum, DType::F16).unwrap().rounding_each(rounds_each).apply(&mut operands);
+        assert_eq!(out, [f16::from_f32(expected).to_bits(); 70]);
+    }
+}
+
+#[test]
+fn values_convert_through_every_float_type_and_overflow_shows() {
+    let values: Vec<f32> = (0..37).map(|at| at as f32 - 9.5).collect();
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+        on_both_instruction_sets(|| {
+            let (mut bytes, mut back) = (vec![0; values.len() * dtype.size()], vec![0.0; values.len()]);
+            write_from_f32(dtype, &values, &mut bytes);
+            read_as_f32(dtype, &bytes, &mut back);
+            assert_eq!(back, values, "{dtype}");
+            assert!(all_finite(dtype, &bytes));
+            write_from_f32(dtype, &[f32::NAN], &mut bytes[36 * dtype.size()..]);
+            assert!(!all_finite(dtype, &bytes));
         });
     }
 }

@@ -1,10 +1,14 @@
 //! Reduces strays after the close, straight from the trainer's gradients.
 
-use bucketline_collectives::{Call, Channel};
+use std::sync::Arc;
 
-use crate::bucket::{Context, Filling, Outcome};
-use crate::plan::Plan;
-use crate::{BucketTiming, Gradients, Hook, HookBucket, Layout, Parameter, Result};
+use bucketline_collectives::{Backing, Call, Channel, Lane};
+
+use super::bucket::{Filling, Outcome};
+use super::context::Context;
+use super::pool::Pool;
+use crate::plan::{Bucket, Plan};
+use crate::{BucketTiming, Gradients, Hook, HookBucket, Layout, Parameter, Reduced, Result};
 
 pub struct Tail<'a> {
     pub channel: &'a mut Channel,
@@ -30,14 +34,45 @@ impl Tail<'_> {
         Ok(strays.iter().enumerate().filter_map(settle).collect())
     }
 
-    pub fn reduce(&mut self, mut filling: Filling, parameters: &[Parameter]) -> Result<Outcome> {
+    /// Reduces `used`, which is in order and all in `plan`, each by the recipe of its bucket. Returns the timings of
+    /// the buckets that were reduced whole.
+    pub fn reduce_used(
+        &mut self,
+        used: &[(usize, Layout)],
+        (plan, parameters): (&Plan, &[Parameter]),
+        (pool, lane): (&mut Pool, &Lane),
+        reduced: &mut Vec<(usize, Reduced)>,
+    ) -> Result<Vec<BucketTiming>> {
+        let mut timings = Vec::new();
+        for (index, bucket) in plan.buckets.iter().enumerate() {
+            for layout in [Layout::Dense, Layout::Sparse] {
+                let mut group = bucket.parameters();
+                group.retain(|&parameter| used.binary_search(&(parameter, layout)).is_ok());
+                if (group.len(), layout) == (bucket.members.len(), bucket.layout) {
+                    let filling = Filling::new(bucket, parameters, || pool.take(index, bucket, lane))?;
+                    let outcome = self.reduce(filling, parameters)?;
+                    pool.give_back(index, outcome.segment);
+                    timings.push(outcome.timing);
+                    reduced.extend(outcome.reduced);
+                } else if !group.is_empty() {
+                    let recipe = if layout == bucket.layout { bucket.recipe } else { bucket.recipe.lossless() };
+                    let part = Arc::new(Bucket::new("tail", &group, layout, recipe, parameters));
+                    let filling = Filling::new(&part, parameters, || lane.allocate(part.bytes, Backing::AtOnce))?;
+                    reduced.extend(self.reduce(filling, parameters)?.reduced);
+                }
+            }
+        }
+        Ok(timings)
+    }
+
+    fn reduce(&mut self, mut filling: Filling, parameters: &[Parameter]) -> Result<Outcome> {
         let (members, densify) = (filling.bucket.parameters(), filling.bucket.layout == Layout::Dense);
         let mut positions = 0..;
         self.gradients.read(&members, densify, &mut |index, gradient| {
             let position = positions.next().unwrap_or_default();
             filling.put(position, &parameters[index], gradient, self.touched[index], self.context.now_us()).map(drop)
         })?;
-        Ok(filling.reduce(self.channel, self.context)?)
+        Ok(filling.reduce(self.channel, &self.context)?)
     }
 
     /// Gives every bucket of `plan` to `hook`, a sparse one table by table. `used` is in order.

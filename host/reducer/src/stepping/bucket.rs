@@ -1,46 +1,15 @@
 //! One bucket in one step: it is filled, and then reduced.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment, SharedPlan};
-use bucketline_kernels::{Op, Reduction};
-use serde::{Deserialize, Serialize};
+use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
+use bucketline_kernels::all_finite;
 
+use super::context::Context;
+use super::dense::Dense;
+use super::usage::{Note, Status, Usage};
 use crate::plan::Bucket;
 use crate::{BucketTiming, Error, Gradient, Layout, Parameter, Reduced, Result};
-
-/// What all collectives of one step on one rank have in common.
-#[derive(Clone, Copy)]
-pub struct Context {
-    pub step: u64,
-    pub started: Instant,
-    /// Whether this rank counts towards the mean's divisor; one that has run out of input may not.
-    pub counts: bool,
-}
-
-impl Context {
-    pub fn now_us(&self) -> u64 {
-        self.started.elapsed().as_micros() as u64
-    }
-}
-
-/// What a rank brings for one parameter. The greatest over the ranks decides.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Status {
-    /// No new gradient. An older one that the rank kept still counts if another rank has a new one.
-    Idle,
-    Used,
-    /// Not for this bucket: its layout differs, or backward did not get to the end.
-    Withheld,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Note {
-    statuses: Vec<Option<Status>>,
-    counts: bool,
-}
 
 enum Load {
     Dense(Segment),
@@ -65,11 +34,11 @@ impl Filling {
     pub fn new(
         bucket: &Arc<Bucket>,
         parameters: &[Parameter],
-        allocate: impl FnOnce(usize) -> collectives::Result<Segment>,
+        allocate: impl FnOnce() -> collectives::Result<Segment>,
     ) -> Result<Self> {
         let shapes = bucket.members.iter().map(|member| &parameters[member.parameter].shape);
         let load = match bucket.layout {
-            Layout::Dense => Load::Dense(allocate(bucket.bytes)?),
+            Layout::Dense => Load::Dense(allocate()?),
             Layout::Sparse => Load::Sparse(shapes.map(|shape| Coalesced::empty(bucket.dtype, shape)).collect()),
         };
         let missing = bucket.members.len();
@@ -122,8 +91,9 @@ impl Filling {
         Ok(status != Status::Withheld)
     }
 
+    /// Forgets what was put in. No rank reduces a member that one rank has not put in.
     pub fn withhold(&mut self) {
-        self.statuses.fill(Some(Status::Withheld));
+        self.statuses.fill(None);
     }
 
     /// The place of the member at `position`, in a dense bucket.
@@ -133,74 +103,48 @@ impl Filling {
     }
 
     /// The collective.
-    pub fn reduce(self, channel: &mut Channel, context: Context) -> collectives::Result<Outcome> {
+    pub fn reduce(self, channel: &mut Channel, context: &Context) -> collectives::Result<Outcome> {
         let Self { bucket, load, statuses, ready_us, .. } = self;
         let (start_us, sent_before) = (context.now_us(), channel.bytes_sent());
         let name = format!("step {}, {}, reduction", context.step, bucket.label);
+        let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
         let (call, note) = (Call::named(&name), Note { statuses, counts: context.counts });
-        let (segment, reduced) = match load {
-            Load::Dense(mut segment) => {
-                let reduced = reduce_dense(channel, call, &bucket, &mut segment, note)?;
-                (Some(segment), reduced)
-            }
-            Load::Sparse(tables) => (None, reduce_sparse(channel, call, &bucket, &tables, &note)?),
+        let watch_for_overflow = |values: &[u8]| {
+            context
+                .custom
+                .iter()
+                .filter(|_| !all_finite(bucket.dtype, values))
+                .for_each(|custom| custom.note_overflow());
         };
-        let bytes_sent = channel.bytes_sent() - sent_before;
-        Ok(Outcome {
-            timing: BucketTiming { ready_us, start_us, end_us: context.now_us(), bytes_sent },
-            segment,
-            reduced,
-        })
-    }
-}
 
-/// The positions of the members that are to be reduced.
-fn used(notes: &[Note]) -> impl Iterator<Item = usize> {
-    let status = |note: &Note, position: usize| note.statuses[position].unwrap_or(Status::Withheld);
-    (0..notes[0].statuses.len())
-        .filter(move |&at| notes.iter().map(|note| status(note, at)).max() == Some(Status::Used))
-}
-
-fn mean(notes: &[Note]) -> Op {
-    Op::mean_of(notes.iter().filter(|note| note.counts).count())
-}
-
-fn reduce_dense(
-    channel: &mut Channel,
-    call: Call<'_>,
-    bucket: &Bucket,
-    segment: &mut Segment,
-    note: Note,
-) -> collectives::Result<Vec<(usize, Reduced)>> {
-    let decide = |notes: &[Note]| {
-        // Neighbours are joined over the zeros between them, so that small gradients are shared out as one range.
-        let mut ranges: Vec<Range<usize>> = Vec::new();
-        let mut previous = None;
-        for position in used(notes) {
-            let range = &bucket.members[position].range;
-            match ranges.last_mut() {
-                Some(last) if previous == position.checked_sub(1) => last.end = range.end,
-                _ => ranges.push(range.clone()),
+        let (usage, segment, results): (_, _, Vec<Reduced>) = match load {
+            Load::Dense(mut segment) => {
+                let usage = Dense { channel, call, bucket: &bucket, segment: &mut segment }.reduce(note, context)?;
+                usage.members(&bucket).for_each(|member| watch_for_overflow(&segment.bytes()[member.range.clone()]));
+                let leases =
+                    usage.members(&bucket).map(|member| Reduced::Dense(segment.lease(member.range.clone()))).collect();
+                (usage, Some(segment), leases)
             }
-            previous = Some(position);
-        }
-        Ok(SharedPlan { reduction: Reduction::new(mean(notes), bucket.dtype)?, ranges })
-    };
-    let notes = channel.all_reduce_shared(call, segment, note, decide)?;
-    let members = used(&notes).map(|position| &bucket.members[position]);
-    Ok(members.map(|member| (member.parameter, Reduced::Dense(segment.lease(member.range.clone())))).collect())
-}
-
-fn reduce_sparse(
-    channel: &mut Channel,
-    call: Call<'_>,
-    bucket: &Bucket,
-    tables: &[Coalesced],
-    note: &Note,
-) -> collectives::Result<Vec<(usize, Reduced)>> {
-    let notes = channel.gather_messages(call, note)?;
-    let wanted: Vec<_> = used(&notes).map(|position| &tables[position]).collect();
-    let results = channel.all_reduce_sparse(call, mean(&notes), &wanted, None)?;
-    let parameters = used(&notes).map(|position| bucket.members[position].parameter);
-    Ok(parameters.zip(results.into_iter().map(Reduced::Sparse)).collect())
+            Load::Sparse(tables) => {
+                let usage = Usage::agreed(&channel.gather_messages(call, &note)?);
+                let wanted: Vec<_> = usage.positions.iter().map(|&position| &tables[position]).collect();
+                let results = channel.all_reduce_sparse(
+                    call,
+                    bucket.recipe.total.over(usage.ranks),
+                    &wanted,
+                    bucket.recipe.sparse,
+                )?;
+                results.iter().for_each(|result| watch_for_overflow(&result.values));
+                (usage, None, results.into_iter().map(Reduced::Sparse).collect())
+            }
+        };
+        let reduced = usage.members(&bucket).map(|member| member.parameter).zip(results).collect();
+        let timing = BucketTiming {
+            ready_us,
+            start_us,
+            end_us: context.now_us(),
+            bytes_sent: channel.bytes_sent() - sent_before,
+        };
+        Ok(Outcome { timing, segment, reduced })
+    }
 }

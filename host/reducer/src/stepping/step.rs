@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Pending};
 
-use crate::bucket::{Context, Filling, Outcome};
-use crate::close::Report;
+use super::bucket::{Filling, Outcome};
+use super::close::Report;
+use super::context::Context;
 use crate::plan::Plan;
-use crate::planner::Arrival;
+use crate::planning::Arrival;
 use crate::{Gradient, Parameter, RankTiming, Result};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -72,10 +73,9 @@ impl Step {
         let Some((bucket, position)) = self.plan.place_of(index) else { return Ok(false) };
         let progress = &mut self.progress[index];
         let Some(open) = bucket.checked_sub(self.launched.len()) else {
-            // A stray was withheld from the bucket, so nothing of it has been reduced yet.
-            if progress.fate != Fate::Stray {
-                progress.fate = Fate::ArrivedAgain;
-            }
+            // A stray was withheld from its bucket and a guest works on a copy, so neither is overwritten in place.
+            let is_intact = progress.fate == Fate::Stray || self.plan.is_custom(index);
+            progress.fate = if is_intact { Fate::Stray } else { Fate::ArrivedAgain };
             return Ok(false);
         };
         let fits = self.open[open].put(position, parameter, gradient, is_new, self.context.now_us())?;
@@ -83,18 +83,18 @@ impl Step {
         Ok(fits)
     }
 
-    /// The place of `parameter` in a dense bucket that is still open.
+    /// The place of `parameter` in a dense bucket that is still open, if it may be reduced there in place.
     pub fn lease(&self, parameter: usize) -> Option<Lease> {
-        let (bucket, position) = self.plan.place_of(parameter)?;
+        let (bucket, position) = self.plan.place_of(parameter).filter(|_| !self.plan.is_custom(parameter))?;
         self.open.get(bucket.checked_sub(self.launched.len())?)?.lease(position)
     }
 
     /// Hands full buckets to the progress thread, in the plan's order.
     pub fn launch_full(&mut self, lane: &Lane) -> Result<()> {
         while let Some(filling) = self.open.pop_front_if(|filling| filling.is_full()) {
-            let context = self.context;
+            let context = self.context.clone();
             self.launched
-                .push(lane.submit(move |channel| in_step(channel, |channel| filling.reduce(channel, context)))?);
+                .push(lane.submit(move |channel| in_step(channel, |channel| filling.reduce(channel, &context)))?);
         }
         Ok(())
     }
@@ -131,10 +131,11 @@ impl Step {
         let context = self.context;
         let mut outcomes: Vec<_> = self.launched.iter().map(Pending::take).collect();
         outcomes
-            .extend(self.open.into_iter().map(|filling| in_step(channel, |channel| filling.reduce(channel, context))));
+            .extend(self.open.into_iter().map(|filling| in_step(channel, |channel| filling.reduce(channel, &context))));
         let buckets = outcomes.iter().flatten().map(|outcome| outcome.timing).collect();
         report.timing =
             RankTiming { rank: channel.rank(), backward_us, exposed_us: context.now_us() - backward_us, buckets };
+        report.custom = context.custom_report();
         let name = format!("step {}, close", context.step);
         match in_step(channel, |channel| channel.gather_messages(Call::named(&name), &report)) {
             Ok(reports) => Ok(Closed { outcomes, reports }),

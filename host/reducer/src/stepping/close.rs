@@ -3,6 +3,8 @@
 use bucketline_collectives::name_ranks;
 use serde::{Deserialize, Serialize};
 
+use crate::custom::CustomReport;
+use crate::planning::SwapNews;
 use crate::{Error, Parameter, RankTiming, Result};
 
 /// What one rank says at the close.
@@ -14,9 +16,11 @@ pub struct Report {
     pub in_place: bool,
     /// Parameters with a gradient that no bucket took.
     pub strays: Vec<usize>,
-    /// Parameters whose gradient changed after their bucket was launched.
+    /// Parameters whose gradient changed after their bucket was launched, unless a guest reduces them.
     pub again: Vec<usize>,
     pub timing: RankTiming,
+    pub custom: CustomReport,
+    pub swap: SwapNews,
 }
 
 /// The parameters, in order, that are still to be reduced from the trainer's gradients.

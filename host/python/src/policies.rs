@@ -1,0 +1,90 @@
+//! Policies as Python names them, and the functions that need no job.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use bucketline::internal::collectives::{MAX_RANKS, Pending};
+use bucketline::internal::reducer::{DType, Device, Layout, Parameter, Selection, World, rehearse};
+use bucketline::internal::{self, library, select};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::waiting::blocking;
+
+/// The fields of the package's `Policy`.
+#[derive(FromPyObject)]
+pub struct Policy {
+    #[pyo3(attribute("_source"))]
+    source: PathBuf,
+    #[pyo3(attribute("_config_json"))]
+    config: String,
+}
+
+pub fn selection(bucketing: Option<&Policy>, reduction: Option<&Policy>) -> Result<Selection, String> {
+    let find = |policy: Option<&Policy>| policy.map(|policy| select(&policy.source, &policy.config)).transpose();
+    match (bucketing, reduction) {
+        (None, None) => Err("rank 0 must give a policy for bucketing, for reduction, or for both".into()),
+        _ => Ok(Selection { bucketing: find(bucketing)?, reduction: find(reduction)? }),
+    }
+}
+
+#[pyfunction]
+pub fn set_compiler(command: Vec<OsString>) {
+    internal::set_compiler(command);
+}
+
+/// The body of the child process that compiles a component. Returns its exit status.
+#[pyfunction]
+pub fn compiler_main(py: Python<'_>) -> i32 {
+    py.detach(internal::compiler_main)
+}
+
+#[derive(Deserialize)]
+struct SampleParameter {
+    name: String,
+    shape: Vec<usize>,
+    dtype: DType,
+    layout: Layout,
+}
+
+/// Tries a policy against a list of parameters, beside the default one for the other role. Returns JSON.
+#[pyfunction]
+pub fn check_policy(
+    py: Python<'_>,
+    source: PathBuf,
+    config_json: String,
+    parameters_json: String,
+    ranks: usize,
+) -> PyResult<String> {
+    let policy = Policy { source, config: config_json };
+    blocking(py, || Pending::spawn(move || check(&policy, &parameters_json, ranks))?.take())?
+        .map_err(PyRuntimeError::new_err)
+}
+
+fn check(policy: &Policy, parameters_json: &str, ranks: usize) -> Result<String, String> {
+    if !(1..=MAX_RANKS).contains(&ranks) {
+        return Err(format!("the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}"));
+    }
+    let sample: Vec<SampleParameter> = serde_json::from_str(parameters_json)
+        .map_err(|error| format!("the list of parameters is not valid: {error}"))?;
+    let declare = |SampleParameter { name, shape, dtype, layout }| Parameter {
+        name,
+        shape,
+        dtype,
+        device: Device::Cpu,
+        layout,
+        trainable: true,
+    };
+
+    let (chosen, library) = (select(&policy.source, &policy.config)?, library());
+    let info = library.describe(&chosen.component).map_err(|refusal| refusal.to_string())?;
+    let default = |name: &str| select(name.as_ref(), "{}");
+    let (bucketing, reduction) =
+        if info.world == World::Bucketing { (chosen, default("mean")?) } else { (default("size-cap")?, chosen) };
+    let selection = Selection { bucketing: Some(bucketing), reduction: Some(reduction) };
+    let monitor = rehearse(&*library, selection, sample.into_iter().map(declare).collect(), ranks);
+    let monitor = monitor.map_err(|refusal| refusal.to_string())?;
+    Ok(json!({ "policy": info, "plan": monitor.plan(), "log": monitor.log() }).to_string())
+}

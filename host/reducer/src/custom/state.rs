@@ -1,0 +1,39 @@
+//! What a guest keeps for each value of a parameter. A step's changes stay apart until it has succeeded.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+struct Kept {
+    committed: Vec<f32>,
+    staged: Vec<f32>,
+}
+
+/// A parameter whose state has only ever been zeros takes no memory.
+#[derive(Default)]
+pub struct State(HashMap<usize, Kept>);
+
+impl State {
+    pub fn read(&self, parameter: usize, range: Range<usize>, values: &mut [f32]) {
+        match self.0.get(&parameter) {
+            Some(kept) => values.copy_from_slice(&kept.committed[range]),
+            None => values.fill(0.0),
+        }
+    }
+
+    /// A step must stage all `count` values of a parameter before that is committed.
+    pub fn stage(&mut self, parameter: usize, count: usize, range: Range<usize>, values: &[f32]) {
+        if self.0.contains_key(&parameter) || values.iter().fold(0, |bits, value| bits | value.to_bits()) != 0 {
+            let kept = self
+                .0
+                .entry(parameter)
+                .or_insert_with(|| Kept { committed: vec![0.0; count], staged: vec![0.0; count] });
+            kept.staged[range].copy_from_slice(values);
+        }
+    }
+
+    pub fn commit(&mut self, parameter: usize) {
+        if let Some(Kept { committed, staged }) = self.0.get_mut(&parameter) {
+            std::mem::swap(committed, staged);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A change of policies that has been tried against a model, and waits to hold.
+
+use std::sync::Arc;
+
+use super::blueprint::Blueprint;
+use super::knowledge::Knowledge;
+use super::running::{Brief, Policies, Selection, Unusable};
+use crate::journal::Journal;
+use crate::{Event, Library, Monitor, Parameter, Refusal, custom};
+
+/// New policies for the roles that it names. A named role without a policy goes to the host.
+#[derive(Clone)]
+pub struct Change {
+    pub selection: Selection,
+    pub bucketing: bool,
+    pub reduction: bool,
+}
+
+impl Change {
+    /// Changes the roles that `selection` has a policy for.
+    pub fn to(selection: Selection) -> Self {
+        Self { bucketing: selection.bucketing.is_some(), reduction: selection.reduction.is_some(), selection }
+    }
+
+    /// Those of its new policies.
+    pub fn names(&self) -> String {
+        let policies = [&self.selection.bucketing, &self.selection.reduction].into_iter().flatten();
+        policies.map(|policy| &*policy.component.name).collect::<Vec<_>>().join(" with ")
+    }
+
+    pub fn applied_to(&self, active: &Selection) -> Selection {
+        Selection {
+            bucketing: if self.bucketing { &self.selection } else { active }.bucketing.clone(),
+            reduction: if self.reduction { &self.selection } else { active }.reduction.clone(),
+        }
+    }
+}
+
+pub struct Candidate {
+    pub change: Change,
+    policies: Policies,
+    pub blueprint: Blueprint,
+    /// The plan that `blueprint` was made beside; after another, it must be made again.
+    pub beside_version: Option<u64>,
+}
+
+impl Candidate {
+    /// Starts the policies and gets a plan from them. `active` fills the role that does not change.
+    pub fn try_out(
+        library: &dyn Library,
+        change: Change,
+        active: &Selection,
+        brief: Brief<'_>,
+    ) -> Result<Self, Refusal> {
+        // The running job's own instances are not to be touched from here, and kept buckets need no policy.
+        let selection = change.applied_to(&Selection { bucketing: None, reduction: active.reduction.clone() });
+        let mut policies = Policies::start(library, selection)?;
+        let grouping =
+            if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
+        let blueprint = brief.blueprint(&grouping, policies.reduction.as_mut())?;
+
+        let mut planned = blueprint.groups.iter().zip(&blueprint.recipes);
+        if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction)
+            && let Some((group, _)) = planned.find(|(_, recipe)| recipe.custom.is_some())
+        {
+            let (component, Brief { known, journal, step, .. }) = (&policy.selected.component, brief);
+            let mut codec = library.codec(component, &policy.selected.config())?;
+            let outcome = custom::try_once(&mut *codec, group.iter().map(|&at| &known.parameters[at]), known.ranks);
+            journal.write(step, 0, &component.name, codec.take_log());
+            let failed = |error| format!("the policy {} failed on a trial gradient: {error}", component.name);
+            outcome.map_err(|error| Refusal::Invalid(failed(error)))?;
+        }
+        Ok(Self { change, policies, blueprint, beside_version: None })
+    }
+
+    /// Makes the blueprint again, for a job that has moved on.
+    pub fn refresh(&mut self, active: &mut Policies, brief: Brief<'_>) -> Result<(), Unusable> {
+        let Self { change, policies, .. } = self;
+        let grouping =
+            if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
+        let reduction = if change.reduction { &mut policies.reduction } else { &mut active.reduction };
+        self.blueprint = brief.blueprint(&grouping, reduction.as_mut())?;
+        Ok(())
+    }
+
+    pub fn replace(self, active: &mut Policies) {
+        if self.change.bucketing {
+            active.bucketing = self.policies.bucketing;
+        }
+        if self.change.reduction {
+            active.reduction = self.policies.reduction;
+        }
+    }
+}
+
+/// Tries policies against a model that no job runs. The monitor has their plan and their log.
+pub fn rehearse(
+    library: &dyn Library,
+    selection: Selection,
+    parameters: Vec<Parameter>,
+    ranks: usize,
+) -> Result<Arc<Monitor>, Refusal> {
+    let (known, journal) = (Knowledge::new(parameters, ranks), Journal::new());
+    let brief = Brief { known: &known, before: &Blueprint::default(), journal: &journal, step: 0 };
+    let candidate = Candidate::try_out(library, Change::to(selection), &Selection::default(), brief)?;
+    journal.monitor.publish(Event::Plan(Arc::new(candidate.blueprint.record(0, &known))));
+    Ok(journal.monitor)
+}

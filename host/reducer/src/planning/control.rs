@@ -1,0 +1,157 @@
+//! Where other threads of rank 0 hand swaps to the training thread, and the history of those.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::blueprint::Blueprint;
+use super::candidate::{Candidate, Change};
+use super::knowledge::Knowledge;
+use super::running::{Brief, Selected, Selection};
+use crate::journal::Journal;
+use crate::monitor::MAX_SWAPS_KEPT;
+use crate::{Event, Library, PlanRecord, PolicyChoice, Refusal, Steering, SwapRecord, SwapRequest, SwapState};
+
+const MAX_PENDING: usize = 16;
+pub const FROZEN: &str =
+    "this model has a communication hook, which freezes its plan; remove the hook to swap policies";
+
+/// The job as it is, for trying candidates against.
+pub struct Snapshot {
+    pub known: Knowledge,
+    pub blueprint: Blueprint,
+    pub active: Selection,
+    /// Of the plan; none before the first.
+    pub version: Option<u64>,
+}
+
+struct State {
+    snapshot: Arc<Snapshot>,
+    pending: VecDeque<(u64, Candidate)>,
+    history: BTreeMap<u64, Selection>,
+}
+
+pub struct Control {
+    library: Arc<dyn Library>,
+    journal: Arc<Journal>,
+    pub next_step: AtomicU64,
+    pub frozen: AtomicBool,
+    state: Mutex<State>,
+}
+
+impl Control {
+    pub fn new(library: Arc<dyn Library>, journal: Arc<Journal>, known: Knowledge) -> Self {
+        let snapshot = Snapshot { known, blueprint: Blueprint::default(), active: Selection::default(), version: None };
+        let state =
+            Mutex::new(State { snapshot: Arc::new(snapshot), pending: VecDeque::new(), history: BTreeMap::new() });
+        Self { library, journal, next_step: 0.into(), frozen: false.into(), state }
+    }
+
+    pub fn set_snapshot(&self, snapshot: Snapshot) {
+        self.state.lock().snapshot = Arc::new(snapshot);
+    }
+
+    pub fn try_out(&self, change: Change) -> Result<(Candidate, Arc<Snapshot>), Refusal> {
+        if self.frozen.load(Relaxed) {
+            return Err(Refusal::Conflict(FROZEN.into()));
+        }
+        let now = Arc::clone(&self.state.lock().snapshot);
+        let brief = Brief {
+            known: &now.known,
+            before: &now.blueprint,
+            journal: &self.journal,
+            step: self.next_step.load(Relaxed),
+        };
+        let mut candidate = Candidate::try_out(&*self.library, change, &now.active, brief)?;
+        candidate.beside_version = now.version;
+        Ok((candidate, now))
+    }
+
+    /// If a swap is waiting, the codec that its plan needs.
+    pub fn peek(&self) -> Option<Option<String>> {
+        self.state.lock().pending.front().map(|(_, candidate)| candidate.blueprint.codec.clone())
+    }
+
+    /// The reduction policy that would hold after the waiting swap.
+    pub fn next_reduction(&self) -> Option<Selected> {
+        let state = self.state.lock();
+        state.pending.front()?.1.change.applied_to(&state.snapshot.active).reduction
+    }
+
+    pub fn pop(&self) -> Option<(u64, Candidate)> {
+        self.state.lock().pending.pop_front()
+    }
+
+    /// Writes `selection` into the history, under `id` or else a new one, and returns its entry as pending.
+    pub fn enter(&self, id: Option<u64>, selection: Selection) -> SwapRecord {
+        self.state.lock().enter(id, selection)
+    }
+
+    fn resolve(&self, request: &SwapRequest) -> Result<Change, Refusal> {
+        match (request.swap, &request.bucketing, &request.reduction) {
+            (Some(id), None, None) => {
+                let unknown =
+                    || Refusal::Unknown(format!("the history has no swap {id}; the route `swaps` lists them"));
+                let selection = self.state.lock().history.get(&id).cloned().ok_or_else(unknown)?;
+                Ok(Change { selection, bucketing: true, reduction: true })
+            }
+            (None, bucketing, reduction) if bucketing.is_some() || reduction.is_some() => {
+                let find = |choice: &Option<PolicyChoice>| choice.as_ref().map(|choice| self.find(choice)).transpose();
+                Ok(Change::to(Selection { bucketing: find(bucketing)?, reduction: find(reduction)? }))
+            }
+            _ => Err(Refusal::Invalid("give `bucketing`, `reduction` or both, or else only `swap`".into())),
+        }
+    }
+
+    /// A policy that the trainer gave as a file is not in the library, but the history has it.
+    fn find(&self, choice: &PolicyChoice) -> Result<Selected, Refusal> {
+        let component = self.library.find(&choice.name, choice.sha256.as_deref()).or_else(|refusal| {
+            let history = &self.state.lock().history;
+            let mut used = history.values().rev().flat_map(|entry| [&entry.bucketing, &entry.reduction]).flatten();
+            let fits = |used: &&Selected| {
+                used.component.name == choice.name
+                    && choice.sha256.as_ref().is_none_or(|sum| *sum == used.component.sha256)
+            };
+            used.find(fits).map(|used| used.component.clone()).ok_or(refusal)
+        })?;
+        Ok(Selected::new(component, &choice.config))
+    }
+}
+
+impl State {
+    fn enter(&mut self, id: Option<u64>, selection: Selection) -> SwapRecord {
+        let id = id.unwrap_or_else(|| self.history.last_key_value().map_or(0, |(last, _)| last + 1));
+        let [bucketing, reduction] =
+            [&selection.bucketing, &selection.reduction].map(|role| role.as_ref().map(Selected::choice));
+        self.history.insert(id, selection);
+        if self.history.len() > MAX_SWAPS_KEPT {
+            self.history.pop_first();
+        }
+        SwapRecord { id, state: SwapState::Pending, step: None, plan_version: None, bucketing, reduction, fault: None }
+    }
+}
+
+impl Steering for Control {
+    fn preview(&self, request: &SwapRequest) -> Result<PlanRecord, Refusal> {
+        let (candidate, now) = self.try_out(self.resolve(request)?)?;
+        Ok(candidate.blueprint.record(now.version.map_or(0, |version| version + 1), &now.known))
+    }
+
+    fn propose(&self, request: &SwapRequest) -> Result<Arc<SwapRecord>, Refusal> {
+        let (candidate, now) = self.try_out(self.resolve(request)?)?;
+        let mut state = self.state.lock();
+        if state.pending.len() >= MAX_PENDING {
+            return Err(Refusal::Busy(format!(
+                "{MAX_PENDING} swaps are waiting already, and a step takes one; try again later"
+            )));
+        }
+        let before = state.pending.iter().fold(now.active.clone(), |active, (_, next)| next.change.applied_to(&active));
+        let record = Arc::new(state.enter(None, candidate.change.applied_to(&before)));
+        // Under the lock, so that the training thread cannot publish its later state first.
+        self.journal.monitor.publish(Event::Swap(Arc::clone(&record)));
+        state.pending.push_back((record.id, candidate));
+        Ok(record)
+    }
+}

@@ -1,0 +1,67 @@
+//! Rank 0's part in planning: it runs the policies and keeps their history.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::blueprint::Blueprint;
+use super::candidate::Candidate;
+use super::control::{Control, FROZEN};
+use super::running::{Brief, Policies, Unusable};
+use crate::{FaultRecord, Refusal, SwapRecord, SwapState};
+
+pub struct Lead {
+    pub control: Arc<Control>,
+    pub active: Policies,
+    /// Changed entries of the history, which are announced after the plan that they speak of.
+    pub unannounced: Vec<SwapRecord>,
+}
+
+impl Lead {
+    /// A plan from the active policies. One that fails is taken out, and its fault returned.
+    pub fn redraft(&mut self, brief: Brief<'_>, keep_buckets: bool) -> (Blueprint, Vec<FaultRecord>) {
+        let Policies { bucketing, reduction } = &mut self.active;
+        let mut faults = Vec::new();
+        let mut note =
+            |Unusable { policy, error }| faults.push(FaultRecord { step: brief.step, rank: 0, policy, error });
+        let grouping = if keep_buckets { Ok(brief.kept_grouping()) } else { brief.grouping(bucketing.as_mut()) };
+        let grouping = grouping.unwrap_or_else(|fault| {
+            note(fault);
+            *bucketing = None;
+            brief.fallback_grouping()
+        });
+        let blueprint = brief.blueprint(&grouping, reduction.as_mut()).unwrap_or_else(|fault| {
+            note(fault);
+            *reduction = None;
+            brief.fallback_blueprint(&grouping)
+        });
+        (blueprint, faults)
+    }
+
+    /// The plan that `candidate` gives for the job as it is now, under plan `version`.
+    pub fn offer(
+        &mut self,
+        candidate: &mut Candidate,
+        brief: Brief<'_>,
+        version: Option<u64>,
+    ) -> Result<Blueprint, String> {
+        if self.control.frozen.load(Relaxed) {
+            return Err(FROZEN.into());
+        }
+        if candidate.beside_version != version {
+            candidate.refresh(&mut self.active, brief).map_err(|fault| Refusal::from(fault).to_string())?;
+        }
+        Ok(candidate.blueprint.clone())
+    }
+
+    /// Records that the active policies hold from `step`, under `id` if they were pending.
+    pub fn record_applied(&mut self, id: Option<u64>, step: u64, plan_version: u64, fault: Option<FaultRecord>) {
+        let entry = self.control.enter(id, self.active.selection());
+        let (step, plan_version) = (Some(step), Some(plan_version));
+        self.unannounced.push(SwapRecord { state: SwapState::Applied, step, plan_version, fault, ..entry });
+    }
+
+    pub fn record_failed(&mut self, id: u64, candidate: &Candidate, fault: FaultRecord) {
+        let entry = self.control.enter(Some(id), candidate.change.applied_to(&self.active.selection()));
+        self.unannounced.push(SwapRecord { state: SwapState::Failed, fault: Some(fault), ..entry });
+    }
+}

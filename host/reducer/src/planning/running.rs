@@ -1,0 +1,169 @@
+//! Policies that have been chosen and started, and how they are asked for a plan.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::blueprint::{Blueprint, FALLBACK, Groups};
+use super::knowledge::Knowledge;
+use super::validate;
+use crate::journal::Journal;
+use crate::{Bucketing, Component, Guest, Library, PolicyChoice, PolicyError, Reducing, Refusal};
+
+/// A component with its config.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Selected {
+    /// The component.
+    pub component: Component,
+    /// As text, since the format of messages between ranks cannot carry a JSON value.
+    config: String,
+}
+
+impl Selected {
+    /// `config` is a JSON object; null means an empty one.
+    pub fn new(component: Component, config: &Value) -> Self {
+        Self { component, config: if config.is_null() { "{}".into() } else { config.to_string() } }
+    }
+
+    pub(crate) fn config(&self) -> Value {
+        serde_json::from_str(&self.config).unwrap_or_default()
+    }
+
+    pub(crate) fn key(&self) -> String {
+        format!("{} {} {}", self.component.name, self.component.sha256, self.config)
+    }
+
+    pub(crate) fn choice(&self) -> PolicyChoice {
+        let Component { name, sha256, .. } = &self.component;
+        PolicyChoice { name: name.clone(), sha256: Some(sha256.clone()), config: self.config() }
+    }
+}
+
+/// A policy for either role, or both.
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// The bucketing policy.
+    pub bucketing: Option<Selected>,
+    /// The reduction policy.
+    pub reduction: Option<Selected>,
+}
+
+pub struct Running<G: ?Sized> {
+    pub selected: Selected,
+    guest: Box<G>,
+}
+
+/// A role without a policy is filled by the host, from the plan before.
+#[derive(Default)]
+pub struct Policies {
+    pub bucketing: Option<Running<dyn Bucketing>>,
+    pub reduction: Option<Running<dyn Reducing>>,
+}
+
+impl Policies {
+    pub fn start(library: &dyn Library, selection: Selection) -> Result<Self, Refusal> {
+        let bucketing = |selected: Selected| {
+            library.bucketing(&selected.component, &selected.config()).map(|guest| Running { selected, guest })
+        };
+        let reduction = |selected: Selected| {
+            library.reducing(&selected.component, &selected.config()).map(|guest| Running { selected, guest })
+        };
+        Ok(Self {
+            bucketing: selection.bucketing.map(bucketing).transpose()?,
+            reduction: selection.reduction.map(reduction).transpose()?,
+        })
+    }
+
+    pub fn selection(&self) -> Selection {
+        Selection {
+            bucketing: self.bucketing.as_ref().map(|policy| policy.selected.clone()),
+            reduction: self.reduction.as_ref().map(|policy| policy.selected.clone()),
+        }
+    }
+}
+
+/// A policy's failure to give a usable plan.
+pub struct Unusable {
+    pub policy: String,
+    pub error: String,
+}
+
+impl From<Unusable> for Refusal {
+    fn from(Unusable { policy, error }: Unusable) -> Self {
+        Self::Invalid(format!("the policy {policy} gave no usable plan: {error}"))
+    }
+}
+
+/// What a new plan is made from.
+#[derive(Clone, Copy)]
+pub struct Brief<'a> {
+    pub known: &'a Knowledge,
+    pub before: &'a Blueprint,
+    pub journal: &'a Journal,
+    pub step: u64,
+}
+
+/// The first half of a blueprint.
+pub struct Grouping {
+    pub bucketing: String,
+    pub groups: Groups,
+}
+
+impl Brief<'_> {
+    /// The buckets as they are, grown by any new parameters.
+    pub fn kept_grouping(self) -> Grouping {
+        Grouping { bucketing: self.before.bucketing.clone(), groups: self.before.extended_groups(self.known) }
+    }
+
+    pub fn fallback_grouping(self) -> Grouping {
+        Grouping { bucketing: FALLBACK.into(), ..self.kept_grouping() }
+    }
+
+    pub fn grouping(self, policy: Option<&mut Running<dyn Bucketing>>) -> Result<Grouping, Unusable> {
+        let Some(policy) = policy else { return Ok(self.fallback_grouping()) };
+        let offered = self.known.offered();
+        let answer = policy.guest.plan(&self.known.facts(&offered));
+        let groups = self.judge(policy, answer, |answer| validate::groups(answer, &offered, &self.known.parameters))?;
+        Ok(Grouping { bucketing: policy.selected.component.name.clone(), groups })
+    }
+
+    pub fn fallback_blueprint(self, Grouping { bucketing, groups }: &Grouping) -> Blueprint {
+        let (reduction, recipes) = self.before.fallback_recipes(groups);
+        Blueprint {
+            bucketing: bucketing.clone(),
+            reduction: reduction.into(),
+            groups: groups.clone(),
+            recipes,
+            codec: None,
+        }
+    }
+
+    pub fn blueprint(
+        self,
+        grouping: &Grouping,
+        policy: Option<&mut Running<dyn Reducing>>,
+    ) -> Result<Blueprint, Unusable> {
+        let Some(policy) = policy else { return Ok(self.fallback_blueprint(grouping)) };
+        let (Grouping { bucketing, groups }, offered) = (grouping, self.known.offered());
+        let mut position_of = vec![0; self.known.parameters.len()];
+        offered.iter().enumerate().for_each(|(position, &at)| position_of[at] = position);
+        let buckets: Groups = groups.iter().map(|group| group.iter().map(|&at| position_of[at]).collect()).collect();
+
+        let answer = policy.guest.recipes(&self.known.facts(&offered), &buckets);
+        let recipes = self.judge(policy, answer, |answer| validate::recipes(answer, groups, &self.known.parameters))?;
+        let codec = recipes.iter().any(|recipe| recipe.custom.is_some()).then(|| policy.selected.key());
+        let reduction = policy.selected.component.name.clone();
+        Ok(Blueprint { bucketing: bucketing.clone(), reduction, groups: groups.clone(), recipes, codec })
+    }
+
+    fn judge<G: Guest + ?Sized, T>(
+        self,
+        policy: &mut Running<G>,
+        answer: Result<T, PolicyError>,
+        validate: impl FnOnce(T) -> Result<T, String>,
+    ) -> Result<T, Unusable> {
+        let name = &policy.selected.component.name;
+        self.journal.write(self.step, 0, name, policy.guest.take_log());
+        let checked = answer.map_err(|error| error.to_string()).and_then(validate);
+        checked.map_err(|error| Unusable { policy: name.clone(), error })
+    }
+}

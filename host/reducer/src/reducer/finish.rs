@@ -1,0 +1,165 @@
+//! From the end of backward to the results: the close, the tail, and what follows for the plan.
+
+use std::sync::Arc;
+
+use bucketline_collectives::{Call, Channel};
+
+use super::Reducer;
+use crate::custom::CustomReport;
+use crate::planning::{Arrival, Planner};
+use crate::stepping::{Closed, Context, Report, Tail, verdict};
+use crate::{Error, Event, Fallback, FaultRecord, Gradients, Hook, RankTiming, Reduced, Result, StepRecord};
+
+/// A step after its close.
+struct Ending {
+    context: Context,
+    arrivals: Vec<Option<Arrival>>,
+    plan_version: u64,
+    timings: Vec<RankTiming>,
+    /// Parameters still to be reduced, in order.
+    strays: Vec<usize>,
+    /// Of the custom guest.
+    fault: Option<FaultRecord>,
+    reduced: Vec<(usize, Reduced)>,
+}
+
+impl Reducer {
+    /// Ends the step, and returns the reduced gradient of each parameter that some rank has a new one for. With a
+    /// `hook`, that does the reducing instead, the plan only ever grows, and nothing is returned.
+    pub fn finish(
+        &mut self,
+        gradients: &mut dyn Gradients,
+        hook: Option<&mut dyn Hook>,
+    ) -> Result<Vec<(usize, Reduced)>> {
+        let mut step = self.step.take().ok_or_else(|| Error::Misuse("no step has begun".into()))?;
+        let (context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
+        let flushed = gradients.read(&step.missing(), false, &mut |index, gradient| {
+            step.put(index, &self.planner.known.parameters[index], gradient, self.touched[index]).map(drop)
+        });
+        if let Err(error) = flushed {
+            self.step = Some(step);
+            return self.abandon().and(Err(error));
+        }
+
+        let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news());
+        let report = Report { in_place, swap, ..step.report(&self.touched) };
+        let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
+        let strays = verdict(context.step, &reports, &self.planner.known.parameters)?;
+        let mut reduced = Vec::new();
+        for (index, outcome) in outcomes.into_iter().enumerate() {
+            let outcome = outcome?;
+            self.pool.give_back(index, outcome.segment);
+            reduced.extend(outcome.reduced);
+        }
+        let (timings, (custom, news)): (_, (_, Vec<_>)) =
+            reports.into_iter().map(|r| (r.timing, (r.custom, r.swap))).unzip();
+        let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
+        let mut ending = Ending { context, arrivals, plan_version, timings, strays, fault, reduced };
+
+        if !ending.strays.is_empty() || ending.fault.is_some() || hook.is_some() {
+            let outcome =
+                self.on_the_channel(|reducer, channel| reducer.run_tail(channel, &mut ending, gradients, hook));
+            outcome.inspect(|()| self.publish(&mut ending)).inspect_err(|_| self.planner.announce())?;
+            self.planner.announce();
+        } else {
+            self.publish(&mut ending);
+        }
+        if Planner::swap_is_due(&news) {
+            self.on_the_channel(|reducer, channel| reducer.planner.advance_swap(channel, reducer.next_step, &news))?;
+            self.adopt_plan();
+            self.planner.announce();
+        }
+        self.touched.fill(false);
+        self.uncommitted = ending.context.custom;
+        Ok(ending.reduced)
+    }
+
+    /// Goes round once, or twice if the guest fails in the tail itself.
+    fn run_tail(
+        &mut self,
+        channel: &mut Channel,
+        ending: &mut Ending,
+        gradients: &mut dyn Gradients,
+        mut hook: Option<&mut dyn Hook>,
+    ) -> Result<()> {
+        let touched = self.touched.clone();
+        let mut tail = Tail { channel, context: ending.context.clone(), gradients, touched: &touched };
+        let mut timing = ending.timings[self.lane.rank()].clone();
+        loop {
+            if let Some(fault) = ending.fault.take() {
+                self.take_guest_out(tail.channel, ending, fault)?;
+            }
+            let strays = std::mem::take(&mut ending.strays);
+            ending.reduced.retain(|(parameter, _)| strays.binary_search(parameter).is_err());
+            let used = tail.survey(&strays)?;
+
+            // If no bucket has run yet, the step is timed as if it ran under the plan that it leads to.
+            let is_first = self.planner.known.is_provisional();
+            let is_whole = is_first || hook.is_some();
+            if used.iter().filter(|&&(parameter, layout)| self.planner.known.learn(parameter, layout)).count() > 0 {
+                self.planner.replan(
+                    tail.channel,
+                    ending.context.step,
+                    &ending.arrivals,
+                    hook.is_some() && !is_first,
+                )?;
+                self.adopt_plan();
+                if is_whole {
+                    self.planner.announce();
+                    ending.plan_version = self.planner.version();
+                }
+            }
+            self.follow_guest(&mut ending.context);
+            tail.context = ending.context.clone();
+
+            let buckets = if let Some(hook) = hook.as_deref_mut() {
+                self.pool.clear();
+                tail.run_hook(hook, &self.plan, &used)?
+            } else {
+                let plan = (&*self.plan, &self.planner.known.parameters[..]);
+                tail.reduce_used(&used, plan, (&mut self.pool, &self.lane), &mut ending.reduced)?
+            };
+            if is_whole {
+                timing.buckets = buckets;
+            }
+            timing.exposed_us = ending.context.now_us() - timing.backward_us;
+            let (name, own) = (
+                format!("step {}, end of the tail", ending.context.step),
+                (timing.clone(), ending.context.custom_report()),
+            );
+            let custom;
+            (ending.timings, custom) = tail.channel.gather_messages(Call::named(&name), &own)?.into_iter().unzip();
+            ending.fault = self.judge_guest(&ending.context, custom);
+            if ending.fault.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Makes strays of all that the guest has reduced in this step, for its recipes' fallback to do again.
+    fn take_guest_out(&mut self, channel: &mut Channel, ending: &mut Ending, fault: FaultRecord) -> Result<()> {
+        if self.plan.buckets.iter().any(|bucket| bucket.recipe.custom == Some(Fallback::Raise)) {
+            self.planner.journal.fault(&fault, "its fallback is to raise");
+            let FaultRecord { step, rank, policy, error } = fault;
+            return Err(Error::Policy(format!("step {step}: the policy {policy} failed on rank {rank}: {error}")));
+        }
+        ending
+            .strays
+            .extend(ending.reduced.iter().map(|(parameter, _)| *parameter).filter(|&at| self.plan.is_custom(at)));
+        ending.strays.sort_unstable();
+        ending.strays.dedup();
+        self.planner.take_out(channel, fault)?;
+        self.adopt_plan();
+        Ok(())
+    }
+
+    fn judge_guest(&self, context: &Context, reports: Vec<CustomReport>) -> Option<FaultRecord> {
+        context.custom.as_ref()?.verdict(reports, (self.lane.rank() == 0).then_some(&self.planner.journal))
+    }
+
+    fn publish(&self, ending: &mut Ending) {
+        let ranks = std::mem::take(&mut ending.timings);
+        let record = StepRecord { step: ending.context.step, plan_version: ending.plan_version, ranks };
+        self.monitor().publish(Event::Step(Arc::new(record)));
+    }
+}

@@ -1,0 +1,189 @@
+//! One model's reducer on one rank.
+
+mod finish;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease};
+
+use crate::agreement::check_same;
+use crate::custom::CustomStep;
+use crate::plan::{Bucket, Plan};
+use crate::planning::Planner;
+use crate::stepping::{Context, Filling, Pool, Report, Step, in_step};
+use crate::{Buffers, Error, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
+
+/// What the trainer says at the start of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepOptions {
+    /// Whether this rank is in the mean's divisor.
+    pub counts: bool,
+    /// Whether [`Reducer::finish`] will be given a hook. If so, no bucket is launched during backward.
+    pub hooked: bool,
+    /// The factor that the loss was scaled by, where it is known.
+    pub loss_scale: Option<f32>,
+}
+
+/// Reduces a model's gradients over the ranks.
+pub struct Reducer {
+    lane: Arc<Lane>,
+    planner: Planner,
+    plan: Arc<Plan>,
+    pool: Pool,
+    /// Marks the parameters that have had a gradient since the last finished step.
+    touched: Vec<bool>,
+    /// For each parameter, the most times that its gradient has arrived in one backward.
+    expected: Vec<u32>,
+    next_step: u64,
+    step: Option<Step>,
+    /// A guest's work in the last step, which counts once the next begins without that one having been skipped.
+    uncommitted: Option<Arc<CustomStep>>,
+}
+
+impl Reducer {
+    /// A collective call. The lane must be this reducer's alone. `choose` is called on rank 0 only, and must give
+    /// both policies; its failure, or theirs, is raised on every rank.
+    pub fn new(
+        lane: Arc<Lane>,
+        parameters: Vec<Parameter>,
+        buffers: Buffers,
+        library: Arc<dyn Library>,
+        choose: impl FnOnce() -> Result<Selection, String>,
+    ) -> Result<Self> {
+        let count = parameters.len();
+        let described = parameters.iter().map(|p| (p.name.clone(), format!("{}{:?}", p.dtype, p.shape))).collect();
+        let planner = lane.run(|channel| {
+            Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
+        })??;
+        let mut reducer = Self {
+            lane,
+            planner,
+            plan: Arc::default(),
+            pool: Pool::new(buffers),
+            touched: vec![false; count],
+            expected: vec![1; count],
+            next_step: 0,
+            step: None,
+            uncommitted: None,
+        };
+        reducer.set_policy(choose)?;
+        Ok(reducer)
+    }
+
+    /// The plan, the timings, and on rank 0 the history of swaps and the guests' log.
+    pub fn monitor(&self) -> &Arc<Monitor> {
+        &self.planner.journal.monitor
+    }
+
+    /// On rank 0, the way for other threads to swap policies.
+    pub fn steering(&self) -> Option<Arc<dyn Steering>> {
+        self.planner.steering()
+    }
+
+    /// A collective call, between steps. The policies that `choose` gives on rank 0 hold from the next step. If that
+    /// or they fail, every rank gets the error and nothing changes.
+    pub fn set_policy(&mut self, choose: impl FnOnce() -> Result<Selection, String>) -> Result<()> {
+        if self.step.is_some() {
+            return Err(Error::Misuse("policies cannot be set in the middle of a step".into()));
+        }
+        let outcome =
+            self.on_the_channel(|reducer, channel| reducer.planner.set_policy(channel, reducer.next_step, choose))?;
+        outcome.map_err(Error::Policy)?;
+        self.adopt_plan();
+        self.planner.announce();
+        Ok(())
+    }
+
+    /// Checks that all ranks have the same `entries`, each a name and a description, such as a model's buffers.
+    pub fn check_same(&self, what: &str, entries: Vec<(String, String)>) -> Result<()> {
+        self.lane.run(|channel| Ok(check_same(channel, what, entries)))?
+    }
+
+    /// Copies `root`'s `buffers` to every rank, between steps.
+    pub fn broadcast(&self, what: &str, root: usize, buffers: &mut [&mut [u8]]) -> Result<()> {
+        let name = format!("step {}, broadcast of {what}", self.next_step);
+        Ok(self.lane.run(|channel| in_step(channel, |channel| channel.broadcast(Call::named(&name), root, buffers)))?)
+    }
+
+    /// Notes that `parameter` has a new gradient, which the next finished step must reduce, without reading it now.
+    pub fn touch(&mut self, parameter: usize) {
+        self.touched[parameter] = true;
+    }
+
+    /// Says that the optimizer did not take the last step, so that a guest's state is left as it was before it.
+    pub fn note_skipped(&mut self) {
+        self.uncommitted = None;
+    }
+
+    /// Starts a step.
+    pub fn begin(&mut self, StepOptions { counts, hooked, loss_scale }: StepOptions) -> Result<()> {
+        self.abandon()?;
+        self.uncommitted.take().inspect(|custom| custom.commit());
+        self.planner.note_step(self.next_step, hooked);
+        let mut context = Context { step: self.next_step, started: Instant::now(), counts, loss_scale, custom: None };
+        self.follow_guest(&mut context);
+        let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
+        let filling = |(index, bucket): (usize, &Arc<Bucket>)| {
+            Filling::new(bucket, &self.planner.known.parameters, || self.pool.take(index, bucket, &self.lane))
+        };
+        let open = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
+        self.step = Some(Step::new(context, plan, open, self.touched.len()));
+        self.next_step += 1;
+        Ok(())
+    }
+
+    /// Takes `parameter`'s gradient so far, and launches the buckets that are full. When buffers are used in place,
+    /// it may return the gradient's place, which is to be the gradient from now on.
+    pub fn arrive(&mut self, parameter: usize, gradient: Option<Gradient<'_>>) -> Result<Option<Lease>> {
+        self.touched[parameter] |= gradient.is_some();
+        let Some(step) = &mut self.step else { return Ok(None) };
+        let times = step.count(parameter);
+        if times < self.expected[parameter] {
+            return Ok(None);
+        }
+        self.expected[parameter] = times;
+        let went_in = step.put(parameter, &self.planner.known.parameters[parameter], gradient, true)?;
+        let place =
+            (self.pool.buffers.in_place && went_in && gradient.is_some()).then(|| step.lease(parameter)).flatten();
+        step.launch_full(&self.lane)?;
+        Ok(place)
+    }
+
+    /// Ends a step whose backward failed. The other ranks' step ends with [`Error::Abandoned`]. It does not wait for
+    /// them, except for buckets that are being reduced in place.
+    pub fn abandon(&mut self) -> Result<()> {
+        let Some(step) = self.step.take() else { return Ok(()) };
+        let waited = if self.pool.buffers.in_place { step.await_launched() } else { Ok(()) };
+        let (report, backward_us) = (Report { abandoned: true, ..Report::default() }, step.context.now_us());
+        self.lane.submit(move |channel| step.withheld().close(channel, report, backward_us).map(drop))?;
+        waited
+    }
+
+    /// Runs work that mixes collectives with calls that can fail on one rank alone.
+    fn on_the_channel<T>(&mut self, work: impl FnOnce(&mut Self, &mut Channel) -> Result<T>) -> Result<T> {
+        Arc::clone(&self.lane).run(|channel| {
+            Ok(work(self, channel).inspect_err(|error| match error {
+                // Every rank has found the same fault in a gradient or a guest, so they are still in step.
+                Error::Collective(collectives::Error::Invalid(_)) | Error::Policy(_) => {}
+                other => drop(channel.fail(collectives::Error::System(other.to_string()))),
+            }))
+        })?
+    }
+
+    /// Switches to the planner's latest plan.
+    fn adopt_plan(&mut self) {
+        let plan = self.planner.plan();
+        if !plan.has_layout_of(&self.plan) {
+            self.pool.clear();
+        }
+        self.plan = Arc::new(plan);
+    }
+
+    /// Gives `context` the guest of the latest plan.
+    fn follow_guest(&self, context: &mut Context) {
+        let continued = |guest| context.custom.clone().filter(|custom| Arc::ptr_eq(&custom.guest, guest));
+        let begun = |guest| CustomStep::new(guest, context.step, context.loss_scale);
+        context.custom = self.planner.custom.as_ref().map(|guest| continued(guest).unwrap_or_else(|| begun(guest)));
+    }
+}

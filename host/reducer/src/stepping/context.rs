@@ -1,0 +1,27 @@
+//! What all collectives of one step on one rank have in common.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::custom::{CustomReport, CustomStep};
+
+#[derive(Clone)]
+pub struct Context {
+    pub step: u64,
+    pub started: Instant,
+    /// Whether this rank counts towards the mean's divisor; one that has run out of input may not.
+    pub counts: bool,
+    pub loss_scale: Option<f32>,
+    /// Given if the plan has custom recipes.
+    pub custom: Option<Arc<CustomStep>>,
+}
+
+impl Context {
+    pub fn now_us(&self) -> u64 {
+        self.started.elapsed().as_micros() as u64
+    }
+
+    pub fn custom_report(&self) -> CustomReport {
+        self.custom.as_ref().map(|custom| custom.report()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,93 @@
+//! Reduces a dense bucket by its recipe.
+
+use bucketline_collectives::{Call, Channel, Result, Segment, SharedPlan};
+use bucketline_kernels::{Buffer, DType, Op, Reduction, all_finite, read_as_f32, scale_and_check, write_from_f32};
+
+use super::context::Context;
+use super::usage::{Note, Usage};
+use crate::Total;
+use crate::plan::Bucket;
+
+/// Values are converted in runs of this many, which stay in the first-level cache.
+const RUN: usize = 2048;
+
+pub struct Dense<'a> {
+    pub channel: &'a mut Channel,
+    pub call: Call<'a>,
+    pub bucket: &'a Bucket,
+    pub segment: &'a mut Segment,
+}
+
+impl Dense<'_> {
+    pub fn reduce(mut self, note: Note, context: &Context) -> Result<Usage> {
+        let recipe = self.bucket.recipe;
+        if let Some(custom) = context.custom.as_ref().filter(|_| recipe.custom.is_some()) {
+            let usage = Usage::agreed(&self.channel.gather_messages(self.call, &note)?);
+            let (dtype, members) = (self.bucket.dtype, usage.members(self.bucket).collect::<Vec<_>>());
+            let finite = members.iter().all(|member| all_finite(dtype, &self.segment.bytes()[member.range.clone()]));
+            // An overflow bypasses the guest, so that it reaches the loss scaler whatever the guest would do.
+            if self.channel.gather_messages(self.call, &finite)?.contains(&false) {
+                return self.natively(note);
+            }
+            custom.reduce(self.channel, self.call, (dtype, self.segment.bytes_mut()), &members, context.counts)?;
+            Ok(usage)
+        } else if recipe.wire.is_some() || recipe.predivide != 1.0 {
+            self.converted(&note)
+        } else {
+            self.natively(note)
+        }
+    }
+
+    fn natively(&mut self, note: Note) -> Result<Usage> {
+        let Bucket { dtype, recipe, .. } = *self.bucket;
+        let decide = |notes: &[Note]| {
+            let usage = Usage::agreed(notes);
+            let reduction =
+                Reduction::new(recipe.total.over(usage.ranks), dtype)?.rounding_each(!recipe.accumulate_f32);
+            Ok(SharedPlan { reduction, ranges: usage.ranges(self.bucket) })
+        };
+        Ok(Usage::agreed(&self.channel.all_reduce_shared(self.call, self.segment, note, decide)?))
+    }
+
+    /// Divides, converts to the wire type, reduces, and undoes both.
+    fn converted(&mut self, note: &Note) -> Result<Usage> {
+        let usage = Usage::agreed(&self.channel.gather_messages(self.call, note)?);
+        let (recipe, dtype) = (self.bucket.recipe, self.bucket.dtype.real());
+        // A pre-divided mean is summed first: dividing twice before rounding would throw small values away.
+        let (op, factor) = match recipe.total {
+            Total::Mean if recipe.predivide == 1.0 => (Op::mean_of(usage.ranks), 1.0),
+            Total::Mean => (Op::Sum, recipe.predivide / usage.ranks as f64),
+            Total::Sum => (Op::Sum, recipe.predivide),
+        };
+        let reduction = Reduction::new(op, recipe.wire.unwrap_or(dtype))?.rounding_each(!recipe.accumulate_f32);
+        for range in usage.ranges(self.bucket) {
+            let values = &mut self.segment.bytes_mut()[range];
+            scale(dtype, values, recipe.predivide.recip());
+            if let Some(wire) = recipe.wire {
+                let mut travelling = Buffer::zeroed(values.len() / dtype.size() * wire.size());
+                convert((dtype, values), (wire, &mut travelling));
+                self.channel.all_reduce(self.call, reduction, &mut travelling)?;
+                convert((wire, &travelling), (dtype, values));
+            } else {
+                self.channel.all_reduce(self.call, reduction, values)?;
+            }
+            scale(dtype, values, factor);
+        }
+        Ok(usage)
+    }
+}
+
+fn scale(dtype: DType, values: &mut [u8], factor: f64) {
+    if factor != 1.0 {
+        scale_and_check(dtype, values, factor);
+    }
+}
+
+fn convert((from, source): (DType, &[u8]), (to, target): (DType, &mut [u8])) {
+    let mut run = [0.0; RUN];
+    for (source, target) in source.chunks(RUN * from.size()).zip(target.chunks_mut(RUN * to.size())) {
+        let run = &mut run[..source.len() / from.size()];
+        read_as_f32(from, source, run);
+        write_from_f32(to, run, target);
+    }
+}

@@ -1,0 +1,17 @@
+//! The parts of a step.
+
+mod bucket;
+mod close;
+mod context;
+mod dense;
+mod pool;
+mod step;
+mod tail;
+mod usage;
+
+pub use bucket::Filling;
+pub use close::{Report, verdict};
+pub use context::Context;
+pub use pool::{Buffers, Pool};
+pub use step::{Closed, Step, in_step};
+pub use tail::Tail;

@@ -1,0 +1,49 @@
+//! Which of a bucket's parameters are reduced in a step, and over how many ranks.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{Bucket, Member};
+
+/// What a rank brings for one parameter. The greatest over the ranks decides.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Status {
+    /// No new gradient. An older one that the rank kept still counts if another rank has a new one.
+    Idle,
+    Used,
+    /// Not for this bucket: its layout differs, or backward did not get to the end.
+    Withheld,
+}
+
+/// What a rank says before a bucket is reduced.
+#[derive(Serialize, Deserialize)]
+pub struct Note {
+    pub statuses: Vec<Status>,
+    pub counts: bool,
+}
+
+pub struct Usage {
+    /// The positions of the members to reduce.
+    pub positions: Vec<usize>,
+    /// The mean's divisor.
+    pub ranks: usize,
+}
+
+impl Usage {
+    pub fn agreed(notes: &[Note]) -> Self {
+        let is_used = |&at: &usize| notes.iter().map(|note| note.statuses[at]).max() == Some(Status::Used);
+        let positions = (0..notes[0].statuses.len()).filter(is_used).collect();
+        Self { positions, ranks: notes.iter().filter(|note| note.counts).count() }
+    }
+
+    pub fn members<'a>(&self, bucket: &'a Bucket) -> impl Iterator<Item = &'a Member> {
+        self.positions.iter().map(|&position| &bucket.members[position])
+    }
+
+    /// Their bytes. Neighbours are joined over the zeros between them, so that small gradients go as one range.
+    pub fn ranges(&self, bucket: &Bucket) -> Vec<Range<usize>> {
+        let span = |run: &[usize]| bucket.members[run[0]].range.start..bucket.members[run[run.len() - 1]].range.end;
+        self.positions.chunk_by(|&a, &b| a + 1 == b).map(span).collect()
+    }
+}

@@ -1,0 +1,97 @@
+//! Ranks as threads, each with a reducer of f32 vectors.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Barrier, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use bucketline_collectives::{Channel, Lane, Membership, Store};
+use bucketline_reducer::*;
+use serde_json::{Value, json};
+
+use crate::fakes::{FakeLibrary, selected};
+
+#[derive(Default)]
+struct MemoryStore(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for MemoryStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        self.0.lock().unwrap().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
+        Ok(self.0.lock().unwrap().get(key).cloned())
+    }
+}
+
+struct Vectors<'a>(&'a [Vec<f32>]);
+
+impl Gradients for Vectors<'_> {
+    fn read(&mut self, parameters: &[usize], _: bool, visit: &mut Visitor<'_>) -> Result<()> {
+        parameters.iter().try_for_each(|&at| visit(at, Some(Gradient::Dense(bytemuck::cast_slice(&self.0[at])))))
+    }
+}
+
+pub struct Rank {
+    pub rank: usize,
+    pub reducer: Reducer,
+}
+
+impl Rank {
+    #[allow(unsafe_code)]
+    pub fn step(&mut self, gradients: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
+        self.reducer.begin(StepOptions { counts: true, hooked: false, loss_scale: None })?;
+        for (at, gradient) in gradients.iter().enumerate().rev() {
+            self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
+        }
+        let mut results = vec![Vec::new(); gradients.len()];
+        for (at, reduced) in self.reducer.finish(&mut Vectors(gradients), None)? {
+            let Reduced::Dense(lease) = reduced else { panic!("parameter {at} came back sparse") };
+            // SAFETY: the step has ended, so nothing writes to the lease.
+            results[at] = bytemuck::pod_collect_to_vec(unsafe { &*lease.as_raw() });
+        }
+        Ok(results)
+    }
+}
+
+pub fn recipe(recipe: Recipe) -> Value {
+    json!(recipe)
+}
+
+/// Runs `body` on `size` ranks whose parameters have `lengths`, under the named reduction policy.
+pub fn on_ranks(
+    size: usize,
+    lengths: &[usize],
+    buckets: &[usize],
+    reduction: (&str, Recipe),
+    body: impl Fn(&mut Rank) + Sync,
+) {
+    let (store, all_done) = (MemoryStore::default(), Barrier::new(size));
+    let parameter = |(index, &length): (usize, &usize)| Parameter {
+        name: index.to_string(),
+        shape: vec![length],
+        dtype: DType::F32,
+        device: Device::Cpu,
+        layout: Layout::Dense,
+        trainable: true,
+    };
+    let run = |rank| {
+        let channel = Channel::connect(&store, "test", Membership { rank, size, timeout: Duration::from_secs(30) });
+        let choose = || {
+            Ok(Selection {
+                bucketing: selected("listed", json!(buckets)),
+                reduction: selected(reduction.0, recipe(reduction.1)),
+            })
+        };
+        let (lane, buffers) = (Arc::new(Lane::new(channel.unwrap())), Buffers { in_place: false, retained: true });
+        let parameters = lengths.iter().enumerate().map(parameter).collect();
+        let reducer = Reducer::new(lane, parameters, buffers, Arc::new(FakeLibrary { rank }), choose).unwrap();
+        let mut me = Rank { rank, reducer };
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&mut me)));
+        // A process's locks go with the first of its channels to close, which would make the others look dead.
+        all_done.wait();
+        outcome.unwrap();
+    };
+    thread::scope(|scope| (0..size).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+}

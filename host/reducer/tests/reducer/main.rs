@@ -1,0 +1,6 @@
+//! The reducer on threads, under native stand-ins for policies that misbehave in ways a sandboxed guest cannot.
+
+mod fakes;
+mod job;
+mod recipes;
+mod swaps;
