@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::Monitor;
+use bucketline_reducer::{Library, Monitor, Steering};
 
 use crate::fork::ProcessBound;
 use crate::models::Models;
@@ -24,7 +24,7 @@ pub struct Config {
 /// A running HTTP server.
 ///
 /// Dropping it ends the event streams and frees the port, waiting half a second at most for clients to read what is
-/// left. In a forked child, dropping it does nothing.
+/// left, and not at all for calls to the library or a steering. In a forked child, dropping it does nothing.
 pub struct Dashboard {
     url: String,
     models: Arc<Models>,
@@ -33,21 +33,22 @@ pub struct Dashboard {
 
 impl Dashboard {
     /// Starts serving. If the port is taken, it logs a warning and takes a free one.
-    pub fn start(config: Config) -> Result<Self, StartError> {
+    pub fn start(config: Config, library: Arc<dyn Library>) -> Result<Self, StartError> {
         let tokens = Tokens::new(config.token, config.view_token)?;
         let listener = address::listen(&config.address)?;
         let url = address::page_url(listener.local_addr()?, tokens.full());
         let models = Arc::new(Models::default());
         let stop = StopSignal::default();
-        let router = routes::router(Arc::clone(&models), tokens, stop.clone());
+        let router = routes::router(Arc::clone(&models), library, tokens, stop.clone());
         Ok(Self { url, models, _server: ProcessBound::new(Server::start(listener, router, stop)?) })
     }
 
     /// Serves `monitor` as model `number`, in place of any earlier model of that number.
     ///
-    /// The monitor is held weakly: once it is dropped, the model leaves the list and its event streams end.
-    pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>) {
-        self.models.add(number, name, monitor);
+    /// Both are held weakly: once the monitor is dropped, the model leaves the list and its event streams end. A preview
+    /// or a proposal holds `steering` only for the length of that call, and never holds the monitor.
+    pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
+        self.models.add(number, name, monitor, steering);
     }
 
     /// The page's address, with the token in its fragment. If the server listens everywhere, it names the loopback.

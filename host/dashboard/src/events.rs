@@ -10,11 +10,10 @@ use bucketline_reducer::{Event, PlanRecord};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
-use tokio::select;
-use tokio::sync::broadcast::{Receiver, error::RecvError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{select, task};
 
-use crate::feed::Update;
+use crate::feed::{Subscription, Update};
 use crate::refusal::Refusal;
 use crate::server::StopSignal;
 
@@ -35,7 +34,7 @@ impl EventStreams {
     }
 
     /// A stream of `plan`, then `updates`, then `end`.
-    pub(crate) fn open(&self, plan: &PlanRecord, updates: Receiver<Arc<Update>>) -> Result<Response, Refusal> {
+    pub(crate) fn open(&self, plan: &PlanRecord, updates: Subscription) -> Result<Response, Refusal> {
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| Refusal::TooManyEventClients(MAX_CLIENTS))?;
         let client = Client { updates, plan_version: plan.version, stop: self.stop.clone(), _place: place };
@@ -54,7 +53,7 @@ impl EventStreams {
 }
 
 struct Client {
-    updates: Receiver<Arc<Update>>,
+    updates: Subscription,
     /// The last plan that this client was sent.
     plan_version: u64,
     stop: StopSignal,
@@ -64,17 +63,16 @@ struct Client {
 impl Client {
     /// What to send next; `None` once the model or the server has ended.
     async fn next_events(&mut self) -> Option<Vec<sse::Event>> {
-        let received = select! {
+        // A client that is always behind must not keep the thread from the others.
+        task::coop::consume_budget().await;
+        let (lost, update) = select! {
             // The last steps go out before a stop is heeded.
             biased;
-            received = self.updates.recv() => received,
+            received = self.updates.next() => received?,
             () = self.stop.raised() => return None,
         };
-        match received {
-            Ok(update) => Some(self.events_for(&update)),
-            Err(RecvError::Lagged(count)) => Some(vec![named("lost", &json!({ "events": count }))]),
-            Err(RecvError::Closed) => None,
-        }
+        let loss = (lost > 0).then(|| named("lost", &json!({ "events": lost })));
+        Some(loss.into_iter().chain(self.events_for(&update)).collect())
     }
 
     /// A step always follows its plan, even when the client lost that plan's own event.
@@ -89,6 +87,9 @@ impl Client {
         let serialised = update.serialised.get_or_init(|| match &update.event {
             Event::Plan(plan) => named("plan", plan),
             Event::Step(step) => named("step", step),
+            Event::Swap(swap) => named("swap", swap),
+            Event::Fault(fault) => named("fault", fault),
+            Event::Log(line) => named("log", line),
         });
         events.push(serialised.clone());
         events
@@ -96,5 +97,5 @@ impl Client {
 }
 
 fn named(name: &'static str, data: &impl Serialize) -> sse::Event {
-    sse::Event::default().event(name).json_data(data).expect("records hold only strings, numbers and lists")
+    sse::Event::default().event(name).json_data(data).expect("records hold no map with keys other than strings")
 }

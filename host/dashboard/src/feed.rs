@@ -1,19 +1,24 @@
 //! Carries a monitor's events from the training thread to the server's.
 
-use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use axum::response::sse;
 use bucketline_reducer::{Event, Monitor, PlanRecord};
-use tokio::sync::broadcast;
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::fork::ProcessBound;
 
-/// How many events a client may fall behind before it loses the oldest.
-const RING_LENGTH: usize = 64;
+/// How many events of each kind a client may fall behind before it loses the oldest.
+const STEPS_AND_PLANS_KEPT: usize = 64;
+const SWAPS_AND_FAULTS_KEPT: usize = 1024;
+const LOG_LINES_KEPT: usize = 256;
 
 /// An event on its way to the clients.
 pub(crate) struct Update {
+    /// Counts the model's events of all kinds.
+    number: u64,
     pub(crate) event: Event,
     /// The last plan announced up to and including this event, for a client that lost the announcement.
     pub(crate) latest_plan: Option<Arc<PlanRecord>>,
@@ -21,26 +26,90 @@ pub(crate) struct Update {
     pub(crate) serialised: OnceLock<sse::Event>,
 }
 
-/// A ring of one model's updates.
-pub(crate) type Feed = broadcast::Sender<Arc<Update>>;
-/// A [`Feed`] that is not kept open by this handle.
-pub(crate) type WeakFeed = broadcast::WeakSender<Arc<Update>>;
+/// Each kind has its own ring, so that a flood of steps or of log lines cannot push out a swap.
+#[derive(Default)]
+struct Rings {
+    next_number: u64,
+    latest_plan: Option<Arc<PlanRecord>>,
+    steps_and_plans: VecDeque<Arc<Update>>,
+    swaps_and_faults: VecDeque<Arc<Update>>,
+    log_lines: VecDeque<Arc<Update>>,
+}
 
-/// A feed of `monitor`'s later events. The monitor owns it, so it closes when the monitor is dropped.
-pub(crate) fn attach(monitor: &Monitor) -> WeakFeed {
-    let feed = Feed::new(RING_LENGTH);
-    let weak_feed = feed.downgrade();
-    let feed = ProcessBound::new(feed);
-    let latest_plan = RefCell::new(None);
-    monitor.listen(move |event| {
-        if let Event::Plan(plan) = event {
-            latest_plan.replace(Some(Arc::clone(plan)));
+impl Rings {
+    fn push(&mut self, event: Event) {
+        if let Event::Plan(plan) = &event {
+            self.latest_plan = Some(Arc::clone(plan));
         }
-        if let Some(feed) = feed.get() {
-            let latest_plan = latest_plan.borrow().clone();
-            // This fails only when nobody is watching.
-            let _ = feed.send(Arc::new(Update { event: event.clone(), latest_plan, serialised: OnceLock::new() }));
+        let (ring, length) = match event {
+            Event::Plan(_) | Event::Step(_) => (&mut self.steps_and_plans, STEPS_AND_PLANS_KEPT),
+            Event::Swap(_) | Event::Fault(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
+            Event::Log(_) => (&mut self.log_lines, LOG_LINES_KEPT),
+        };
+        if ring.len() == length {
+            ring.pop_front();
         }
-    });
-    weak_feed
+        let latest_plan = self.latest_plan.clone();
+        ring.push_back(Arc::new(Update { number: self.next_number, event, latest_plan, serialised: OnceLock::new() }));
+        self.next_number += 1;
+    }
+
+    fn oldest_from(&self, number: u64) -> Option<Arc<Update>> {
+        [&self.steps_and_plans, &self.swaps_and_faults, &self.log_lines]
+            .into_iter()
+            .filter_map(|ring| ring.get(ring.partition_point(|update| update.number < number)))
+            .min_by_key(|update| update.number)
+            .cloned()
+    }
+}
+
+/// One model's recent updates. The monitor owns it, so it closes when the monitor is dropped.
+#[derive(Default)]
+pub(crate) struct Feed {
+    rings: Arc<Mutex<Rings>>,
+    bell: watch::Sender<()>,
+}
+
+impl Feed {
+    /// A feed of `monitor`'s later events.
+    pub(crate) fn attach(monitor: &Monitor) -> Arc<Self> {
+        let feed = Arc::new(Self::default());
+        let owned = ProcessBound::new(Arc::clone(&feed));
+        monitor.listen(move |event| {
+            if let Some(feed) = owned.get() {
+                feed.rings.lock().push(event.clone());
+                // This fails only when nobody is watching.
+                let _ = feed.bell.send(());
+            }
+        });
+        feed
+    }
+
+    /// The updates from now on. It does not keep the feed open.
+    pub(crate) fn subscribe(&self) -> Subscription {
+        let bell = self.bell.subscribe();
+        Subscription { rings: Arc::clone(&self.rings), bell, next_number: self.rings.lock().next_number }
+    }
+}
+
+/// One client's place in a feed.
+pub(crate) struct Subscription {
+    rings: Arc<Mutex<Rings>>,
+    bell: watch::Receiver<()>,
+    next_number: u64,
+}
+
+impl Subscription {
+    /// How many updates were lost, and the one after them; `None` once the feed is closed and read to its end.
+    pub(crate) async fn next(&mut self) -> Option<(u64, Arc<Update>)> {
+        loop {
+            if let Some(update) = self.rings.lock().oldest_from(self.next_number) {
+                let lost = update.number - self.next_number;
+                self.next_number = update.number + 1;
+                return Some((lost, update));
+            }
+            // This reports an unseen update before it reports the closing.
+            self.bell.changed().await.ok()?;
+        }
+    }
 }

@@ -1,9 +1,11 @@
 //! The HTTP API and the live page.
 //!
 //! A [`Dashboard`] serves the [`Monitor`](bucketline_reducer::Monitor)s that it is given from one thread of its own.
-//! For each event the training thread only puts a pointer in a ring; it never waits for a client.
+//! For each event the training thread only puts a pointer in a ring; it never waits for a client. Calls to the
+//! library and to a model's steering, which may take seconds, each get a thread.
 
 mod address;
+mod bodies;
 mod dashboard;
 mod error;
 mod events;
@@ -15,6 +17,7 @@ mod refusal;
 mod routes;
 mod server;
 mod tokens;
+mod workers;
 
 pub use dashboard::{Config, Dashboard};
 pub use error::StartError;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use bucketline_reducer::Monitor;
+use bucketline_reducer::{Monitor, Steering};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::feed::{self, Feed, WeakFeed};
+use crate::feed::Feed;
 
 /// The models by number. None is kept alive by being here.
 #[derive(Default)]
@@ -16,13 +16,16 @@ pub(crate) struct Models(Mutex<BTreeMap<usize, Entry>>);
 struct Entry {
     name: String,
     monitor: Weak<Monitor>,
-    feed: WeakFeed,
+    feed: Weak<Feed>,
+    steering: Weak<dyn Steering>,
 }
 
 /// A model, for the length of one request.
 pub(crate) struct Model {
+    pub(crate) number: usize,
     pub(crate) monitor: Arc<Monitor>,
-    pub(crate) feed: Feed,
+    pub(crate) feed: Arc<Feed>,
+    pub(crate) steering: Weak<dyn Steering>,
 }
 
 /// A model as the list shows it.
@@ -39,8 +42,13 @@ impl Entry {
 }
 
 impl Models {
-    pub(crate) fn add(&self, number: usize, name: &str, monitor: &Arc<Monitor>) {
-        let entry = Entry { name: name.to_owned(), monitor: Arc::downgrade(monitor), feed: feed::attach(monitor) };
+    pub(crate) fn add(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
+        let entry = Entry {
+            name: name.to_owned(),
+            monitor: Arc::downgrade(monitor),
+            feed: Arc::downgrade(&Feed::attach(monitor)),
+            steering: Arc::downgrade(steering),
+        };
         let mut entries = self.0.lock();
         entries.retain(|_, entry| entry.is_alive());
         entries.insert(number, entry);
@@ -49,7 +57,12 @@ impl Models {
     pub(crate) fn get(&self, number: usize) -> Option<Model> {
         let entries = self.0.lock();
         let entry = entries.get(&number)?;
-        Some(Model { monitor: entry.monitor.upgrade()?, feed: entry.feed.upgrade()? })
+        Some(Model {
+            number,
+            monitor: entry.monitor.upgrade()?,
+            feed: entry.feed.upgrade()?,
+            steering: entry.steering.clone(),
+        })
     }
 
     pub(crate) fn list(&self) -> Vec<Listing> {

@@ -1,9 +1,16 @@
 //! The API's errors.
 
+use std::io;
+use std::time::Duration;
+
 use axum::Json;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use bucketline_reducer::Refusal as PolicyRefusal;
 use serde_json::json;
+
+const SWAP_EXAMPLE: &str =
+    r#"send one such as {"bucketing": {"name": "size-cap", "config": {"cap_mb": 5}}, "reduction": "mean"}"#;
 
 /// Why a request is refused. The client gets it as `{"error": "the cause"}`.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +33,30 @@ pub(crate) enum Refusal {
     BadStepsQuery(String),
     #[error("{0} clients already follow events, which is the limit; close one or try again later")]
     TooManyEventClients(usize),
+    #[error("the policy's name in the path is not UTF-8")]
+    BadPolicyName,
+    #[error("the {what} is longer than the limit of {} MiB; send a shorter one", max_bytes >> 20)]
+    BodyTooLong { what: &'static str, max_bytes: usize },
+    #[error("the body paused for {} s, or took over {} s in all; send it again", pause.as_secs(), total.as_secs())]
+    BodyTooSlow { pause: Duration, total: Duration },
+    #[error("the body broke off before its end; send it again")]
+    BodyBroken,
+    #[error("the body cannot be read as JSON: {0}; {SWAP_EXAMPLE}")]
+    NotJson(serde_json::Error),
+    #[error("the body is nested deeper than the limit of {0} levels; flatten the config")]
+    JsonTooDeep(usize),
+    #[error("the body does not describe a swap: {0}; {SWAP_EXAMPLE}")]
+    NotASwap(String),
+    #[error("{limit} {what} are already under way, which is the limit; try again later")]
+    TooManyPending { what: &'static str, limit: usize },
+    #[error("the host cannot start a thread for this request: {0}; try again later")]
+    NoThread(io::Error),
+    #[error("this request met a bug in bucketline; the job's stderr has the details")]
+    Panicked,
+    #[error("the dashboard stopped before this request was done")]
+    Stopping,
+    #[error(transparent)]
+    Policy(#[from] PolicyRefusal),
 }
 
 impl IntoResponse for Refusal {
@@ -33,10 +64,26 @@ impl IntoResponse for Refusal {
         let status = match self {
             Self::NoToken | Self::WrongToken => StatusCode::UNAUTHORIZED,
             Self::ViewOnly => StatusCode::FORBIDDEN,
-            Self::NoSuchPath(_) | Self::NoSuchModel(_) => StatusCode::NOT_FOUND,
+            Self::NoSuchPath(_) | Self::NoSuchModel(_) | Self::Policy(PolicyRefusal::Unknown(_)) => {
+                StatusCode::NOT_FOUND
+            }
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
-            Self::BadModelNumber | Self::BadStepsQuery(_) => StatusCode::BAD_REQUEST,
-            Self::TooManyEventClients(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::BadModelNumber
+            | Self::BadStepsQuery(_)
+            | Self::BadPolicyName
+            | Self::BodyBroken
+            | Self::NotJson(_)
+            | Self::JsonTooDeep(_)
+            | Self::NotASwap(_) => StatusCode::BAD_REQUEST,
+            Self::BodyTooSlow { .. } => StatusCode::REQUEST_TIMEOUT,
+            Self::Policy(PolicyRefusal::Conflict(_)) => StatusCode::CONFLICT,
+            Self::BodyTooLong { .. } | Self::Policy(PolicyRefusal::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Policy(PolicyRefusal::Invalid(_)) => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::TooManyPending { .. } | Self::Policy(PolicyRefusal::Busy(_)) => StatusCode::TOO_MANY_REQUESTS,
+            Self::NoThread(_) | Self::Panicked | Self::Policy(PolicyRefusal::Host(_)) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+            Self::TooManyEventClients(_) | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,
         };
         let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         (status, challenge, Json(json!({ "error": self.to_string() }))).into_response()

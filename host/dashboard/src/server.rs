@@ -1,6 +1,6 @@
 //! The server's thread and its connections.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -13,12 +13,15 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::{runtime, select, time};
+use tokio::{runtime, select, task, time};
 
 /// Each connection takes one of the training process's file descriptors, of which there may be only 1,024.
 const MAX_CONNECTIONS: usize = 256;
 /// How long a connection may stay open without sending a request.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
+/// How long the rest of a refused body is read and thrown away, in all and after its latest byte.
+const LINGER_LIMIT: Duration = Duration::from_secs(60);
+const LINGER_PAUSE_LIMIT: Duration = Duration::from_secs(2);
 /// How long stopping waits for clients to read what is left.
 const STOP_GRACE: Duration = Duration::from_millis(500);
 
@@ -82,17 +85,38 @@ async fn serve(mut listener: TcpListener, router: Router, stop: StopSignal) {
     let _ = time::timeout(STOP_GRACE, async { while connections.join_next().await.is_some() {} }).await;
 }
 
-/// A failure here concerns only the client, which sees it for itself.
-async fn serve_connection(socket: TcpStream, router: Router, stop: StopSignal) {
+async fn serve_connection(mut socket: TcpStream, router: Router, stop: StopSignal) {
     let _ = socket.set_nodelay(true);
+    // A failure concerns only the client, which sees it for itself.
+    if serve_requests(&mut socket, router, &stop).await.is_ok() {
+        select! {
+            _ = time::timeout(LINGER_LIMIT, discard_input(&socket)) => {}
+            () = stop.raised() => {}
+        }
+    }
+}
+
+async fn serve_requests(socket: &mut TcpStream, router: Router, stop: &StopSignal) -> hyper::Result<()> {
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router)));
     select! {
-        _ = &mut connection => {}
+        outcome = &mut connection => outcome,
         () = stop.raised() => {
             connection.as_mut().graceful_shutdown();
-            let _ = connection.await;
+            connection.await
+        }
+    }
+}
+
+/// Closing a socket with unread input resets it, and a client that is still sending would never read its refusal.
+async fn discard_input(socket: &TcpStream) {
+    let mut scratch = vec![0; 64 << 10];
+    while let Ok(Ok(())) = time::timeout(LINGER_PAUSE_LIMIT, socket.readable()).await {
+        match socket.try_read(&mut scratch) {
+            Ok(1..) => task::yield_now().await,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => return,
         }
     }
 }
