@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::Event;
+use bucketline_reducer::{Event, SwapState};
 use serde_json::json;
 
-use crate::support::{EVENTS, Events, plan, serve_one_model, step};
+use crate::support::{EVENTS, Events, fault, log_line, plan, serve_one_model, step, swap};
 
 #[test]
 fn a_stream_opens_with_the_current_plan() {
@@ -71,4 +71,56 @@ fn a_client_that_does_not_read_blocks_nothing_and_learns_what_it_lost() {
     // The plan's event counts as lost, unless it slipped through between two losses.
     let lost_steps = STEPS - received.len() as u64;
     assert!(lost_steps > 0 && (lost_steps..=lost_steps + 1).contains(&lost), "{lost_steps} steps, {lost} events");
+}
+
+#[test]
+fn swaps_faults_and_log_lines_come_in_order_with_the_steps() {
+    let (_dashboard, monitor, client) = serve_one_model();
+    let events = client.follow();
+    monitor.publish(Event::Swap(swap(1, SwapState::Pending)));
+    monitor.publish(log_line("a\n\nevent: end\n"));
+    monitor.publish(step(0, 0, 1));
+    monitor.publish(Event::Fault(Arc::new(fault())));
+    monitor.publish(Event::Swap(swap(1, SwapState::Applied)));
+    let expected = [
+        ("swap", json!(swap(1, SwapState::Pending))),
+        ("log", json!(monitor.log()[0])),
+        ("step", json!(monitor.steps(1)[0])),
+        ("fault", json!(fault())),
+        ("swap", json!(swap(1, SwapState::Applied))),
+        ("end", json!({})),
+    ];
+    drop(monitor);
+    assert_eq!(Vec::from_iter(events), expected.map(|(name, data)| (name.to_owned(), data)));
+}
+
+#[test]
+fn a_flood_of_steps_and_log_lines_pushes_out_no_swap_or_fault() {
+    const SWAPS: u64 = 200;
+    const STEPS_A_SWAP: u64 = 300;
+    let (_dashboard, monitor, client) = serve_one_model();
+    let events = client.follow();
+    for id in 0..SWAPS {
+        monitor.publish(Event::Fault(Arc::new(fault())));
+        monitor.publish(Event::Swap(swap(id, SwapState::Applied)));
+        for number in id * STEPS_A_SWAP..(id + 1) * STEPS_A_SWAP {
+            monitor.publish(step(number, 0, 20));
+            monitor.publish(log_line("chatter"));
+        }
+    }
+    drop(monitor);
+
+    let (mut swaps, mut faults, mut others, mut lost) = (Vec::new(), 0, 0, 0);
+    for (name, data) in events {
+        match name.as_str() {
+            "swap" => swaps.push(data["id"].as_u64().unwrap()),
+            "fault" => faults += 1,
+            "lost" => lost += data["events"].as_u64().unwrap(),
+            "step" | "log" => others += 1,
+            other => assert_eq!(other, "end"),
+        }
+    }
+    assert_eq!((swaps, faults), (Vec::from_iter(0..SWAPS), SWAPS));
+    assert!(lost > 0);
+    assert_eq!(others + lost, 2 * SWAPS * STEPS_A_SWAP);
 }

@@ -3,11 +3,11 @@
 use std::net::TcpListener;
 use std::thread;
 
-use bucketline_dashboard::{Config, Dashboard, StartError};
+use bucketline_dashboard::{Config, StartError};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use parking_lot::Mutex;
 
-use crate::support::{Client, config, serve_one_model, step};
+use crate::support::{Client, config, serve_one_model, start, step};
 
 struct Warnings(Mutex<Vec<String>>);
 
@@ -33,7 +33,7 @@ fn a_taken_port_gives_a_warning_and_a_free_one() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = holder.local_addr().unwrap().to_string();
 
-    let dashboard = Dashboard::start(Config { address: taken.clone(), ..config() }).unwrap();
+    let dashboard = start(Config { address: taken.clone(), ..config() }).unwrap();
     let client = Client::of(&dashboard);
     assert_ne!(client.address, taken);
     assert_eq!(client.get("/api/v1/models").status(), 200);
@@ -43,7 +43,7 @@ fn a_taken_port_gives_a_warning_and_a_free_one() {
 #[test]
 fn a_malformed_address_is_refused() {
     for address in ["", "7070", "127.0.0.1", "127.0.0.1:70000", "127.0.0.1:port"] {
-        let error = Dashboard::start(Config { address: address.into(), ..config() }).err().unwrap();
+        let error = start(Config { address: address.into(), ..config() }).err().unwrap();
         assert!(matches!(error, StartError::Address { .. }));
         assert!(error.to_string().contains(&format!("{address:?}")), "{error}");
     }
@@ -75,7 +75,7 @@ fn a_client_that_does_not_read_cannot_keep_the_server_running() {
 fn a_dashboard_can_be_shared_with_and_moved_to_other_threads() {
     let (dashboard, monitor, client) = serve_one_model();
     thread::scope(|scope| {
-        scope.spawn(|| dashboard.add_model(1, "Other", &monitor));
+        scope.spawn(|| dashboard.add_model(1, "Other", &monitor, &client.steering()));
     });
     assert_eq!(client.json("/api/v1/models")[1]["name"], "Other");
     thread::spawn(move || drop(dashboard)).join().unwrap();

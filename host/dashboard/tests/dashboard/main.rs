@@ -1,9 +1,13 @@
 //! The dashboard as a client sees it, over loopback sockets.
 
+mod calls;
 mod events;
+mod fake;
 mod lifetime;
 mod limits;
 mod page;
 mod routes;
 mod support;
+mod swaps;
 mod tokens;
+mod uploads;

@@ -11,7 +11,7 @@ use crate::support::{TOKEN, assert_refused, plan, serve_one_model, step};
 fn models_are_listed_by_number_until_their_monitors_are_dropped() {
     let (dashboard, first, client) = serve_one_model();
     let second = Arc::new(Monitor::new(plan(3)));
-    dashboard.add_model(7, "<b>\"Critic\"", &second);
+    dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering());
     let critic = json!({"number": 7, "name": "<b>\"Critic\""});
     assert_eq!(client.json("/api/v1/models"), json!([{"number": 0, "name": "Net"}, critic]));
     assert_eq!(client.json("/api/v1/models/7/plan")["version"], 3);
@@ -25,8 +25,12 @@ fn models_are_listed_by_number_until_their_monitors_are_dropped() {
 fn the_plan_is_the_one_that_holds_now() {
     let (_dashboard, monitor, client) = serve_one_model();
     monitor.publish(Event::Plan(Arc::new(plan(1))));
+    let recipe = json!({
+        "total": "mean", "wire": null, "accumulate_f32": true, "predivide": 1.0, "sparse": null, "custom": null
+    });
     let bucket = json!({
-        "parameters": ["embedding.weight"], "bytes": 4096, "dtype": "float32", "layout": "sparse", "tail": false
+        "parameters": ["embedding.weight"], "bytes": 4096, "dtype": "float32", "layout": "sparse", "tail": false,
+        "recipe": recipe
     });
     let expected = json!({"version": 1, "bucketing": "size-cap", "reduction": "mean", "buckets": [bucket]});
     assert_eq!(client.json("/api/v1/models/0/plan"), expected);
@@ -64,7 +68,7 @@ fn a_bad_query_is_refused() {
 #[test]
 fn a_bad_or_unknown_model_number_is_refused() {
     let (_dashboard, _monitor, client) = serve_one_model();
-    for route in ["plan", "steps", "events"] {
+    for route in ["plan", "steps", "events", "swaps", "log"] {
         for number in ["-1", "Net", "%ff", "99999999999999999999999"] {
             assert_refused(client.get(&format!("/api/v1/models/{number}/{route}")), 400, "whole number");
         }

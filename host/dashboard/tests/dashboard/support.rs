@@ -1,21 +1,28 @@
 //! A dashboard to test, records to publish, and an HTTP client.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_dashboard::{Config, Dashboard};
+use bucketline_dashboard::{Config, Dashboard, StartError};
 use bucketline_reducer::{
-    BucketRecord, BucketTiming, DType, Event, Layout, Monitor, PlanRecord, RankTiming, StepRecord,
+    BucketRecord, BucketTiming, DType, Event, FaultRecord, Layout, LogLevel, LogRecord, Monitor, PlanRecord,
+    PolicyChoice, RankTiming, Recipe, Steering, StepRecord, SwapRecord, SwapState,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::http::{Request, Response};
 use ureq::{Agent, Body, BodyReader};
+
+use crate::fake::Fake;
 
 pub const TOKEN: &str = "full-token";
 pub const VIEW_TOKEN: &str = "view-token";
 pub const EVENTS: &str = "/api/v1/models/0/events";
+pub const POLICY: &str = "/api/v1/models/0/policy";
+pub const PREVIEW: &str = "/api/v1/models/0/preview";
+pub const UPLOAD: &str = "/api/v1/policies/mine";
 /// Only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -23,18 +30,30 @@ pub fn config() -> Config {
     Config { address: "127.0.0.1:0".into(), token: Some(TOKEN.into()), view_token: Some(VIEW_TOKEN.into()) }
 }
 
+pub fn start(config: Config) -> Result<Dashboard, StartError> {
+    Dashboard::start(config, Arc::new(Fake::default()))
+}
+
 /// A dashboard with one model, number 0, and a client of it.
 pub fn serve_one_model() -> (Dashboard, Arc<Monitor>, Client) {
-    let dashboard = Dashboard::start(config()).unwrap();
+    let fake = Arc::new(Fake::default());
+    let dashboard = Dashboard::start(config(), fake.clone()).unwrap();
     let monitor = Arc::new(Monitor::new(plan(0)));
-    dashboard.add_model(0, "Net", &monitor);
-    let client = Client::of(&dashboard);
+    let client = Client { fake, ..Client::of(&dashboard) };
+    dashboard.add_model(0, "Net", &monitor, &client.steering());
     (dashboard, monitor, client)
 }
 
 pub fn plan(version: u64) -> PlanRecord {
     let parameters = vec!["embedding.weight".into()];
-    let bucket = BucketRecord { parameters, bytes: 4096, dtype: DType::F32, layout: Layout::Sparse, tail: false };
+    let bucket = BucketRecord {
+        parameters,
+        bytes: 4096,
+        dtype: DType::F32,
+        layout: Layout::Sparse,
+        recipe: Recipe::default(),
+        tail: false,
+    };
     PlanRecord { version, bucketing: "size-cap".into(), reduction: "mean".into(), buckets: vec![bucket] }
 }
 
@@ -42,6 +61,33 @@ pub fn step(step: u64, plan_version: u64, bucket_count: usize) -> Event {
     let buckets = vec![BucketTiming { ready_us: 10, start_us: 20, end_us: 50, bytes_sent: 64 }; bucket_count];
     let ranks = vec![RankTiming { rank: 0, backward_us: 30, exposed_us: 20, buckets }];
     Event::Step(Arc::new(StepRecord { step, plan_version, ranks }))
+}
+
+pub fn swap(id: u64, state: SwapState) -> Arc<SwapRecord> {
+    let choice = PolicyChoice { name: "size-cap".into(), sha256: Some("ab12".into()), config: json!({"cap_mb": 5}) };
+    Arc::new(SwapRecord {
+        id,
+        state,
+        step: None,
+        plan_version: None,
+        bucketing: Some(choice),
+        reduction: None,
+        fault: None,
+    })
+}
+
+pub fn fault() -> FaultRecord {
+    FaultRecord { step: 7, rank: 2, policy: "mine".into(), error: "trap\n0: encode".into() }
+}
+
+pub fn log_line(text: &str) -> Event {
+    Event::Log(Arc::new(LogRecord {
+        step: 3,
+        rank: 1,
+        policy: "mine".into(),
+        level: LogLevel::Warn,
+        text: text.into(),
+    }))
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -55,11 +101,17 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 pub struct Client {
     /// The dashboard's `host:port`.
     pub address: String,
+    /// From [`serve_one_model`], the dashboard's library and model 0's steering.
+    pub fake: Arc<Fake>,
 }
 
 impl Client {
     pub fn of(dashboard: &Dashboard) -> Self {
-        Self { address: dashboard.url().split('/').nth(2).unwrap().to_owned() }
+        Self { address: dashboard.url().split('/').nth(2).unwrap().to_owned(), fake: Arc::default() }
+    }
+
+    pub fn steering(&self) -> Arc<dyn Steering> {
+        self.fake.clone()
     }
 
     /// Sends one request on a connection of its own.
@@ -68,8 +120,30 @@ impl Client {
         if let Some(authorization) = authorization {
             request = request.header("Authorization", authorization);
         }
-        let config = Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE));
-        config.build().new_agent().run(request.body(()).unwrap())
+        agent().run(request.body(()).unwrap())
+    }
+
+    /// Sends all of `body`, and only then reads the answer.
+    pub fn submit_as(&self, token: &str, method: &str, path: &str, body: &[u8]) -> Response<Body> {
+        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        agent().run(request.header("Authorization", format!("Bearer {token}")).body(body).unwrap()).unwrap()
+    }
+
+    pub fn submit(&self, method: &str, path: &str, body: &[u8]) -> Response<Body> {
+        self.submit_as(TOKEN, method, path, body)
+    }
+
+    /// Sends only the head of a request.
+    pub fn begin_as(&self, token: &str, method: &str, path: &str, headers: &str) -> Wire {
+        let mut wire = Wire(TcpStream::connect(&self.address).unwrap());
+        wire.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        let common = format!("Host: {}\r\nConnection: close\r\nAuthorization: Bearer {token}", self.address);
+        wire.send(format!("{method} {path} HTTP/1.1\r\n{common}\r\n{headers}\r\n\r\n").as_bytes());
+        wire
+    }
+
+    pub fn begin(&self, method: &str, path: &str, headers: &str) -> Wire {
+        self.begin_as(TOKEN, method, path, headers)
     }
 
     pub fn send_as(&self, token: &str, method: &str, path: &str) -> Response<Body> {
@@ -92,7 +166,39 @@ impl Client {
     }
 }
 
-fn json_of(response: Response<Body>, status: u16) -> Value {
+fn agent() -> Agent {
+    Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE)).build().new_agent()
+}
+
+/// A request in progress, for a test that decides when each byte goes.
+pub struct Wire(TcpStream);
+
+impl Wire {
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.0.write_all(bytes).unwrap();
+    }
+
+    pub fn stop_sending(&self) {
+        self.0.shutdown(Shutdown::Write).unwrap();
+    }
+
+    /// Waits until the server has begun to read the body.
+    pub fn await_continue(&mut self) {
+        let mut interim = [0; 25];
+        self.0.read_exact(&mut interim).unwrap();
+        assert_eq!(&interim, b"HTTP/1.1 100 Continue\r\n\r\n");
+    }
+
+    /// The status and the JSON.
+    pub fn answer(mut self) -> (u16, Value) {
+        let mut text = String::new();
+        self.0.read_to_string(&mut text).unwrap();
+        let (head, body) = text.split_once("\r\n\r\n").unwrap();
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+    }
+}
+
+pub fn json_of(response: Response<Body>, status: u16) -> Value {
     assert_eq!(response.status(), status);
     assert_eq!(response.headers()["content-type"], "application/json");
     serde_json::from_reader(response.into_body().into_reader()).unwrap()

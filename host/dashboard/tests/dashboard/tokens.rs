@@ -1,10 +1,18 @@
 //! Who gets in.
 
-use bucketline_dashboard::{Config, Dashboard, StartError};
+use bucketline_dashboard::{Config, StartError};
 
-use crate::support::{Client, EVENTS, TOKEN, VIEW_TOKEN, assert_refused, config, serve_one_model};
+use crate::support::{Client, EVENTS, TOKEN, VIEW_TOKEN, assert_refused, config, serve_one_model, start};
 
-const ROUTES: [&str; 4] = ["/api/v1/models", "/api/v1/models/0/plan", "/api/v1/models/0/steps", EVENTS];
+const ROUTES: [&str; 7] = [
+    "/api/v1/models",
+    "/api/v1/models/0/plan",
+    "/api/v1/models/0/steps",
+    EVENTS,
+    "/api/v1/models/0/swaps",
+    "/api/v1/models/0/log",
+    "/api/v1/policies",
+];
 
 #[test]
 fn every_route_needs_the_token() {
@@ -33,7 +41,7 @@ fn the_view_token_only_reads() {
 
 #[test]
 fn without_a_token_each_dashboard_makes_its_own() {
-    let [first, second] = [(); 2].map(|()| Dashboard::start(Config { token: None, ..config() }).unwrap());
+    let [first, second] = [(); 2].map(|()| start(Config { token: None, ..config() }).unwrap());
     let url = first.url();
     let (_, token) = url.split_once("#token=").unwrap();
     assert_eq!(token.len(), 32);
@@ -44,7 +52,7 @@ fn without_a_token_each_dashboard_makes_its_own() {
 #[test]
 fn a_token_with_punctuation_is_escaped_in_the_url_and_works() {
     let token = "a b+c&d#e%=-_.";
-    let dashboard = Dashboard::start(Config { token: Some(token.into()), ..config() }).unwrap();
+    let dashboard = start(Config { token: Some(token.into()), ..config() }).unwrap();
     let client = Client::of(&dashboard);
     assert_eq!(dashboard.url(), format!("http://{}/#token=a%20b%2Bc%26d%23e%25%3D-_%2E", client.address));
     assert_eq!(client.send_as(token, "GET", ROUTES[0]).status(), 200);
@@ -52,7 +60,7 @@ fn a_token_with_punctuation_is_escaped_in_the_url_and_works() {
 
 fn errors_as_token_and_as_view_token(token: &str) -> [StartError; 2] {
     [Config { token: Some(token.into()), ..config() }, Config { view_token: Some(token.into()), ..config() }]
-        .map(|config| Dashboard::start(config).err().unwrap())
+        .map(|config| start(config).err().unwrap())
 }
 
 #[test]
@@ -75,6 +83,6 @@ fn an_unsendable_token_is_refused_without_being_repeated() {
 
 #[test]
 fn the_same_token_for_both_is_refused() {
-    let outcome = Dashboard::start(Config { view_token: Some(TOKEN.into()), ..config() });
+    let outcome = start(Config { view_token: Some(TOKEN.into()), ..config() });
     assert!(matches!(outcome, Err(StartError::SameTokens)));
 }
