@@ -3,6 +3,7 @@ import "./styles/theme.css";
 import "./styles/page.css";
 import "./styles/waterfall.css";
 import "./styles/table.css";
+import "./styles/policies.css";
 
 import { render } from "preact";
 

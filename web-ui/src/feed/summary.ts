@@ -34,7 +34,7 @@ export function summariseStep({ step, ranks }: Step): StepSummary {
   };
 }
 
-/** The figures of the bucket at `index` in the plan; null for a tail, which has no timings. */
+/** The figures of the bucket at `index` in the plan; null if the step has no timings for it, as for a tail. */
 export function summariseBucket({ ranks }: Step, index: number): BucketSummary | null {
   const timings = ranks.flatMap((rank) => rank.buckets[index] ?? []);
   if (timings.length === 0) return null;

@@ -1,5 +1,6 @@
 // What has arrived for one model over one connection.
 
+import type { PolicySnapshot, PolicyTrail } from "./policyTrail";
 import type { Plan, Step } from "./records";
 import { type StepSummary, summariseStep } from "./summary";
 
@@ -17,6 +18,7 @@ export interface Snapshot {
   frame: Frame;
   history: StepSummary[];
   lostEvents: number;
+  policies: PolicySnapshot;
 }
 
 /** Collects events as fast as they come, so that drawing can go at its own pace. */
@@ -26,7 +28,11 @@ export class Timeline {
   private readonly history: StepSummary[] = [];
   private lostEvents = 0;
 
-  constructor(plan: Plan, earlierSteps: Step[]) {
+  constructor(
+    plan: Plan,
+    earlierSteps: Step[],
+    readonly policies: PolicyTrail,
+  ) {
     this.plan = plan;
     this.frame = { plan, step: null };
     for (const step of earlierSteps) this.addStep(step);
@@ -54,6 +60,7 @@ export class Timeline {
   }
 
   snapshot(): Snapshot {
-    return { frame: this.frame, history: [...this.history], lostEvents: this.lostEvents };
+    const policies = this.policies.snapshot();
+    return { frame: this.frame, history: [...this.history], lostEvents: this.lostEvents, policies };
   }
 }

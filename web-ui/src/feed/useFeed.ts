@@ -4,7 +4,8 @@ import { useEffect, useState } from "preact/hooks";
 
 import { getEvents, getJson, Refusal } from "./api";
 import { type Connection, connectionAfter, repeat } from "./connection";
-import type { Plan, Step } from "./records";
+import { PolicyTrail } from "./policyTrail";
+import type { Fault, LogLine, Plan, Step, Swap } from "./records";
 import { HISTORY_LENGTH, type Snapshot, Timeline } from "./timeline";
 
 const REDRAW_MS = 300;
@@ -22,10 +23,17 @@ async function follow(token: string, model: number, signal: AbortSignal, onChang
     if (event === "end") return true;
     if (timeline === null) {
       // The first event is the plan. Asking for the history only now leaves no gap between it and the stream.
-      const earlierSteps = await getJson<Step[]>(`models/${model}/steps?last=${HISTORY_LENGTH}`, token, signal);
-      timeline = new Timeline(JSON.parse(data) as Plan, earlierSteps);
+      const [earlierSteps, swaps, log] = await Promise.all([
+        getJson<Step[]>(`models/${model}/steps?last=${HISTORY_LENGTH}`, token, signal),
+        getJson<Swap[]>(`models/${model}/swaps`, token, signal),
+        getJson<LogLine[]>(`models/${model}/log`, token, signal),
+      ]);
+      timeline = new Timeline(JSON.parse(data) as Plan, earlierSteps, new PolicyTrail(swaps, log));
     } else if (event === "plan") timeline.setPlan(JSON.parse(data) as Plan);
     else if (event === "step") timeline.addStep(JSON.parse(data) as Step);
+    else if (event === "swap") timeline.policies.addSwap(JSON.parse(data) as Swap);
+    else if (event === "fault") timeline.policies.addFault(JSON.parse(data) as Fault);
+    else if (event === "log") timeline.policies.addLine(JSON.parse(data) as LogLine);
     else if (event === "lost") timeline.addLostEvents((JSON.parse(data) as { events: number }).events);
     onChange(timeline);
   }

@@ -1,6 +1,7 @@
 import type { Plan, Step } from "../feed/records";
 import { summariseBucket } from "../feed/summary";
 import { countOf, formatBytes, formatTime } from "../format";
+import { recipeWords } from "./recipeWords";
 
 const NAMES_SHOWN = 4;
 
@@ -23,6 +24,7 @@ export function BucketTable({ plan, step }: { plan: Plan; step: Step | null }) {
               <th class="number">Size</th>
               <th>Type</th>
               <th>Layout</th>
+              <th>Recipe</th>
               <th class="number">Sent</th>
               <th class="number">Reducing</th>
             </tr>
@@ -42,6 +44,7 @@ export function BucketTable({ plan, step }: { plan: Plan; step: Step | null }) {
                   <td>
                     <span class={bucket.layout}>{bucket.layout}</span>
                   </td>
+                  <td>{recipeWords(bucket)}</td>
                   <td class="number">{summary ? formatBytes(summary.bytesSent) : "–"}</td>
                   <td class="number">{summary ? formatTime(summary.reducingUs) : "–"}</td>
                 </tr>

@@ -6,6 +6,7 @@ import { useFeed } from "../feed/useFeed";
 import { BucketTable } from "./BucketTable";
 import { Headline } from "./Headline";
 import { History } from "./History";
+import { Policies } from "./Policies";
 import { Placeholder, Shell } from "./Shell";
 import { TokenForm } from "./TokenForm";
 import { Waterfall } from "./Waterfall";
@@ -41,6 +42,7 @@ function Figures({ snapshot }: { snapshot: Snapshot }) {
         <Waterfall plan={plan} step={step} isPaused={pausedFrame !== null} onTogglePause={togglePause} />
       )}
       <BucketTable plan={plan} step={step} />
+      <Policies {...snapshot.policies} />
     </>
   );
 }
