@@ -45,8 +45,8 @@ impl Dashboard {
 
     /// Serves `monitor` as model `number`, in place of any earlier model of that number.
     ///
-    /// Both are held weakly: once the monitor is dropped, the model leaves the list and its event streams end. A preview
-    /// or a proposal holds `steering` only for the length of that call, and never holds the monitor.
+    /// Both are held weakly: once the monitor is dropped, the model leaves the list and its event streams end.
+    /// A preview or a proposal holds `steering` only for the length of that call, and never holds the monitor.
     pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
         self.models.add(number, name, monitor, steering);
     }
