@@ -1,0 +1,186 @@
+"""Recipes and custom reductions, against plain PyTorch."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import bucketline
+from bucketline import DistributedDataParallel, Policy
+from ranks import TEST_GUESTS, assert_same_on_all_ranks, on_ranks, seeded
+from reference import Tagger, Twins, batch, tagger_loss
+
+SHAPES = [(50, 30), (7,), (120, 90)]
+ONE_EACH = Policy("size-cap", cap_mb=0)
+ALL_IN_ONE = Policy("size-cap", cap_mb=100)
+
+
+class Given(nn.Module):
+    """Its gradients are its inputs."""
+
+    def __init__(self, shapes=SHAPES, dtype=torch.float32):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in shapes)
+
+    def forward(self, gradients):
+        return sum((weight * given).sum() for weight, given in zip(self.weights, gradients, strict=True))
+
+
+def gradients(rank, step, shapes=SHAPES):
+    return [batch(rank, 10 * step + at, *shape) for at, shape in enumerate(shapes)]
+
+
+def of_all_ranks(me, step, shapes=SHAPES):
+    """For each parameter, its gradients stacked by rank."""
+    return [
+        torch.stack(parts) for parts in zip(*(gradients(rank, step, shapes) for rank in range(me.size)), strict=True)
+    ]
+
+
+def reduce(wrapped, own):
+    wrapped.zero_grad()
+    wrapped(own).backward()
+    results = [weight.grad for weight in wrapped.module.weights]
+    assert_same_on_all_ranks(results)
+    return results
+
+
+class TopK:
+    """Error feedback on every rank, over groups of parameters laid end to end."""
+
+    def __init__(self, me, fraction):
+        self.fraction = fraction
+        self.residuals = [torch.zeros(me.size, math.prod(shape)) for shape in SHAPES]
+
+    def step(self, stacked, plan):
+        results = [None] * len(stacked)
+        for bucket in plan.buckets:
+            group = [int(name.removeprefix("weights.")) for name in bucket.parameters]
+            offered = torch.cat([stacked[at].flatten(1) + self.residuals[at] for at in group], dim=1)
+            largest = offered.abs().topk(math.ceil(self.fraction * offered.shape[1])).indices
+            sent = torch.zeros_like(offered).scatter(1, largest, offered.gather(1, largest))
+            sizes = [self.residuals[at].shape[1] for at in group]
+            for at, kept, mean in zip(group, (offered - sent).split(sizes, 1), sent.mean(0).split(sizes), strict=True):
+                self.residuals[at], results[at] = kept, mean.view(SHAPES[at])
+        return results
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "float16"])
+@on_ranks()
+def test_half_rounds_each_rank_and_then_the_mean(me, wire):
+    wrapped, dtype = DistributedDataParallel(Given(), reduction=Policy("half", dtype=wire)), getattr(torch, wire)
+    for step in range(3):
+        expected = [(sum(part.to(dtype).float()) / me.size).to(dtype).float() for part in of_all_ranks(me, step)]
+        torch.testing.assert_close(reduce(wrapped, gradients(me.rank, step)), expected, rtol=0, atol=0)
+    assert {bucket.recipe["wire"] for bucket in wrapped.plan().buckets} == {wire}
+
+
+@on_ranks(1, 3, 4)
+def test_median_is_element_wise_across_chunks(me):
+    shapes = [(300_000,), (5, 3)]
+    wrapped = DistributedDataParallel(Given(shapes), bucketing=ALL_IN_ONE, reduction="median")
+    for step in range(2):
+        expected = [part.quantile(0.5, dim=0) for part in of_all_ranks(me, step, shapes)]
+        torch.testing.assert_close(reduce(wrapped, gradients(me.rank, step, shapes)), expected)
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@on_ranks()
+def test_top_k_keeps_its_residual_through_new_layouts(me, as_view):
+    top_k, reference = Policy("top-k", fraction=0.125), TopK(me, 0.125)
+    wrapped = DistributedDataParallel(Given(), bucketing=ONE_EACH, reduction=top_k, gradient_as_bucket_view=as_view)
+    for step in range(9):
+        if step in (3, 6):
+            wrapped.set_policy(bucketing=ALL_IN_ONE if step == 3 else ONE_EACH)
+        results = reduce(wrapped, gradients(me.rank, step))
+        assert len(wrapped.plan().buckets) == (1 if 3 <= step < 6 else 3)
+        torch.testing.assert_close(results, reference.step(of_all_ranks(me, step), wrapped.plan()))
+
+
+@on_ranks()
+def test_top_k_follows_the_loss_scale_and_forgets_overflowed_steps(me):
+    model, private = Given(), nn.Parameter(torch.zeros(1))
+    wrapped = DistributedDataParallel(model, bucketing=ONE_EACH, reduction=Policy("top-k", fraction=0.125))
+    optimizer, reference = torch.optim.SGD([*model.parameters(), private], lr=0), TopK(me, 0.125)
+    scaler, scales = bucketline.GradScaler("cpu", init_scale=64.0, growth_interval=2), set()
+    for step in range(10):
+        own, extra = gradients(me.rank, step), 1.0
+        if (step, me.rank) == (3, 1):
+            own[1][2] = math.inf
+        elif (step, me.rank) == (6, 2):
+            extra = math.inf
+        optimizer.zero_grad()
+        scales.add(scaler.get_scale())
+        scaler.scale(wrapped(own) + extra * private.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        results = [weight.grad for weight in model.weights]
+        if step == 3:
+            assert not results[1].isfinite().all()
+        elif step != 6:
+            torch.testing.assert_close(results, reference.step(of_all_ranks(me, step), wrapped.plan()))
+    assert len(scales) > 1
+
+
+@on_ranks()
+def test_a_guest_cannot_hide_an_overflow(me):
+    zero_out = Policy(TEST_GUESTS / "rogue.wasm", behaviour="zero-out", **{"in": "combine"})
+    wrapped = DistributedDataParallel(Given(), bucketing=ONE_EACH, reduction=zero_out)
+    for spoiler in (math.inf, math.nan):
+        own = gradients(me.rank, 0)
+        if me.rank == 2:
+            own[0][4, 4] = spoiler
+        spoilt, untouched, _ = reduce(wrapped, own)
+        assert not spoilt[4, 4].isfinite() and not untouched.any()
+
+
+@on_ranks()
+def test_custom_reductions_take_every_float_type(me):
+    for dtype in (torch.float16, torch.bfloat16, torch.float64):
+        wrapped = DistributedDataParallel(Given(dtype=dtype), reduction="median")
+        expected = [part.to(dtype).median(0).values for part in of_all_ranks(me, 0)]
+        torch.testing.assert_close(reduce(wrapped, [part.to(dtype) for part in gradients(me.rank, 0)]), expected)
+
+
+@on_ranks()
+def test_a_sum_recipe_also_holds_for_sparse_and_newly_unfrozen_parameters(me):
+    model = Tagger()
+    model.head.bias.requires_grad_(False)
+    twins = Twins(me, model, reduction=Policy(TEST_GUESTS / "recipe.wasm", total="sum"))
+
+    def loss(model, rank, number):
+        return tagger_loss(model, rank, number) * (1 if model is twins.wrapped else me.size)
+
+    twins.train(loss, steps=2)
+    for each in (model, twins.reference):
+        each.head.bias.requires_grad_(True)
+    twins.train(loss, steps=2)
+
+
+@on_ranks()
+def test_the_sparse_strategies_give_the_same_bits_for_tables_that_share_a_bucket(me):
+    tables = nn.ModuleList(nn.Embedding(50, 3, sparse=True).bfloat16() for _ in range(4))
+    tables.forward = lambda rows: sum(table(rows).float().sin().sum() for table in tables)
+    wrapped = DistributedDataParallel(tables, bucketing=Policy("by-name", groups=[["*"]]))
+    results, traffic = [], set()
+    for strategy in ("all-gather", "by-owner", "dense"):
+        wrapped.set_policy(reduction=Policy(TEST_GUESTS / "recipe.wasm", sparse=strategy))
+        wrapped.zero_grad()
+        wrapped(torch.randint(50, (20 * me.rank,), generator=seeded(me.rank))).backward()
+        results.append([(table.weight.grad.indices(), table.weight.grad.values()) for table in tables])
+        (bucket,) = wrapped.timings(1)[0]["ranks"][2]["buckets"]
+        traffic.add(bucket["bytes_sent"])
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+    assert len(traffic) == 3, "the strategies were not all used"
+
+
+@on_ranks()
+def test_a_rank_that_has_joined_takes_no_part_in_a_median_over_the_active(me):
+    wrapped = DistributedDataParallel(Given(), reduction="median")
+    with wrapped.join(divide_by_initial_world_size=False):
+        for step in range(1 if me.rank == 0 else 3):
+            wrapped.zero_grad()
+            wrapped(gradients(me.rank, step)).backward()
+            expected = [part[min(step, 1) :].quantile(0.5, dim=0) for part in of_all_ranks(me, step)]
+            torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)
