@@ -3,7 +3,7 @@
 Importing the package registers the `torch.distributed` backend "bucketline".
 """
 
-from . import _backend
+from . import _backend, _compiler
 from ._clip import clip_grad_norm_, clip_grad_value_
 from ._ddp import DistributedDataParallel
 from ._master_weights import MasterWeights
@@ -22,3 +22,4 @@ __all__ = [
 ]
 
 _backend.register()
+_compiler.register()

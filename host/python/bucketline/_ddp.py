@@ -22,8 +22,8 @@ from torch.nn.parallel import distributed as stock
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
-from ._plan import Plan, parse_plan
-from ._policy import PolicyLike
+from ._plan import Plan
+from ._policy import PolicyLike, as_policy
 from ._reducer import Reducer
 from ._settings import settle
 from ._tensors import Staging, describe, to_send
@@ -52,7 +52,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     Args:
         bucketing: the policy that groups parameters into buckets: a built-in's name, the path of a `.wasm`
             component, or a `Policy` with a config. The default is "size-cap", PyTorch's rule.
-        reduction: the policy that combines a bucket over the ranks: "mean".
+        reduction: the policy that combines a bucket over the ranks, given likewise. The default is the lossless "mean".
         dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
             BUCKETLINE_DASHBOARD, and is otherwise off.
     """
@@ -85,9 +85,17 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         if arguments.get("init_sync", True):
             self._copy_state_from_rank_0(self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
 
+    def set_policy(self, *, bucketing: PolicyLike | None = None, reduction: PolicyLike | None = None) -> None:
+        """Changes either policy, or both, from the next step on. All ranks must call it; rank 0's arguments count.
+
+        A bad policy raises on every rank, and changes nothing.
+        """
+        policies = (None if policy is None else as_policy(policy) for policy in (bucketing, reduction))
+        self._settings = self.reducer.set_policy(*policies)
+
     def plan(self) -> Plan:
         """The buckets that gradients are reduced in. It is provisional until the first step has shown their order."""
-        return parse_plan(self.reducer.native.plan_json())
+        return self.reducer.plan()
 
     def timings(self, last: int = 10) -> list[dict[str, Any]]:
         """Up to `last` of the most recent steps, oldest first, as the dashboard's `steps` route gives them."""

@@ -1,5 +1,6 @@
 """Connects autograd to the native reducer. It stands where PyTorch's wrapper keeps its own reducer."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _backend, _native
+from . import _backend, _loss_scale, _native
 from ._backward import BackwardWatch, output_nodes, will_reach
 from ._comm_hook import CommHook
 from ._declared import Declared, StrideCheck, memory_orders
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
+from ._plan import Plan, parse_plan
+from ._policy import Policy
 from ._settings import Settings
 
 
@@ -83,6 +86,9 @@ class Reducer:
             weakref.finalize(self, native.shut_down)
             self._native = native
         return self._native
+
+    def plan(self) -> Plan:
+        return parse_plan(self.native.plan_json())
 
     def _arrived_unconnected(self, index: int) -> None:
         if self._is_armed:
@@ -157,7 +163,7 @@ class Reducer:
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
         self._is_shadowing = False
-        self.native.begin(counts=True, hooked=self._comm_hook is not None)
+        self._begin(counts=True)
 
     def backward_ended(self) -> None:
         self._arm(False)
@@ -176,8 +182,11 @@ class Reducer:
             for parameter in self._parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self._is_shadowing = True
-        self.native.begin(counts, hooked=self._comm_hook is not None)
+        self._begin(counts)
         self._finish(joined=True)
+
+    def _begin(self, counts: bool) -> None:
+        self.native.begin(counts, self._comm_hook is not None, _loss_scale.scale_for(self.native))
 
     def _finish(self, joined: bool) -> None:
         self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
@@ -186,10 +195,21 @@ class Reducer:
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
 
+    def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
+        """Returns the settings as they are afterwards."""
+        if self._comm_hook is not None:
+            raise RuntimeError("this model has a communication hook, which freezes its plan")
+        self.native.set_policy(bucketing, reduction)
+        before = self._settings
+        self._settings = dataclasses.replace(
+            before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
+        )
+        return self._settings
+
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
         if self._comm_hook is not None:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once")
-        if self._settings.reduction_was_chosen:
+        if self._settings.reduction_was_chosen or (self._native and self.plan().reduction != "mean"):
             raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
         self._comm_hook = CommHook(hook, state, self._declared)
 

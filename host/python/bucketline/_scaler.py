@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import OptState
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.optim import Optimizer
 
+from . import _loss_scale
 from ._master_weights import MasterWeights
 from ._precision import overwrite, values_of, widened
 from ._voters import Voters
@@ -47,6 +48,11 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     # A step
 
+    def scale(self, outputs: Any) -> Any:
+        if self._enabled:
+            _loss_scale.scaling_by(self.get_scale())
+        return super().scale(outputs)
+
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale, leaves sparse ones coalesced, and settles the verdict for `optimizer`."""
         if self._enabled:
@@ -64,6 +70,9 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends the step, and moves the scale by the verdicts or to `new_scale`."""
+        if self._enabled:
+            verdicts = (state["found_inf_per_device"].values() for state in self._per_optimizer_states.values())
+            _loss_scale.step_ended(skipped=any(map(any, verdicts)))
         if not self._enabled or new_scale is not None:
             super().update(new_scale)
             return
