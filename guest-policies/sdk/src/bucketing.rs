@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::Model;
-use crate::bindings::bucketline::policy::plans::PlanBuilder;
+use crate::bindings::base::bucketline::policy::plans::PlanBuilder;
 
 /// Decides which parameters share a bucket, and the order of the buckets.
 ///

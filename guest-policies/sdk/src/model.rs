@@ -1,6 +1,6 @@
 //! What a policy is told. Each fact is fetched from the host when it is asked for.
 
-use crate::bindings::bucketline::policy::facts;
+use crate::bindings::base::bucketline::policy::facts;
 
 /// The parameters to place, and the job that trains them.
 pub struct Model<'call>(pub(crate) &'call facts::Model);

@@ -1,0 +1,158 @@
+//! What a reduction policy implements.
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::bindings::base::bucketline::policy::recipes::RecipeBuilder;
+use crate::{Model, Parameter};
+
+/// Decides how each bucket is reduced. The type is its own config, as for [`Bucketing`](crate::Bucketing).
+pub trait Reduction: DeserializeOwned + JsonSchema + 'static {
+    /// Runs once, after the config is read. An error refuses the config.
+    fn start(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// One recipe for each of `buckets`, in order. An error is shown to the user.
+    fn recipes(&mut self, model: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String>;
+}
+
+/// A bucket of the plan.
+pub struct Bucket<'call>(pub(crate) Vec<Parameter<'call>>);
+
+impl<'call> Bucket<'call> {
+    /// Its parameters: at least one, and all of one kind.
+    pub fn parameters(&self) -> &[Parameter<'call>] {
+        &self.0
+    }
+
+    /// The size of its gradients when dense.
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().fold(0, |bytes, parameter| bytes.saturating_add(parameter.bytes()))
+    }
+
+    /// The type of its gradients as PyTorch names it, such as `float32`.
+    pub fn element_type(&self) -> String {
+        self.0[0].element_type()
+    }
+
+    /// Whether its gradients hold only the entries that a step touched.
+    pub fn is_sparse(&self) -> bool {
+        self.0[0].is_sparse()
+    }
+}
+
+/// What the ranks' gradients become.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Total {
+    #[default]
+    Mean,
+    Sum,
+}
+
+/// How the rows of a sparse bucket travel. All give the same result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum SparseStrategy {
+    AllGather,
+    ByOwner,
+    Dense,
+}
+
+/// What becomes of a step in which `encode` or `combine` fails: it is redone as a mean or a sum, or it raises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Fallback {
+    #[default]
+    Mean,
+    Sum,
+    Raise,
+}
+
+/// How one bucket is reduced. The default is the lossless mean.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Recipe {
+    total: Total,
+    wire: Option<String>,
+    accumulate_f32: Option<bool>,
+    predivide: Option<f64>,
+    sparse: Option<SparseStrategy>,
+    custom: Option<Fallback>,
+}
+
+impl Recipe {
+    /// The lossless mean.
+    pub fn mean() -> Self {
+        Self::default()
+    }
+
+    /// Has the policy's own [`encode` and `combine`](crate::CustomReduction) reduce a dense bucket.
+    pub fn custom(fallback: Fallback) -> Self {
+        Self { custom: Some(fallback), ..Self::default() }
+    }
+
+    /// Sets what the ranks' gradients become.
+    pub fn total(self, total: Total) -> Self {
+        Self { total, ..self }
+    }
+
+    /// Sets the float type that a dense bucket travels in, as PyTorch names it, such as `bfloat16`.
+    pub fn wire(self, element_type: &str) -> Self {
+        Self { wire: Some(element_type.into()), ..self }
+    }
+
+    /// Sets whether 16-bit values are summed in f32 and rounded once, as by default, and not after each rank.
+    pub fn accumulate_f32(self, accumulate: bool) -> Self {
+        Self { accumulate_f32: Some(accumulate), ..self }
+    }
+
+    /// Has a dense bucket divided by `factor` before it travels, and the result multiplied by it.
+    pub fn predivide(self, factor: f64) -> Self {
+        Self { predivide: Some(factor), ..self }
+    }
+
+    /// Sets how a sparse bucket travels. By default the host chooses in each step.
+    pub fn sparse(self, strategy: SparseStrategy) -> Self {
+        Self { sparse: Some(strategy), ..self }
+    }
+
+    pub(crate) fn write(&self, out: &RecipeBuilder) {
+        out.add_recipe();
+        out.set_total(match self.total {
+            Total::Mean => "mean",
+            Total::Sum => "sum",
+        });
+        if let Some(element_type) = &self.wire {
+            out.set_wire(element_type);
+        }
+        if let Some(accumulate) = self.accumulate_f32 {
+            out.set_accumulate_f32(accumulate);
+        }
+        if let Some(factor) = self.predivide {
+            out.set_predivide(factor);
+        }
+        if let Some(strategy) = self.sparse {
+            out.set_sparse(match strategy {
+                SparseStrategy::AllGather => "all-gather",
+                SparseStrategy::ByOwner => "by-owner",
+                SparseStrategy::Dense => "dense",
+            });
+        }
+        if let Some(fallback) = self.custom {
+            out.set_custom(match fallback {
+                Fallback::Mean => "mean",
+                Fallback::Sum => "sum",
+                Fallback::Raise => "raise",
+            });
+        }
+    }
+}
