@@ -1,19 +1,13 @@
-//! The code that wasmtime derives from the contract.
+//! The code that wasmtime derives from the interfaces that a guest may import.
 
 wasmtime::component::bindgen!({
     path: "../../wit/1.0.0",
-    world: "bucketing",
+    interfaces: "
+        import bucketline:policy/chunks@1.0.0;
+        import bucketline:policy/facts@1.0.0;
+        import bucketline:policy/log@1.0.0;
+        import bucketline:policy/plans@1.0.0;
+        import bucketline:policy/recipes@1.0.0;
+    ",
     imports: { default: trappable },
 });
-
-/// The WIT package, as it starts an interface's name.
-pub const PACKAGE: &str = "bucketline:policy";
-
-/// The version of the package that the bindings were made from.
-pub const VERSION: &str = "1.0.0";
-
-/// The interfaces that the `bucketing` world imports.
-pub const IMPORTS: [&str; 3] = ["facts", "log", "plans"];
-
-/// The interfaces that it exports.
-pub const EXPORTS: [&str; 2] = ["configuration", "planner"];

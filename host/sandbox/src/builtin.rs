@@ -1,17 +1,28 @@
 //! The policies that ship with the host.
 
-/// Each one's name and component.
-pub(crate) static BUILTINS: [(&str, &[u8]); 2] = [
-    ("size-cap", include_bytes!("../../../guest-policies/dist/size-cap.wasm")),
-    ("fine-grained", include_bytes!("../../../guest-policies/dist/fine-grained.wasm")),
-];
+use bucketline_reducer::Component;
 
-/// The component of the built-in policy called `name`.
-pub fn builtin(name: &str) -> Option<&'static [u8]> {
-    BUILTINS.iter().find(|(known, _)| *known == name).map(|&(_, component)| component)
+use crate::component;
+
+macro_rules! builtins {
+    ($($name:literal),*) => {
+        &[$(($name, include_bytes!(concat!("../../../guest-policies/dist/", $name, ".wasm")))),*]
+    };
 }
 
-/// The names of the built-in policies.
-pub fn builtin_names() -> impl Iterator<Item = &'static str> {
+static BUILTINS: &[(&str, &[u8])] = builtins!["size-cap", "fine-grained", "by-name", "mean", "half", "top-k", "median"];
+
+/// Their names.
+pub fn names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().map(|&(name, _)| name)
+}
+
+/// The one called `name`.
+pub fn find(name: &str) -> Option<Component> {
+    BUILTINS.iter().find(|(known, _)| *known == name).map(|&(name, bytes)| component(name, bytes.into()))
+}
+
+/// The name of the one that consists of `bytes`.
+pub fn name_of(bytes: &[u8]) -> Option<&'static str> {
+    BUILTINS.iter().find(|(_, known)| *known == bytes).map(|&(name, _)| name)
 }

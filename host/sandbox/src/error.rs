@@ -1,75 +1,103 @@
 //! Why a policy did not load.
 
-use crate::bindings::{EXPORTS, IMPORTS, PACKAGE, VERSION};
-use crate::limits::MAX_COMPONENT_BYTES;
+use bucketline_reducer::{MAX_COMPONENT_BYTES, PolicyError, Refusal, World};
 
-const HOW_TO_BUILD: &str = "`guest-policies/build path/to/crate` builds one";
+use crate::contract::{PACKAGE, VERSION};
+use crate::guest_log::printable;
+use crate::limits::{COMPILE_CPU_SECONDS, COMPILE_MEMORY_BYTES, COMPILERS};
 
-/// Why a policy did not load. A message does not name the policy: the caller knows where it came from.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
+const HOW_TO_BUILD: &str = "`bucketline policy build` makes one";
+
+/// Why a policy did not load. Each message goes on from the policy's name.
+#[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    /// It is longer than [`MAX_COMPONENT_BYTES`].
     #[error(
-        "it is {bytes} bytes long, over the limit of {} MiB; build it in release mode and strip it",
-        MAX_COMPONENT_BYTES >> 20
+        "is {0} bytes long, over the limit of {mib} MiB; build it in release mode, without debug information",
+        mib = MAX_COMPONENT_BYTES >> 20
     )]
-    TooLarge {
-        /// Its length.
-        bytes: usize,
-    },
-    /// It does not start as binary WebAssembly does.
-    #[error("it is not binary WebAssembly; give a policy's .wasm component: {HOW_TO_BUILD}")]
+    TooLarge(usize),
+    #[error("does not have the SHA-256 that came with it, so it was damaged on the way; send it again")]
+    WrongHash,
+    #[error("is not binary WebAssembly; give a policy's .wasm component: {HOW_TO_BUILD}")]
     NotWasm,
-    /// It is a module that was never wrapped as a component.
-    #[error(
-        "it is a core WebAssembly module, not a component; `wasm-tools component new` wraps one, and {HOW_TO_BUILD}"
-    )]
+    #[error("is a core WebAssembly module, not a component; `wasm-tools component new` wraps one, and {HOW_TO_BUILD}")]
     CoreModule,
-    /// It is damaged, or uses a WebAssembly feature that is switched off.
-    #[error("it is not a valid component ({0}); copy it again or rebuild it")]
+    #[error("is not a valid component ({0}); copy it again or rebuild it")]
     Invalid(String),
-    /// It lacks an export of the `bucketing` world.
     #[error(
-        "it is not a bucketing policy, as it does not export `{PACKAGE}/{missing}`; build it for the world \
-         `{PACKAGE}/bucketing@{VERSION}`, which exports {}",
-        EXPORTS.join(" and ")
+        "implements none of the worlds bucketing, reduction and custom-reduction of {PACKAGE}@{VERSION}, as it \
+         exports {0}; build it for one of them: `bucketline policy new` starts such a project"
     )]
-    OtherWorld {
-        /// The interface that it lacks.
-        missing: &'static str,
-    },
-    /// It was built for another major version of the contract.
+    NoWorld(String),
+    #[error("uses `{0}`, but this bucketline has version {VERSION} of the contract; rebuild it against wit/{VERSION}")]
+    OtherVersion(String),
     #[error(
-        "it uses `{interface}`, but this bucketline speaks version {VERSION}; rebuild it against wit/{VERSION}, or \
-         install the bucketline that it was built for"
+        "imports `{0}`, which the sandbox does not provide; remove the code that needs it, or build it for \
+         wasm32-unknown-unknown (with componentize-py, pass --stub-wasi)"
     )]
-    OtherVersion {
-        /// An interface that it uses, with its version.
-        interface: String,
-    },
-    /// It imports something that the sandbox does not offer.
+    ForbiddenImport(String),
     #[error(
-        "it imports `{import}`, but a policy may import only these from {PACKAGE}: {}; remove what needs it, and build \
-         for wasm32-unknown-unknown",
-        IMPORTS.join(", ")
-    )]
-    ForbiddenImport {
-        /// The import's name.
-        import: String,
-    },
-    /// Its interfaces have the right names, but not the functions of this version of the contract.
-    #[error(
-        "it does not fit version {VERSION} of {PACKAGE} ({0}); upgrade bucketline, or rebuild it against wit/{VERSION}"
+        "does not fit version {VERSION} of the contract ({0}); rebuild it against wit/{VERSION}, or upgrade bucketline"
     )]
     Mismatch(String),
-    /// It refused the config.
-    #[error("its config is wrong: {0}")]
+    #[error(
+        "is a {} policy, but a {} policy is needed here; `bucketline policy list` shows each one's world",
+        name(*found),
+        name(*wanted)
+    )]
+    WrongWorld { found: World, wanted: World },
+    #[error("was given the config {0}, which is not a JSON object; give {{}} for the defaults")]
+    ConfigNotObject(String),
+    #[error("refused its config: {0}")]
     Config(String),
-    /// It trapped or ran into a limit while starting, or its schema is not JSON.
-    #[error("it faulted while starting: {0}; fix the policy, or choose another")]
+    #[error("faulted while starting, and must be fixed and rebuilt: {0}")]
     Fault(String),
-    /// The host could not start its engine or a thread.
-    #[error("the sandbox could not start: {0}; check this process's limits on memory and threads")]
-    Unavailable(String),
+    #[error("describes its config by something other than a JSON object ({0}); have `schema` return a JSON Schema")]
+    Schema(String),
+    #[error(
+        "could not be compiled within {COMPILE_CPU_SECONDS} s of processor time and {gib} GiB of memory ({0}); make it \
+         smaller, or split its largest functions",
+        gib = COMPILE_MEMORY_BYTES >> 30
+    )]
+    TooCostly(String),
+    #[error("cannot be compiled now, as {COMPILERS} others are being compiled; try again when one is done")]
+    Busy,
+    #[error("could not be loaded, through no fault of its own: {0}")]
+    Host(String),
+}
+
+impl LoadError {
+    /// What the user of `policy` is told.
+    pub fn refusal(self, policy: &str) -> Refusal {
+        let text = format!("the policy `{}` {self}", printable(policy));
+        match self {
+            Self::TooLarge(_) => Refusal::TooLarge(text),
+            Self::Busy => Refusal::Busy(text),
+            Self::Host(_) => Refusal::Host(text),
+            _ => Refusal::Invalid(text),
+        }
+    }
+}
+
+/// For an error while a policy starts, when all that it can refuse is its config.
+impl From<PolicyError> for LoadError {
+    fn from(error: PolicyError) -> Self {
+        match error {
+            PolicyError::Refused(reason) => Self::Config(reason),
+            PolicyError::Fault(cause) => Self::Fault(cause),
+        }
+    }
+}
+
+/// One of wasmtime's errors, which may quote a component, with its causes.
+pub fn explain(error: wasmtime::Error) -> String {
+    printable(&format!("{error:#}"))
+}
+
+fn name(world: World) -> &'static str {
+    match world {
+        World::Bucketing => "bucketing",
+        World::Reduction => "reduction",
+        World::CustomReduction => "custom-reduction",
+    }
 }

@@ -1,8 +1,10 @@
-//! Text from a guest: its log, and its errors.
+//! What a guest writes, made safe to show and bounded in size.
 
-use log::Level;
+use std::mem;
 
-/// For each call to the guest.
+use bucketline_reducer::{LogLevel, LogLine};
+
+/// Kept until they are taken.
 const MAX_LINES: usize = 64;
 
 const MAX_TEXT_BYTES: usize = 1024;
@@ -14,32 +16,76 @@ pub fn printable(text: &str) -> String {
     kept.replace(char::is_control, " ") + ellipsis
 }
 
-/// What a guest logged during one call.
-///
-/// The lines wait until the call is over, because the logger may need a lock that the caller holds, such as Python's.
+/// Where a guest prints.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    /// Its lines count as information.
+    Stdout,
+    /// Its lines count as warnings.
+    Stderr,
+}
+
+/// What a guest has logged and printed.
 #[derive(Default)]
 pub struct GuestLog {
-    lines: Vec<(Level, String)>,
+    lines: Vec<LogLine>,
     dropped: usize,
+    /// The line that each stream has begun.
+    unfinished: [Vec<u8>; 2],
+    /// Kept apart from the lines, whose cap must not cost a fault its explanation.
+    last_error: Option<String>,
 }
 
 impl GuestLog {
     /// Keeps a line, unless the cap is reached.
-    pub fn push(&mut self, level: Level, message: &str) {
+    pub fn push(&mut self, level: LogLevel, message: &str) {
+        if level == LogLevel::Error {
+            self.last_error = Some(printable(message));
+        }
         if self.lines.len() < MAX_LINES {
-            self.lines.push((level, printable(message)));
+            self.lines.push(LogLine { level, text: printable(message) });
         } else {
             self.dropped += 1;
         }
     }
 
-    /// Hands the lines to the `log` crate.
-    pub fn forward(self, policy: &str) {
-        for (level, line) in self.lines {
-            log::log!(target: "bucketline::policy", level, "{policy}: {line}");
+    /// Takes bytes from a stream, which may start or end within a line.
+    pub fn print(&mut self, stream: Stream, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let line = &mut self.unfinished[stream as usize];
+            // A character more than is shown, so that the cut is marked.
+            line.extend(piece.iter().take((MAX_TEXT_BYTES + 4).saturating_sub(line.len())));
+            if piece.ends_with(b"\n") {
+                self.finish_line(stream);
+            }
         }
-        if self.dropped > 0 {
-            log::warn!(target: "bucketline::policy", "{policy}: {} more lines were dropped", self.dropped);
+    }
+
+    /// Finishes what the call left unfinished, and returns the last error that it logged.
+    pub fn end_call(&mut self) -> Option<String> {
+        self.finish_line(Stream::Stdout);
+        self.finish_line(Stream::Stderr);
+        self.last_error.take()
+    }
+
+    /// The lines so far, and one that counts those beyond the cap.
+    pub fn take(&mut self) -> Vec<LogLine> {
+        let dropped = mem::take(&mut self.dropped);
+        if dropped > 0 {
+            self.lines.push(LogLine { level: LogLevel::Warn, text: format!("{dropped} more lines were dropped") });
+        }
+        mem::take(&mut self.lines)
+    }
+
+    fn finish_line(&mut self, stream: Stream) {
+        let line = mem::take(&mut self.unfinished[stream as usize]);
+        let level = match stream {
+            Stream::Stdout => LogLevel::Info,
+            Stream::Stderr => LogLevel::Warn,
+        };
+        match String::from_utf8_lossy(&line).trim_end() {
+            "" => {}
+            text => self.push(level, text),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The thread on which components are compiled and run.
+//! The thread on which components are compiled, started and asked for plans.
 
 use std::{io, panic, thread};
 

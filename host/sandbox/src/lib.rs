@@ -1,17 +1,23 @@
 //! Runs policy components under wasmtime, within limits.
 
 mod bindings;
-mod bucketing;
 mod builtin;
-mod compile;
+mod compiled;
+mod compiler;
+mod contract;
+mod disk_cache;
+mod engine;
 mod error;
 mod guest_log;
 mod guest_thread;
+mod identity;
 mod imports;
 mod instance;
 mod limits;
+mod policies;
+mod sandbox;
+mod uploads;
 
-pub use bucketing::BucketingPolicy;
-pub use builtin::{builtin, builtin_names};
-pub use error::LoadError;
-pub use limits::MAX_COMPONENT_BYTES;
+pub use compiler::compiler_main;
+pub use identity::component;
+pub use sandbox::{Options, Sandbox};

@@ -1,16 +1,12 @@
 //! How the SDK reads and describes a config.
 
 use bucketline_reducer::DType;
-use bucketline_sandbox::LoadError;
 use serde_json::{Value, json};
 
-use crate::support::{MIB, assert_mentions, builtin_plan, dense, load_builtin, model};
+use crate::support::{MIB, SANDBOX, assert_mentions, builtin, builtin_plan, dense, invalid, load_builtin, model};
 
 fn refused(config: Value) -> String {
-    match load_builtin("size-cap", config) {
-        Err(LoadError::Config(reason)) => reason,
-        other => panic!("expected a refused config, got {other:?}"),
-    }
+    invalid(load_builtin("size-cap", config))
 }
 
 /// The first bucket closes on its second parameter only if the cap is exactly `bytes`.
@@ -54,13 +50,12 @@ fn an_unknown_key_is_refused_with_the_nearest_right_one() {
 
 #[test]
 fn a_config_must_be_an_object() {
-    assert_mentions(refused(json!([25])), &["[25] is not a JSON object", "{}"]);
+    assert_mentions(refused(json!([25])), &["[25], which is not a JSON object", "{}"]);
 }
 
 #[test]
 fn the_schema_describes_every_key() {
-    let policy = load_builtin("size-cap", json!({})).unwrap();
-    let schema = policy.config_schema();
+    let schema = SANDBOX.describe(&builtin("size-cap")).unwrap().config_schema;
     assert_eq!(schema["additionalProperties"], false);
     let keys = schema["properties"].as_object().unwrap();
     assert!(keys.keys().eq(["cap_mb", "cap_mb_list", "first_cap_mb"]));

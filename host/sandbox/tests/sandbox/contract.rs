@@ -1,23 +1,15 @@
 //! What passes between host and guest, and what lasts from call to call.
 
 use bucketline_reducer::DType::{BF16, F32};
-use bucketline_reducer::{Bucketing, ModelFacts};
-use bucketline_sandbox::BucketingPolicy;
+use bucketline_reducer::ModelFacts;
 use serde_json::json;
 
-use crate::support::{MISFIT, ONE_EACH, assert_mentions, dense, fault, misfit, refusal, sparse, uniform};
+use crate::support::{MISFIT, ONE_EACH, assert_mentions, dense, fault, load, misfit, refusal, sparse, uniform};
 
 #[test]
 fn a_users_policy_plans_by_its_config() {
-    let mut policy = BucketingPolicy::load("mine", ONE_EACH, &json!({ "reverse": true })).unwrap();
-    assert_eq!(policy.name(), "mine");
+    let mut policy = load(ONE_EACH, json!({ "reverse": true })).unwrap();
     assert_eq!(policy.plan(&uniform(3, 4)).unwrap(), [[2], [1], [0]]);
-}
-
-#[test]
-fn the_manual_shows_that_policys_source() {
-    let source = include_str!("../../../../guest-policies/testing/one-each/src/lib.rs");
-    assert!(include_str!("../../../../docs/policies.md").contains(source));
 }
 
 #[test]
@@ -54,16 +46,16 @@ fn a_wrong_plan_is_left_for_the_reducer_to_judge() {
 
 #[test]
 fn state_outlasts_a_refusal() {
-    let mut policy = BucketingPolicy::load("m", MISFIT, &json!({ "behaviour": "refuse", "on_call": 1 })).unwrap();
+    let mut policy = load(MISFIT, json!({ "behaviour": "refuse", "on_call": 1 })).unwrap();
     assert_eq!(refusal(&mut policy, &uniform(1, 4)), "told to refuse");
     assert_eq!(policy.plan(&uniform(1, 4)).unwrap(), [[0]]);
 }
 
 #[test]
 fn a_trap_quotes_the_panic_and_the_next_plan_starts_afresh() {
-    let mut policy = BucketingPolicy::load("m", MISFIT, &json!({ "behaviour": "trap", "on_call": 2 })).unwrap();
+    let mut policy = load(MISFIT, json!({ "behaviour": "trap", "on_call": 2 })).unwrap();
     for _instance in 0..2 {
         assert_eq!(policy.plan(&uniform(2, 4)).unwrap(), [[0], [1]]);
-        assert_mentions(fault(&mut policy), &["told to trap", "misfit/src/lib.rs"]);
+        assert_mentions(fault(&mut policy), &["told to trap", "misfit/src/lib.rs", "\n    at misfit::"]);
     }
 }

@@ -1,43 +1,26 @@
-//! A guest's log reaches the `log` crate, capped.
+//! A guest's log is kept for the taking, capped.
 
-use std::sync::Mutex;
-use std::thread::{self, ThreadId};
+use bucketline_reducer::{LogLevel, LogLine};
 
-use bucketline_reducer::Bucketing;
-use log::{LevelFilter, Log, Metadata, Record};
+use crate::support::{fault, misfit, uniform};
 
-use crate::support::{misfit, uniform};
-
-/// Keeps the lines of the policy `flood-log`, since other tests log meanwhile.
-struct Recorder(Mutex<Vec<(ThreadId, String)>>);
-
-impl Log for Recorder {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target() == "bucketline::policy"
+#[test]
+fn lines_are_capped_until_they_are_taken_and_cleaned() {
+    let mut policy = misfit("flood-log");
+    for _ in 0..2 {
+        assert_eq!(policy.plan(&uniform(1, 4)).unwrap(), [[0]]);
     }
-
-    fn log(&self, record: &Record) {
-        if self.enabled(record.metadata())
-            && let Some(line) = record.args().to_string().strip_prefix("flood-log: ")
-        {
-            self.0.lock().unwrap().push((thread::current().id(), line.into()));
-        }
-    }
-
-    fn flush(&self) {}
+    let lines = policy.take_log();
+    assert_eq!(lines.len(), 65);
+    assert_eq!(lines[0], LogLine { level: LogLevel::Info, text: format!("line 0 {}…", "€".repeat(339)) });
+    assert_eq!(lines[64].text, "1936 more lines were dropped");
+    assert_eq!(policy.take_log(), []);
 }
 
 #[test]
-fn lines_are_capped_cleaned_and_logged_on_the_callers_thread() {
-    static RECORDER: Recorder = Recorder(Mutex::new(Vec::new()));
-    log::set_logger(&RECORDER).unwrap();
-    log::set_max_level(LevelFilter::Info);
-
-    assert_eq!(misfit("flood-log").plan(&uniform(1, 4)).unwrap(), [[0]]);
-
-    let lines = RECORDER.0.lock().unwrap();
-    assert_eq!(lines.len(), 65);
-    assert_eq!(lines[0].1, format!("line 0 {}…", "€".repeat(339)));
-    assert_eq!(lines[64].1, "936 more lines were dropped");
-    assert!(lines.iter().all(|&(thread, _)| thread == thread::current().id()));
+fn the_log_outlasts_a_fault() {
+    let mut policy = misfit("trap");
+    fault(&mut policy);
+    let [line] = &policy.take_log()[..] else { panic!("expected one line") };
+    assert!(line.level == LogLevel::Error && line.text.contains("told to trap"), "{line:?}");
 }

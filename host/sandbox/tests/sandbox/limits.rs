@@ -1,10 +1,11 @@
 //! Each limit stops a guest that passes it, and leaves room for a large model.
 
-use bucketline_reducer::Bucketing;
-use bucketline_sandbox::{BucketingPolicy, LoadError, builtin_names};
+use bucketline_reducer::Refusal;
 use serde_json::json;
 
-use crate::support::{ONE_EACH, assert_mentions, builtin_plan, fault, lengths, load_builtin, misfit, refusal, uniform};
+use crate::support::{
+    ONE_EACH, assert_mentions, builtin_plan, fault, lengths, load, load_builtin, misfit, refusal, uniform,
+};
 
 #[test]
 fn fuel_ends_an_endless_loop() {
@@ -41,7 +42,7 @@ fn a_long_refusal_is_cut_between_characters() {
 #[test]
 fn a_hundred_thousand_parameters_fit() {
     let model = uniform(100_000, 4096);
-    for name in builtin_names() {
+    for name in ["size-cap", "fine-grained", "by-name"] {
         for cap_mb in [0, 25] {
             assert!(builtin_plan(name, json!({ "cap_mb": cap_mb }), &model).concat().into_iter().eq(0..100_000));
         }
@@ -82,16 +83,16 @@ fn tables_count_together() {
 
 #[test]
 fn core_instances_are_bounded() {
-    assert_mentions(load_with_extra_module(TABLE_SECTION, &[0], 33).unwrap_err(), &["instance count"]);
+    assert_mentions(load_with_extra_module(TABLE_SECTION, &[0], 129).unwrap_err(), &["instance count"]);
 }
 
 /// Loads a sound policy that also instantiates a module of one section, which no Rust source can be made to do.
-fn load_with_extra_module(id: u8, content: &[u8], instances: u8) -> Result<BucketingPolicy, LoadError> {
+fn load_with_extra_module(id: u8, content: &[u8], instances: u8) -> Result<(), Refusal> {
     let section = |id: u8, content: &[u8]| [&[id, content.len() as u8], content].concat();
     let module = [b"\0asm\x01\0\0\0".as_slice(), &section(id, content)].concat();
     let instantiate = section(CORE_INSTANCE_SECTION, &[1, 0, count_core_modules(ONE_EACH), 0]);
     let component = [ONE_EACH, &section(CORE_MODULE_SECTION, &module), &instantiate.repeat(instances.into())].concat();
-    BucketingPolicy::load("extended", &component, &json!({}))
+    load(&component, json!({})).map(drop)
 }
 
 fn count_core_modules(component: &[u8]) -> u8 {

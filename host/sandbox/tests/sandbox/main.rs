@@ -1,11 +1,20 @@
 //! The sandbox, with the real components in guest-policies/dist.
 
+mod by_name;
+mod codec;
+mod compiler;
 mod config;
 mod contract;
+mod disk_cache;
 mod fine_grained;
 mod guest_log;
+mod library;
 mod limits;
 mod loading;
+mod median;
+mod recipes;
 mod size_cap;
 mod support;
 mod threads;
+mod top_k;
+mod wasi;

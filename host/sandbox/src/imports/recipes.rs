@@ -1,0 +1,116 @@
+//! The interface `recipes`.
+
+use bucketline_reducer::{DType, Fallback, Recipe, SparseStrategy, Total};
+use wasmtime::component::Resource;
+use wasmtime::{Result, ensure, format_err};
+
+use super::Call;
+use crate::bindings::bucketline::policy::recipes::{self, Buckets, RecipeBuilder};
+use crate::guest_log::printable;
+use crate::limits;
+
+/// A plan's buckets, and their recipes so far.
+#[derive(Default)]
+pub struct Recipes {
+    buckets: Vec<Vec<u32>>,
+    has_codec: bool,
+    /// In the order of the buckets.
+    pub written: Vec<Recipe>,
+}
+
+impl Recipes {
+    /// None yet, for a policy that has `encode` and `combine` or not.
+    pub fn new(buckets: &[Vec<usize>], has_codec: bool) -> Self {
+        let buckets = buckets.iter().map(|bucket| bucket.iter().map(|&position| position as u32).collect()).collect();
+        Self { buckets, has_codec, written: Vec::new() }
+    }
+}
+
+impl Call {
+    fn last_recipe(&mut self) -> Result<&mut Recipe> {
+        self.host_calls.count(0)?;
+        self.recipes.written.last_mut().ok_or_else(|| format_err!("it changed a recipe before it added one"))
+    }
+}
+
+fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
+    choices.iter().find(|(known, _)| *known == name).map(|&(_, choice)| choice).ok_or_else(|| {
+        let known: Vec<&str> = choices.iter().map(|&(known, _)| known).collect();
+        format_err!("it asked for the {what} `{}`; give one of {}", printable(name), known.join(", "))
+    })
+}
+
+impl recipes::Host for Call {}
+
+impl recipes::HostBuckets for Call {
+    fn count(&mut self, _: Resource<Buckets>) -> Result<u32> {
+        self.number(self.recipes.buckets.len())
+    }
+
+    fn parameters(&mut self, _: Resource<Buckets>, bucket: u32) -> Result<Vec<u32>> {
+        let buckets = &self.recipes.buckets;
+        let missing = || format_err!("it asked about bucket {bucket}, but there are only {}", buckets.len());
+        let positions = buckets.get(bucket as usize).ok_or_else(missing)?;
+        self.host_calls.count(size_of_val(&positions[..]))?;
+        Ok(positions.clone())
+    }
+
+    fn drop(&mut self, _: Resource<Buckets>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl recipes::HostRecipeBuilder for Call {
+    fn add_recipe(&mut self, _: Resource<RecipeBuilder>) -> Result<()> {
+        let buckets = self.recipes.buckets.len();
+        let limit = limits::plan_length(buckets);
+        ensure!(
+            self.recipes.written.len() < limit,
+            "it gave over {limit} recipes for {buckets} buckets; give one each"
+        );
+        self.recipes.written.push(Recipe::default());
+        Ok(())
+    }
+
+    fn set_total(&mut self, _: Resource<RecipeBuilder>, total: String) -> Result<()> {
+        self.last_recipe()?.total = choose("total", &total, &[("mean", Total::Mean), ("sum", Total::Sum)])?;
+        Ok(())
+    }
+
+    fn set_wire(&mut self, _: Resource<RecipeBuilder>, element_type: String) -> Result<()> {
+        let floats = [DType::BF16, DType::F16, DType::F32, DType::F64].map(|dtype| (dtype.name(), dtype));
+        self.last_recipe()?.wire = Some(choose("wire type", &element_type, &floats)?);
+        Ok(())
+    }
+
+    fn set_accumulate_f32(&mut self, _: Resource<RecipeBuilder>, accumulate: bool) -> Result<()> {
+        self.last_recipe()?.accumulate_f32 = accumulate;
+        Ok(())
+    }
+
+    fn set_predivide(&mut self, _: Resource<RecipeBuilder>, factor: f64) -> Result<()> {
+        self.last_recipe()?.predivide = factor;
+        Ok(())
+    }
+
+    fn set_sparse(&mut self, _: Resource<RecipeBuilder>, strategy: String) -> Result<()> {
+        use SparseStrategy::{AllGather, ByOwner, Dense};
+        let choices = [("all-gather", AllGather), ("by-owner", ByOwner), ("dense", Dense)];
+        self.last_recipe()?.sparse = Some(choose("sparse strategy", &strategy, &choices)?);
+        Ok(())
+    }
+
+    fn set_custom(&mut self, _: Resource<RecipeBuilder>, fallback: String) -> Result<()> {
+        ensure!(
+            self.recipes.has_codec,
+            "it gave a custom recipe, but has no encode and combine; build it for the world custom-reduction"
+        );
+        let choices = [("mean", Fallback::Mean), ("sum", Fallback::Sum), ("raise", Fallback::Raise)];
+        self.last_recipe()?.custom = Some(choose("fallback", &fallback, &choices)?);
+        Ok(())
+    }
+
+    fn drop(&mut self, _: Resource<RecipeBuilder>) -> Result<()> {
+        Ok(())
+    }
+}
