@@ -72,9 +72,11 @@ impl Engine {
     }
 
     fn accept_requests(&mut self) -> bool {
-        let withdrawn = |request: &Request| request.withdrawn.load(Ordering::Relaxed);
-        self.posted.retain(|request| !withdrawn(request));
-        self.links.iter_mut().for_each(|link| link.withdraw(withdrawn));
+        let receives = self.posted.extract_if(.., |request| request.is_withdrawn());
+        for request in receives.chain(self.links.iter_mut().filter_map(Link::take_withdrawn)) {
+            let call = request.direction.describe(request.tag);
+            request.promise.keep(Err(Error::Invalid(format!("{call} was withdrawn after a timeout or an interrupt"))));
+        }
         match self.requests.try_recv() {
             Ok(request @ Request { direction: Direction::To(peer), .. }) => self.links[peer].sends.push_back(request),
             Ok(request) => {

@@ -80,11 +80,11 @@ impl Link {
         !self.sends.is_empty() || self.incoming.is_some()
     }
 
-    /// Drops the sends that have not begun and that `unwanted` picks.
-    pub fn withdraw(&mut self, unwanted: impl Fn(&Request) -> bool) {
-        let begun = self.sent.and_then(|_| self.sends.pop_front());
-        self.sends.retain(|request| !unwanted(request));
-        begun.into_iter().for_each(|request| self.sends.push_front(request));
+    /// Removes a send that was withdrawn before it began, if there is one.
+    pub fn take_withdrawn(&mut self) -> Option<Request> {
+        let begun = usize::from(self.sent.is_some());
+        let position = self.sends.iter().skip(begun).position(Request::is_withdrawn)?;
+        self.sends.remove(begun + position)
     }
 
     /// Ends all that is in progress, and returns the requests concerned.

@@ -45,6 +45,12 @@ struct Request {
     withdrawn: Arc<AtomicBool>,
 }
 
+impl Request {
+    fn is_withdrawn(&self) -> bool {
+        self.withdrawn.load(Ordering::Relaxed)
+    }
+}
+
 impl Direction {
     fn describe(self, tag: i64) -> String {
         match self {

@@ -230,10 +230,11 @@ impl Slots {
         if !Bell::spin_for(settled) {
             loop {
                 board.header().bell.sleep_unless(true, settled);
-                if settled() {
+                let missing: Vec<usize> = (0..board.size).filter(is_missing).collect();
+                if missing.is_empty() || failed() {
                     break;
                 }
-                on_delay(&(0..board.size).filter(is_missing).collect::<Vec<_>>())?;
+                on_delay(&missing)?;
             }
         }
         // A rank that gives up may free memory that this one has just read, so that is checked last.

@@ -75,7 +75,7 @@ impl Meeting<'_> {
         let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
         let failure = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();
         for guest in guests.iter().flatten() {
-            // A guest that has died since shows up in the first round.
+            // A guest that has died this instant is named as late in the first round.
             let _ = answer(guest, &[&host_secret[..], failure.as_bytes()].concat(), outcome.is_ok().then_some(&file));
         }
         outcome.map(|()| file)
@@ -88,7 +88,7 @@ impl Meeting<'_> {
         loop {
             let missing: Vec<usize> = (1..guests.len()).filter(|&rank| guests[rank].is_none()).collect();
             if missing.is_empty() {
-                return Ok(());
+                return check_still_waiting(guests);
             }
             patience.check(CALL, |within| format!("{} did not join {within}", name_ranks(&missing)))?;
             match first_readable(std::iter::once(listener.as_fd()).chain(silent.iter().map(AsFd::as_fd))) {
@@ -101,18 +101,11 @@ impl Meeting<'_> {
                 Some(position) => {
                     let stream = silent.remove(position - 1);
                     if let Some([rank, size]) = read_hello(&stream, &invitation.guest_secret) {
-                        if size != guests.len() {
-                            let sizes = format!("rank 0 expects {} ranks, rank {rank} expects {size}", guests.len());
-                            // Rank 0's own seat is free, and whoever sits there is told the error too.
-                            guests[0] = Some(stream);
-                            return Err(Error::Invalid(format!("{CALL}: {sizes}")));
-                        }
-                        let seat = guests.get_mut(rank).filter(|seat| seat.is_none());
-                        let twice = || Error::Invalid(format!("{CALL}: two processes both say they are rank {rank}"));
-                        *seat.ok_or_else(twice)? = Some(stream);
+                        seat(guests, stream, rank, size)?;
                     }
                 }
                 None => {
+                    check_still_waiting(guests)?;
                     if let Some(reason) = self.get(&self.refusal_key(invitation))? {
                         return Err(Error::Invalid(String::from_utf8_lossy(&reason).into_owned()));
                     }
@@ -182,6 +175,34 @@ impl Meeting<'_> {
     }
 }
 
+fn seat(guests: &mut [Option<UnixStream>], stream: UnixStream, rank: usize, size: usize) -> Result<()> {
+    let fault = if size != guests.len() {
+        format!("rank 0 expects {} ranks, rank {rank} expects {size}", guests.len())
+    } else if let Some(seat @ None) = guests.get_mut(rank) {
+        *seat = Some(stream);
+        return Ok(());
+    } else {
+        format!("two processes both say they are rank {rank}")
+    };
+    // Rank 0's own seat is free, and whoever sits there is told the error too.
+    guests[0] = Some(stream);
+    Err(Error::Invalid(format!("{CALL}: {fault}")))
+}
+
+/// A guest says nothing after its hello, so one whose socket is readable has hung up.
+fn check_still_waiting(guests: &[Option<UnixStream>]) -> Result<()> {
+    let has_hung_up = |guest| poll(&mut [PollFd::new(guest, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+    let gone: Vec<usize> = (0..guests.len()).filter(|&rank| guests[rank].as_ref().is_some_and(has_hung_up)).collect();
+    if gone.is_empty() { Ok(()) } else { Err(hung_up(&gone)) }
+}
+
+fn hung_up(ranks: &[usize]) -> Error {
+    Error::Peer {
+        call: CALL.into(),
+        cause: format!("{} died or gave up while waiting for the rest", name_ranks(ranks)),
+    }
+}
+
 fn store_failed(cause: String) -> Error {
     Error::System(format!("{CALL}: the store failed: {cause}"))
 }
@@ -209,12 +230,16 @@ fn answer(stream: &UnixStream, message: &[u8], file: Option<&SharedFile>) -> rus
     sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)
 }
 
-/// The file or rank 0's error; nothing if the other end was not rank 0, or hung up.
+/// The file or rank 0's error; nothing if the other end was not rank 0, or never heard the hello.
 fn read_answer(stream: &UnixStream, secret: &Secret) -> Option<Result<SharedFile>> {
     let mut message = [0; 1024];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = recvmsg(stream, &mut [IoSliceMut::new(&mut message)], &mut control, RecvFlags::CMSG_CLOEXEC).ok()?;
+    // Closing a socket with an unread hello resets it, so a clean end comes from a rank 0 that had seated this rank.
+    if received.bytes == 0 {
+        return Some(Err(hung_up(&[0])));
+    }
     let (shown, failure) = message[..received.bytes].split_at_checked(secret.len())?;
     bool::from(shown.ct_eq(secret)).then_some(())?;
     let fd = control.drain().find_map(|message| match message {

@@ -1,0 +1,5 @@
+//! The public API, with threads as the ranks.
+
+mod group;
+mod loss_scaler;
+mod support;

@@ -1,0 +1,10 @@
+//! The collectives, with threads as the ranks.
+
+mod faults;
+mod mailbox;
+mod moving;
+mod numbers;
+mod reductions;
+mod rendezvous;
+mod sparse;
+mod support;
