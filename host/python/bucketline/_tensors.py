@@ -1,5 +1,6 @@
 """Brings tensors into the plain form that the native collectives take, and back."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,9 +11,23 @@ def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> T
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False, device="cpu")
 
 
+def replace_sparse(tensor: Tensor, result: Tensor) -> None:
+    """Gives `tensor` the contents of `result`."""
+    # It would also become an inference tensor, or stop being one, if `result` differed in that.
+    if result.is_inference() != tensor.is_inference():
+        with torch.inference_mode(tensor.is_inference()):
+            result = result.clone()
+    tensor.data = result
+
+
 def describe(tensor: Tensor) -> str:
     """Such as "float32[10, 3]"."""
-    return f"{type_name(tensor)}{list(tensor.shape)}"
+    return _describe(tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{dtype}{list(shape)}".removeprefix("torch.")
 
 
 def type_name(tensor: Tensor) -> str:
@@ -21,8 +36,12 @@ def type_name(tensor: Tensor) -> str:
 
 def _is_plain(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided:
-        raise RuntimeError(f"bucketline takes {tensor.layout} tensors in no collective but all_reduce of sparse COO")
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+        raise RuntimeError(
+            f"this collective needs a dense tensor, not {tensor.layout}; only all_reduce takes sparse COO"
+        )
+    # A subclass that wraps another tensor, such as a functional collective's result, has no address.
+    has_memory = tensor.data_ptr() != 0 or tensor.numel() == 0
+    return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _plain_copy(tensor: Tensor) -> Tensor:
@@ -50,15 +69,20 @@ class Staging:
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
 
-    def to_update(self, tensor: Tensor) -> Tensor:
-        if _is_plain(tensor):
+    def to_update(self, tensor: Tensor, start: Tensor | None = None) -> Tensor:
+        """The stand-in has the values of `start`, if that is given."""
+        start = tensor if start is None else start
+        if _is_plain(tensor) and start is tensor:
             return tensor
-        copy = _plain_copy(tensor)
+        copy = _plain_copy(start)
         self._copies.append((tensor, copy))
         return copy
 
     def to_receive(self, tensor: Tensor) -> Tensor:
         return _movable(self.to_update(tensor))
+
+    def is_empty(self) -> bool:
+        return not self._copies
 
     def copy_back(self) -> None:
         for tensor, copy in self._copies:

@@ -26,28 +26,44 @@ class Work(dist.Work):
     `on_done` is given their results once, on the thread that first sees them done.
     """
 
-    def __init__(self, started: Sequence[Any], outputs: list[Tensor], on_done: Callable[[list[Any]], None]) -> None:
+    _results: Sequence[Any] | None = None
+    _error: Exception | None = None
+    _future: Future[Any] | None = None
+    _backlog: "set[Work] | None" = None
+
+    def __init__(
+        self, started: Sequence[Any], outputs: Sequence[Tensor], on_done: Callable[[Sequence[Any]], None] | None = None
+    ) -> None:
         super().__init__()
-        self._started = started
+        self._outputs = list(outputs)
         self._running = [work for work in started if isinstance(work, _native.Work)]
-        self._outputs = outputs
-        self._on_done = on_done
-        self._results: list[Any] | None = None
-        self._error: Exception | None = None
-        self._future: Future[Any] | None = None
-        self._lock = threading.Lock()
-        if not self._running:
-            self._settle()
+        if self._running:
+            self._started, self._on_done, self._lock = started, on_done, threading.Lock()
+        else:
+            self._finish(started, on_done)
+
+    def _finish(self, results: Sequence[Any], on_done: Callable[[Sequence[Any]], None] | None) -> None:
+        if on_done is not None:
+            on_done(results)
+        self._results = results
+
+    def kept_in(self, backlog: "set[Work]") -> "Work":
+        """Stays in `backlog` until it is seen done, so that `on_done` can run even if the caller drops it."""
+        if self._running:
+            self._backlog = backlog
+            backlog.add(self)
+        return self
 
     def _settle(self) -> None:
         with self._lock:
             if self._results is None and self._error is None:
                 try:
                     results = [work.take() if isinstance(work, _native.Work) else work for work in self._started]
-                    self._on_done(results)
-                    self._results = results
+                    self._finish(results, self._on_done)
                 except Exception as error:
                     self._error = error
+                if self._backlog is not None:
+                    self._backlog.discard(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._results is None:
@@ -62,7 +78,7 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         done = all(work.is_done() for work in self._running)
-        if done:
+        if done and self._results is None:
             self._settle()
         return done
 

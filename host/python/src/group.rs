@@ -16,9 +16,10 @@ use crate::tensor::Tensor;
 use crate::waiting::{PARTING_GRACE, blocking, duration};
 use crate::work::{Output, Progress, Work};
 
-/// A collective's name, what else the ranks must agree on, and whether to run it in the background.
+/// A collective's name, what else the ranks must agree on, whether to run it in the background, and a timeout of
+/// its own.
 #[derive(FromPyObject)]
-struct Request(String, String, bool);
+struct Request(String, String, bool, Option<f64>);
 
 /// Each collective returns its result, or a `Work` if it runs in the background.
 #[pyclass(frozen, module = "bucketline._native")]
@@ -103,14 +104,8 @@ impl Group {
         self.moving(py, request, inputs, outputs, Channel::all_to_all)
     }
 
-    fn barrier(&self, py: Python<'_>, request: Request, timeout_s: Option<f64>) -> PyResult<Py<PyAny>> {
-        let timeout = timeout_s.map(duration).transpose()?;
-        self.dense(py, request, move |channel, call| {
-            let usual = timeout.map(|timeout| channel.set_timeout(timeout));
-            let result = channel.barrier(call);
-            usual.map(|usual| channel.set_timeout(usual));
-            result
-        })
+    fn barrier(&self, py: Python<'_>, request: Request) -> PyResult<Py<PyAny>> {
+        self.dense(py, request, Channel::barrier)
     }
 
     fn send(&self, py: Python<'_>, peer: usize, tag: i64, tensor: Tensor) -> PyResult<Work> {
@@ -153,10 +148,18 @@ impl Group {
     fn start(
         &self,
         py: Python<'_>,
-        Request(name, about, background): Request,
+        Request(name, about, background, timeout_s): Request,
         collective: impl FnOnce(&mut Channel, Call<'_>) -> collectives::Result<Output> + Send + 'static,
     ) -> PyResult<Py<PyAny>> {
-        let job = move |channel: &mut Channel| collective(channel, Call { name: &name, about: &about });
+        let timeout = timeout_s.map(duration).transpose()?;
+        let job = move |channel: &mut Channel| {
+            let usual = timeout.map(|timeout| channel.set_timeout(timeout));
+            let result = collective(channel, Call { name: &name, about: &about });
+            if let Some(usual) = usual {
+                channel.set_timeout(usual);
+            }
+            result
+        };
         if background {
             let pending = self.lane.submit(job).map_err(|error| error.into_exception(py))?;
             Work(Progress::Collective(pending)).into_py_any(py)

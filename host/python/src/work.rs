@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bucketline::internal::collectives::{Pending, SparseTensor, Transfer};
+use bucketline::internal::collectives::{Error, Pending, SparseTensor, Transfer};
 use bucketline::internal::kernels::DType;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -53,8 +53,11 @@ impl Work {
 
     /// Once only, when done: a sparse result, a message's other rank, or None. Raises if the work failed.
     fn take(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        // A later call ran this one and was interrupted. That call has raised the interrupt; here it is a failure.
+        let as_failure =
+            |error| if matches!(error, Error::Interrupted) { Error::Broken(Box::new(error)) } else { error };
         match &self.0 {
-            Progress::Collective(pending) => blocking(py, || pending.take())?.into_object(py),
+            Progress::Collective(pending) => blocking(py, || pending.take().map_err(as_failure))?.into_object(py),
             Progress::Message(transfer) => blocking(py, || transfer.pending.take())?.into_py_any(py),
         }
     }

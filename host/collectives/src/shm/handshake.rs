@@ -153,6 +153,24 @@ mod tests {
         });
     }
 
+    /// As the mailbox and a rank that gives up use the bell: with no round, and so without the fence in `arrive`.
+    #[test]
+    fn a_ring_alone_is_not_missed() {
+        loom::model(|| {
+            let shared = Arc::new((AtomicU64::new(0), ModelBell::default()));
+            let theirs = Arc::clone(&shared);
+            let ringer = loom::thread::spawn(move || {
+                theirs.0.store(1, Release);
+                theirs.1.ring();
+            });
+            let (flag, bell) = &*shared;
+            while !has_arrived(flag, 1) {
+                bell.sleep_unless(false, || has_arrived(flag, 1));
+            }
+            ringer.join().unwrap();
+        });
+    }
+
     #[test]
     fn three_ranks_meet_without_a_lost_wake_up() {
         explore(3, 1, 2);

@@ -1,0 +1,275 @@
+"""Adapts PyTorch's conventions for calling collectives to the native ones."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _native
+from ._options import Options
+from ._tensors import Staging, describe, replace_sparse, to_read, to_send, type_name
+from ._work import Work
+
+
+def _only(tensors: Sequence[Any] | Tensor) -> Any:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise RuntimeError(f"bucketline takes one tensor a process in this collective, not {len(tensors)}")
+    return tensors[0]
+
+
+def _parts(given: Sequence[Any]) -> Sequence[Tensor]:
+    """One tensor a rank, whether or not the list is wrapped in another."""
+    return given if not given or isinstance(given[0], Tensor) else _only(given)
+
+
+def _same_type(name: str, tensors: Sequence[Tensor]) -> str:
+    names = {type_name(tensor) for tensor in tensors}
+    if len(names) != 1:
+        raise RuntimeError(f"{name}: all tensors must have one type, but they have {sorted(names)}")
+    return names.pop()
+
+
+def _about_parts(name: str, own: Tensor, parts: Sequence[Tensor]) -> str:
+    """The ranks' parts may differ in length, and then only those are compared, not shapes."""
+    dtype = _same_type(name, [own, *parts])
+    return describe(own) if len({part.shape for part in parts}) == 1 else dtype
+
+
+def _coalesced(name: str, tensors: Sequence[Tensor]) -> str:
+    """With the count in the name, ranks that disagree on it fail at the first tensor."""
+    return name if len(tensors) == 1 else f"{name} of {len(tensors)} tensors"
+
+
+class Collectives(dist.ProcessGroup):
+    """The methods have the names that PyTorch calls them by; where those changed, both."""
+
+    def __init__(self, rank: int, size: int, native: _native.Group) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type, call-overload]
+        self._native = native
+        # Background work whose results still have to be copied to the caller's tensors.
+        self._backlog: set[Work] = set()
+
+    def _work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
+        if self._backlog and not any(isinstance(each, _native.Work) for each in started):
+            # A blocking call has ended, and so has all the work before it.
+            self._settle_backlog(started)
+        if staging.is_empty():
+            return Work(started, outputs)
+        return Work(started, outputs, lambda _: staging.copy_back()).kept_in(self._backlog)
+
+    # Reductions
+
+    def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        tensor, options, staging = _only(tensors), Options(given, named), Staging()
+        started = [self._all_reduce("all_reduce", tensor, options, staging)]
+        return (self._sparse_work if tensor.is_sparse else self._work)(started, [tensor], staging)
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
+        name, options, staging = _coalesced("all_reduce", tensors), Options(given, named), Staging()
+        started = [self._all_reduce(name, tensor, options, staging) for tensor in tensors]
+        return self._sparse_work(started, list(tensors), staging)
+
+    def _all_reduce(self, name: str, tensor: Tensor, options: Options, staging: Staging) -> Any:
+        own = options.contribution(tensor)
+        if tensor.is_sparse:
+            return self._native.all_reduce_sparse(options.request(name, ""), options.op, own)
+        return self._native.all_reduce(options.request(name, describe(own)), options.op, staging.to_update(tensor, own))
+
+    def _sparse_work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
+        """For outputs of which some may be sparse. Those come back as new tensors."""
+
+        def store(results: Sequence[Tensor | None]) -> None:
+            staging.copy_back()
+            for tensor, result in zip(outputs, results, strict=True):
+                if result is not None:
+                    replace_sparse(tensor, result)
+
+        return Work(started, outputs, store).kept_in(self._backlog)
+
+    def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        tensor, options, staging = _only(tensors), Options(given, named), Staging()
+        request, root, own = (
+            options.request("reduce", describe(tensor)),
+            self._root(options),
+            options.contribution(tensor),
+        )
+        plain = staging.to_update(tensor, own) if root == self.rank() else to_read(own)
+        return self._work([self._native.reduce(request, options.op, root, plain)], [tensor], staging)
+
+    def reduce_scatter(
+        self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any
+    ) -> Work:  # type: ignore[override]
+        output, options, staging = _only(outputs), Options(given, named), Staging()
+        started = self._reduce_scatter("reduce_scatter", output, _parts(inputs), options, staging)
+        return self._work([started], [output], staging)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *given, **named)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
+    ) -> Work:
+        name, options, staging = _coalesced("reduce_scatter", inputs), Options(given, named), Staging()
+        started = [
+            self._reduce_scatter(name, output, self._equal_parts(name, to_read(whole), output), options, staging)
+            for output, whole in zip(outputs, inputs, strict=True)
+        ]
+        return self._work(started, outputs, staging)
+
+    def _reduce_scatter(
+        self, name: str, output: Tensor, parts: Sequence[Tensor], options: Options, staging: Staging
+    ) -> Any:
+        request = options.request(name, _about_parts(name, output, parts))
+        inputs = [to_read(options.contribution(part)) for part in parts]
+        return self._native.reduce_scatter(request, options.op, inputs, staging.to_update(output))
+
+    # Collectives that only move bytes
+
+    def broadcast(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        tensor, options, staging = _only(tensors), Options(given, named), Staging()
+        request, root = options.request("broadcast", describe(tensor)), self._root(options)
+        plain = to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
+        return self._work([self._native.broadcast(request, root, [plain])], [tensor], staging)
+
+    def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        parts, options, staging = _parts(outputs), Options(given, named), Staging()
+        return self._work([self._all_gather("all_gather", parts, _only(inputs), options, staging)], parts, staging)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], *given: Any, **named: Any
+    ) -> Work:
+        if len(outputs) != self.size() or any(len(of_rank) != len(inputs) for of_rank in outputs):
+            raise RuntimeError(f"all_gather_coalesced needs {self.size()} output lists of {len(inputs)} tensors each")
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging()
+        started = [
+            self._all_gather(name, [of_rank[at] for of_rank in outputs], own, options, staging)
+            for at, own in enumerate(inputs)
+        ]
+        return self._work(started, [tensor for of_rank in outputs for tensor in of_rank], staging)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [input], *given, **named)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
+    ) -> Work:
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging()
+        started = [
+            self._all_gather(name, self._equal_parts(name, staging.to_update(whole), own), own, options, staging)
+            for whole, own in zip(outputs, inputs, strict=True)
+        ]
+        return self._work(started, outputs, staging)
+
+    def _all_gather(self, name: str, parts: Sequence[Tensor], own: Tensor, options: Options, staging: Staging) -> Any:
+        request = options.request(name, _about_parts(name, own, parts))
+        return self._native.all_gather(request, to_send(own), [*map(staging.to_receive, parts)])
+
+    def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        parts, options, staging = _parts(outputs), Options(given, named), Staging()
+        return self._work([self._gather(parts, _only(inputs), options, staging)], parts, staging)
+
+    def gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
+        options, staging = Options(given, named), Staging()
+        parts = self._equal_parts("gather", staging.to_update(output), input) if options.root == self.rank() else []
+        return self._work([self._gather(parts, input, options, staging)], [output], staging)
+
+    def _gather(self, parts: Sequence[Tensor], own: Tensor, options: Options, staging: Staging) -> Any:
+        root = self._root(options)
+        received = parts if root == self.rank() else self._only_for(None, own)
+        return self._all_to_all(f"gather to rank {root}", received, self._only_for(root, own), options, staging, own)
+
+    def scatter(self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        own, options, staging = _only(outputs), Options(given, named), Staging()
+        root = self._root(options)
+        sent = _parts(inputs) if root == self.rank() else self._only_for(None, own)
+        started = self._all_to_all(f"scatter from rank {root}", self._only_for(root, own), sent, options, staging, own)
+        return self._work([started], [own], staging)
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *given: Any, **named: Any) -> Work:
+        options, staging = Options(given, named), Staging()
+        return self._work([self._all_to_all("all_to_all", outputs, inputs, options, staging)], outputs, staging)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        *given: Any,
+        **named: Any,
+    ) -> Work:
+        options, staging = Options(given, named), Staging()
+        outputs = self._split_rows(staging.to_update(output), output_splits)
+        started = self._all_to_all("all_to_all", outputs, self._split_rows(input, input_splits), options, staging)
+        return self._work([started], [output], staging)
+
+    def _all_to_all(
+        self,
+        name: str,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        options: Options,
+        staging: Staging,
+        same_everywhere: Tensor | None = None,
+    ) -> Any:
+        dtype = _same_type(name, [*outputs, *inputs])
+        request = options.request(name, dtype if same_everywhere is None else describe(same_everywhere))
+        return self._native.all_to_all(request, [*map(to_send, inputs)], [*map(staging.to_receive, outputs)])
+
+    def _root(self, options: Options) -> int:
+        if not 0 <= options.root < self.size():
+            raise RuntimeError(f"there is no rank {options.root} in a group of {self.size()}")
+        return options.root
+
+    def _only_for(self, rank: int | None, tensor: Tensor) -> list[Tensor]:
+        """One tensor a rank, all empty but that of `rank`."""
+        return [tensor if other == rank else tensor.new_empty(0) for other in range(self.size())]
+
+    def _equal_parts(self, name: str, whole: Tensor, part: Tensor) -> Sequence[Tensor]:
+        if whole.numel() != self.size() * part.numel():
+            raise RuntimeError(f"{name}: {describe(whole)} is not {self.size()} times the size of {describe(part)}")
+        return whole.detach().view(self.size(), part.numel()).unbind()
+
+    def _split_rows(self, whole: Tensor, rows: list[int]) -> Sequence[Tensor]:
+        if not rows and len(whole) % self.size():
+            raise RuntimeError(f"all_to_all: {describe(whole)} does not split evenly among {self.size()} ranks")
+        return torch.split(whole.detach(), rows or [len(whole) // self.size()] * self.size())
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
+    # Barriers and messages
+
+    def barrier(self, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+        """As on Gloo, the collectives before it have their results in place when it ends."""
+        started = self._native.barrier(Options(given, named).request("barrier", ""))
+        return Work([started], [], self._settle_backlog)
+
+    def _settle_backlog(self, _: Sequence[Any]) -> None:
+        for work in self._backlog.copy():
+            work.is_completed()
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier here names all the ranks that are late."""
+        options = dist.BarrierOptions()
+        options.asyncOp = False
+        self.barrier(options, timeout)
+
+    def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
+        return Work([self._native.send(peer, tag, to_send(_only(tensors)))], tensors)
+
+    def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
+        staging = Staging()
+        started = self._native.receive(peer, tag, staging.to_receive(_only(tensors)))
+        return Work([started], tensors, lambda _: staging.copy_back())
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
