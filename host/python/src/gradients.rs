@@ -8,6 +8,7 @@ use bucketline::internal::reducer::{
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::dlpack::{self, Memory};
 use crate::sparse::{self, SparseParts};
@@ -111,7 +112,16 @@ impl Slot {
         {
             return Ok(());
         }
-        self.tensor.bind(py).setattr(intern!(py, "grad"), self.view_of(py, lease)?)
+        let (parameter, mut grad) = (self.tensor.bind(py), self.view_of(py, lease)?);
+        // A fused optimizer needs a gradient with its parameter's strides, and those may have changed since wrapping.
+        if !self.in_memory_order(parameter)?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            let dtype = [("dtype", grad.getattr("dtype")?)].into_py_dict(py)?;
+            grad = py
+                .import("torch")?
+                .call_method("empty_like", (parameter,), Some(&dtype))?
+                .call_method1("copy_", (grad,))?;
+        }
+        parameter.setattr(intern!(py, "grad"), grad)
     }
 
     fn view_of<'py>(&self, py: Python<'py>, lease: Lease) -> PyResult<Bound<'py, PyAny>> {
