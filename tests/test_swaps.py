@@ -182,7 +182,7 @@ def swap_200_times(client):
         client.upload(path.stem, path)
     good = itertools.cycle(
         [
-            *({"bucketing": policy("size-cap", cap_mb=cap)} for cap in (0, 0.0005, 0.002, 25)),
+            *({"bucketing": policy("size-cap", cap_mb=cap)} for cap in (0, 0.0001, 0.0005, 25)),
             {"bucketing": policy("one-each", reverse=True), "reduction": policy("recipe", sparse="by-owner")},
             {"bucketing": policy("by-name", groups=[["*.bias"], ["*table*"]])},
             {"bucketing": policy("fine-grained", cap_mb=0.001), "reduction": policy("recipe", sparse="dense")},
@@ -240,16 +240,21 @@ def test_200_swaps_and_every_kind_of_bad_policy_change_no_bit(me):
         swapper.start()
     for number in itertools.count():
         optimizer.zero_grad()
+        plan = wrapped.plan()
         for each in (wrapped, undisturbed):
             tagger_loss(each, me.rank, number).backward()
         optimizer.step()
-        layouts.add(len(wrapped.timings(1)[0]["ranks"][me.rank]["buckets"]))
+        if number > 0:
+            (step,) = wrapped.timings(1)
+            assert step["plan_version"] == plan.version
+            assert [len(rank["buckets"]) for rank in step["ranks"]] == [len(plan.buckets)] * me.size
+            layouts.add(tuple(tuple(bucket.parameters) for bucket in plan.buckets))
         swapping = torch.tensor(swapper.is_alive())
         dist.broadcast(swapping, 0)
         if not swapping:
             break
     for failure in failures:
         raise failure
-    assert wrapped.plan().version > 200 and len(layouts) >= 4, layouts
+    assert wrapped.plan().version > 200 and len(layouts) >= 7, layouts
     torch.testing.assert_close(wrapped.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
     assert_same_on_all_ranks(wrapped.parameters())
