@@ -1,8 +1,13 @@
 //! The `median` policy.
 
+use std::arch::wasm32::{
+    f32x4_abs, f32x4_add, f32x4_le, f32x4_mul, f32x4_pmax, f32x4_pmin, f32x4_splat, v128, v128_bitselect,
+};
+
 use bucketline_policy::{
     Bucket, Chunk, CustomReduction, Encoding, Fallback, Model, Recipe, Reduction, export_custom_reduction,
 };
+use bytemuck::{cast_slice, cast_slice_mut};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -10,7 +15,7 @@ use serde::Deserialize;
 const FEW_RANKS: usize = 16;
 
 /// How many values are sorted side by side; the tiles of all ranks fit the first-level cache.
-const TILE: usize = 256;
+const TILE: usize = 512;
 
 /// One rank's values, little-endian.
 type Row<'a> = &'a [[u8; 4]];
@@ -28,7 +33,7 @@ impl Reduction for Median {
 
 impl CustomReduction for Median {
     fn encode(&mut self, _: &Chunk, encoding: Encoding) -> Result<Vec<u8>, String> {
-        Ok(encoding.values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().into_flattened())
+        Ok(cast_slice(&encoding.values).to_vec())
     }
 
     fn combine(&mut self, chunk: &Chunk, parts: &[Vec<u8>]) -> Result<Vec<f32>, String> {
@@ -43,33 +48,25 @@ impl CustomReduction for Median {
 
 fn by_sorting(rows: &[Row], len: usize) -> Vec<f32> {
     let mut medians = Vec::with_capacity(len);
-    let mut tiles = vec![[0.0; TILE]; rows.len()];
+    let mut tiles = vec![[f32x4_splat(0.0); TILE / 4]; rows.len()];
     for start in (0..len).step_by(TILE) {
+        let width = TILE.min(len - start);
         for (rank, row) in rows.iter().enumerate() {
-            tiles[rank].iter_mut().zip(&row[start..]).for_each(|(value, &bytes)| *value = f32::from_le_bytes(bytes));
+            cast_slice_mut(&mut tiles[rank])[..width].copy_from_slice(&row[start..][..width]);
             for upper in (1..=rank).rev() {
                 let (below, above) = tiles.split_at_mut(upper);
-                order(&mut below[upper - 1], &mut above[0]);
+                for (low, high) in below[upper - 1].iter_mut().zip(&mut above[0]) {
+                    (*low, *high) = (f32x4_pmin(*low, *high), f32x4_pmax(*low, *high));
+                }
             }
         }
-        let width = TILE.min(len - start);
-        let (low, high) = (&tiles[(rows.len() - 1) / 2][..width], &tiles[rows.len() / 2][..width]);
-        if rows.len() % 2 == 1 {
-            medians.extend_from_slice(high);
-        } else {
-            medians.extend(low.iter().zip(high).map(|(&low, &high)| middle(low, high)));
+        let (below, above) = tiles.split_at_mut(rows.len() / 2);
+        if rows.len().is_multiple_of(2) {
+            above[0].iter_mut().zip(&below[below.len() - 1]).for_each(|(high, &low)| *high = middle(low, *high));
         }
+        medians.extend_from_slice(&cast_slice(&above[0])[..width]);
     }
     medians
-}
-
-/// Leaves the lesser of each pair in `lows`. Plain comparisons become SIMD, which `f32::min` does not.
-fn order(lows: &mut [f32; TILE], highs: &mut [f32; TILE]) {
-    for (low, high) in lows.iter_mut().zip(highs) {
-        let (a, b) = (*low, *high);
-        *low = if b < a { b } else { a };
-        *high = if b < a { a } else { b };
-    }
 }
 
 fn by_selecting(rows: &[Row], len: usize) -> Vec<f32> {
@@ -78,14 +75,16 @@ fn by_selecting(rows: &[Row], len: usize) -> Vec<f32> {
         column.clear();
         column.extend(rows.iter().map(|row| f32::from_le_bytes(row[index])));
         let (below, &mut high, _) = column.select_nth_unstable_by(rows.len() / 2, f32::total_cmp);
-        if rows.len() % 2 == 1 { high } else { middle(below.iter().copied().fold(f32::MIN, f32::max), high) }
+        if rows.len().is_multiple_of(2) { high.midpoint(below.iter().copied().fold(f32::MIN, f32::max)) } else { high }
     };
     (0..len).map(median).collect()
 }
 
-fn middle(low: f32, high: f32) -> f32 {
-    let sum = low + high;
-    if sum.abs() <= f32::MAX { sum * 0.5 } else { low * 0.5 + high * 0.5 }
+/// Halving first would lose the smallest numbers, so it is done only where the sum overflows.
+fn middle(low: v128, high: v128) -> v128 {
+    let (sum, half) = (f32x4_add(low, high), f32x4_splat(0.5));
+    let is_finite = f32x4_le(f32x4_abs(sum), f32x4_splat(f32::MAX));
+    v128_bitselect(f32x4_mul(sum, half), f32x4_add(f32x4_mul(low, half), f32x4_mul(high, half)), is_finite)
 }
 
 export_custom_reduction!(Median);

@@ -20,7 +20,7 @@ struct Given {
     sparse: Option<SparseStrategy>,
     /// How it misbehaves.
     behaviour: Option<Behaviour>,
-    /// The one call to an instance in which it does so: 1 is the first for recipes, 0 the config. By default, all but 0.
+    /// The one call to an instance in which it does so: 0 is the config, 1 the first after it. By default, all but 0.
     on_call: Option<u32>,
     #[serde(skip)]
     calls: u32,

@@ -144,7 +144,7 @@ impl CustomReduction for Rogue {
         }
         means.iter_mut().for_each(|sum| *sum /= parts.len() as f32);
         match self.misbehave(Call::Combine, chunk, None)? {
-            Behaviour::HugeResult => means = vec![0.0; 16 << 20],
+            Behaviour::HugeResult => means = vec![0.0; 3 << 20],
             Behaviour::WrongLength => means.push(0.0),
             Behaviour::ZeroOut => means.fill(0.0),
             Behaviour::Diverge => means[0] += self.noise(),

@@ -59,6 +59,7 @@ fn look() -> String {
 fn print() -> Result<(), StreamError> {
     let out = stdout::get_stdout();
     out.subscribe().block();
+    assert_eq!(wasip2::io::poll::poll(&[&out.subscribe()]), [0]);
     out.check_write()?;
     out.write(b"one ")?;
     out.blocking_write_and_flush(b"line\nunfinished \xff")?;

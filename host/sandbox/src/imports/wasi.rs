@@ -119,6 +119,10 @@ impl Function<'_, '_> {
             ("clocks/wall-clock", "now") => self.is(|_, ()| Ok((Datetime { seconds: 0, nanoseconds: 0 },))),
             ("clocks/wall-clock", "resolution") => self.is(|_, ()| Ok((Datetime { seconds: 0, nanoseconds: 1 },))),
             ("filesystem/preopens", "get-directories") => self.is(|_, ()| Ok((Vec::<(Handle, String)>::new(),))),
+            ("io/poll", "poll") => self.is(|state, (pollables,): (Vec<Handle>,)| {
+                state.call.host_calls.count(64 * pollables.len())?;
+                Ok(((0..pollables.len() as u32).collect::<Vec<_>>(),))
+            }),
             ("io/poll", "pollable.ready") => self.is(|_, _: (Handle,)| Ok((true,))),
             ("io/poll", "pollable.block") => self.is(|_, _: (Handle,)| Ok(())),
             ("io/streams", "input-stream.subscribe" | "output-stream.subscribe") => {

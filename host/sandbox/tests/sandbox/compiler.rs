@@ -1,7 +1,10 @@
 //! Compiling in a child process.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
@@ -11,15 +14,17 @@ use serde_json::json;
 
 use crate::support::{ONE_EACH, assert_mentions, builtin, invalid, mine, scratch, uniform, variant};
 
+const AS_COMPILER: [&str; 4] = ["--exact", "compiler::child", "--ignored", "--nocapture"];
+
 /// Runs `script` in a shell, where `"$@"` is this binary acting as the compiler.
 fn with_compiler(script: &str) -> Sandbox {
     let shell = ["sh", "-c", script, "sh"].map(OsString::from);
-    let child = ["--exact", "compiler::child", "--ignored", "--nocapture"].map(OsString::from);
+    let child = AS_COMPILER.map(OsString::from);
     let command = [&shell[..], &[env::current_exe().unwrap().into()], &child].concat();
     Sandbox::new(Options { compiler: Some(command), cache: None })
 }
 
-fn wait_until(condition: impl Fn() -> bool) {
+fn wait_until(mut condition: impl FnMut() -> bool) {
     for _ in 0..6000 {
         if condition() {
             return;
@@ -58,7 +63,7 @@ fn it_compiles_once_within_limits_at_low_priority_whatever_else_the_command_prin
 #[test]
 fn it_says_why_a_component_is_invalid() {
     let outcome = with_compiler(r#"exec "$@""#).describe(&mine(&ONE_EACH[..1000]));
-    assert_mentions(invalid(outcome), &["not a valid component", "end-of-file"]);
+    assert_mentions(invalid(outcome), &["not a valid component", "out of bounds"]);
 }
 
 #[test]
@@ -93,4 +98,19 @@ fn a_fifth_compilation_at_once_is_turned_away_and_nothing_else_waits() {
         fs::write(folder.join("go"), "").unwrap();
     });
     upload(4).unwrap();
+}
+
+#[test]
+fn it_dies_with_the_thread_that_started_it() {
+    let start = || {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(AS_COMPILER).env("BUCKETLINE_COMPILER_PARENT", process::id().to_string());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(child.stdout.as_mut().unwrap()).split(0);
+        assert!(output.any(|piece| piece.unwrap() == b"bucketline compiler"));
+        child
+    };
+    let mut child = thread::spawn(start).join().unwrap();
+    wait_until(|| child.try_wait().unwrap().is_some());
+    assert_eq!(child.wait().unwrap().signal(), Some(9));
 }

@@ -1,6 +1,6 @@
 //! Prints how fast the built-in codecs run on one core, beside a plain copy.
 //!
-//! Run it with `cargo run --release --workspace --example codec_throughput`.
+//! Run it with `cargo bench --workspace --bench codec_throughput`.
 
 use std::error::Error;
 use std::hint::black_box;
