@@ -323,3 +323,11 @@ def test_bad_arguments_are_explained_and_harm_nothing(me):
         with pytest.raises((RuntimeError, TypeError), match=words):
             call()
     all_reduce(me, values, at_once)
+
+
+@on_ranks()
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this release of PyTorch has no gather_single")
+def test_gather_single(me):
+    dist.gather_single(values(me.rank), whole := torch.empty(12, 6) if me.rank == 1 else None, 1)
+    if me.rank == 1:
+        same(whole, torch.cat([values(rank) for rank in range(3)]))

@@ -144,3 +144,12 @@ def test_stock_ddp_with_uneven_inputs(me):
             net_loss(wrapped, me.rank, step).backward()
             optimizer.step()
     assert_same_on_all_ranks(wrapped.parameters())
+
+
+@on_ranks()
+def test_a_monitored_barrier_names_every_late_rank(me):
+    (group := dist.new_group()).monitored_barrier()
+    if me.rank == 0:
+        with pytest.raises(dist.DistBackendError, match="rank 1 and rank 2 did not arrive"):
+            group.monitored_barrier(timedelta(seconds=0.1))
+    dist.barrier()

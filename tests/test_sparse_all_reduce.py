@@ -107,3 +107,12 @@ def test_what_is_not_defined_says_so(me):
     for call in (lambda: dist.broadcast(part(me.rank), 0), lambda: dist.all_reduce(torch.eye(2).to_sparse_csr())):
         with pytest.raises(RuntimeError, match="only all_reduce takes sparse COO"):
             call()
+
+
+@on_ranks(2)
+def test_a_result_may_be_changed_in_place(me):
+    other = part(7, count=40)
+    for change in (torch.Tensor.add_, torch.Tensor.mul_, torch.Tensor.copy_, lambda own, _: own.zero_().add_(other)):
+        dist.all_reduce(own := part(me.rank, count=2))
+        expected = change(own.to_dense(), other.to_dense())
+        assert torch.equal(change(own, other).to_dense(), expected)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from . import _native
 from ._collectives import Collectives
@@ -34,7 +35,7 @@ class ProcessGroup(Collectives):
     supports_coalescing = False
     supports_splitting = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size, _native.Group(Meeting(store, rank, size, timeout.total_seconds())))
         self.timeout = timeout
         self._store = store
@@ -55,7 +56,7 @@ class ProcessGroup(Collectives):
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def _get_backend(self, device: torch.device) -> Any:

@@ -1,4 +1,6 @@
 """Adapts PyTorch's conventions for calling collectives to the native ones."""
+# PyTorch's stubs name the arguments differently from release to release; it passes them by position.
+# mypy: disable-error-code="override, assignment"
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -64,7 +66,7 @@ class Collectives(dist.ProcessGroup):
 
     # Reductions
 
-    def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options, staging = _only(tensors), Options(given, named), Staging()
         started = [self._all_reduce("all_reduce", tensor, options, staging)]
         return (self._sparse_work if tensor.is_sparse else self._work)(started, [tensor], staging)
@@ -91,7 +93,7 @@ class Collectives(dist.ProcessGroup):
 
         return Work(started, outputs, store).kept_in(self._backlog)
 
-    def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options, staging = _only(tensors), Options(given, named), Staging()
         request, root, own = (
             options.request("reduce", describe(tensor)),
@@ -103,7 +105,7 @@ class Collectives(dist.ProcessGroup):
 
     def reduce_scatter(
         self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any
-    ) -> Work:  # type: ignore[override]
+    ) -> Work:
         output, options, staging = _only(outputs), Options(given, named), Staging()
         started = self._reduce_scatter("reduce_scatter", output, _parts(inputs), options, staging)
         return self._work([started], [output], staging)
@@ -130,13 +132,13 @@ class Collectives(dist.ProcessGroup):
 
     # Collectives that only move bytes
 
-    def broadcast(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options, staging = _only(tensors), Options(given, named), Staging()
         request, root = options.request("broadcast", describe(tensor)), self._root(options)
         plain = to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
         return self._work([self._native.broadcast(request, root, [plain])], [tensor], staging)
 
-    def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         parts, options, staging = _parts(outputs), Options(given, named), Staging()
         return self._work([self._all_gather("all_gather", parts, _only(inputs), options, staging)], parts, staging)
 
@@ -169,7 +171,7 @@ class Collectives(dist.ProcessGroup):
         request = options.request(name, _about_parts(name, own, parts))
         return self._native.all_gather(request, to_send(own), [*map(staging.to_receive, parts)])
 
-    def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         parts, options, staging = _parts(outputs), Options(given, named), Staging()
         return self._work([self._gather(parts, _only(inputs), options, staging)], parts, staging)
 
@@ -183,7 +185,7 @@ class Collectives(dist.ProcessGroup):
         received = parts if root == self.rank() else self._only_for(None, own)
         return self._all_to_all(f"gather to rank {root}", received, self._only_for(root, own), options, staging, own)
 
-    def scatter(self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any) -> Work:
         own, options, staging = _only(outputs), Options(given, named), Staging()
         root = self._root(options)
         sent = _parts(inputs) if root == self.rank() else self._only_for(None, own)
@@ -244,11 +246,11 @@ class Collectives(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
     # Barriers and messages
 
-    def barrier(self, *given: Any, **named: Any) -> Work:  # type: ignore[override]
+    def barrier(self, *given: Any, **named: Any) -> Work:
         """As on Gloo, the collectives before it have their results in place when it ends."""
         started = self._native.barrier(Options(given, named).request("barrier", ""))
         return Work([started], [], self._settle_backlog)

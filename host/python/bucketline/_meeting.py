@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 
 @dataclass(frozen=True)
 class Meeting:
-    store: dist.Store
+    store: Store
     rank: int
     size: int
     timeout_s: float

@@ -47,7 +47,8 @@ class Options:
     def _set_op(self, op: Any) -> None:
         self.op = _OP_NAMES[hash(op)]
         if self.op == "premul_sum":
-            _, factor = op.__getstate__() if type(op) is dist.ReduceOp else (op, None)
+            # In some releases only the pickled state shows the factor.
+            factor = None if isinstance(op, _Kind) else op.__getstate__()[1]
             if factor is None:
                 raise RuntimeError("PREMUL_SUM needs a factor")
             self.op, self.factor = "sum", float(factor)

@@ -1,13 +1,12 @@
 """Brings tensors into the plain form that the native collectives take, and back."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 
-def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False, device="cpu")
 
 
