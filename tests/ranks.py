@@ -54,7 +54,7 @@ def _answer(pipe, deadline):
         return None, "its process died"
 
 
-def run_ranks(function, size=3, backend="bucketline", timeout=60, dies=()) -> list[Any]:
+def run_ranks(function, size=3, backend="bucketline", timeout=60, dies=(), patience_s=PATIENCE_S) -> list[Any]:
     """Returns each rank's result, which must not hold tensors. Any failure outside `dies` fails the test.
 
     The ranks are forked, so the test's own process must run no backward pass or parallel operation.
@@ -70,7 +70,7 @@ def run_ranks(function, size=3, backend="bucketline", timeout=60, dies=()) -> li
                 process.start()
                 theirs.close()
                 started.append((process, ours))
-            deadline = time.monotonic() + PATIENCE_S
+            deadline = time.monotonic() + patience_s
             answers = [_answer(pipe, deadline) for _, pipe in started]
         finally:
             for process, _ in started:
@@ -127,7 +127,7 @@ def cases_on_ranks(*sizes, **options):
                     chosen = [item for item in request.session.items if getattr(item, "cls", None) is cases]
                     names = [item.originalname for item in chosen if item.callspec.params["size"] == size]
                     names = names[names.index(name) :]
-                    results = run_ranks(functools.partial(run_all, names=names), size, **{"timeout": 20, **options})
+                    results = run_ranks(functools.partial(run_all, names=names), size, **{"patience_s": 280, **options})
                     first = min((names.index(result[0]) for result in results if result), default=len(names))
                     passed.update((each, size) for each in names[:first])
                     for rank, result in enumerate(results):

@@ -260,16 +260,21 @@ class TestCheckpoints:
         run_everywhere(Twins(me, small_net()), script)
 
 
+def assert_compiles(run):
+    torch._dynamo.utils.counters.clear()
+    run()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
 @cases_on_ranks()
 class TestCompiled:
     def test_outside_the_wrapper(me):
-        twins = Twins(me, wide_net(), bucket_cap_mb=0.01)
+        twins = Twins(me, Custom(lambda self, x: self.net(x), net=wide_net()), bucket_cap_mb=0.01)
         twins.wrapped = torch.compile(twins.wrapped, backend="aot_eager")
-        twins.train(net_loss).train(net_loss, steps=1, accumulate=2)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+        assert_compiles(lambda: twins.train(net_loss).train(net_loss, steps=1, accumulate=2))
 
     def test_inside_the_wrapper(me):
         model = Custom(torch.compile(lambda self, x: self.net(x), backend="aot_eager"), net=small_net())
         twins = Twins(me, model, gradient_as_bucket_view=True)
         twins.reference = twins.reference.net
-        twins.train(net_loss)
+        assert_compiles(lambda: twins.train(net_loss))

@@ -16,7 +16,7 @@ from reference import ONE_EACH, Custom, Twins, assert_gradients_match, batch, ne
 
 
 def weighted(self, rank, number):
-    parts = (each.conj() * batch(rank, number, 1, *each.shape) for each in self.weights)
+    parts = (each.conj() * batch(rank, number, 1, *each.shape).double() for each in self.weights)
     return sum(part.real.sum() + 2 * part.imag.sum() if part.is_complex() else part.sum() for part in parts)
 
 

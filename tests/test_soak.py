@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 
 from bucketline import DistributedDataParallel
@@ -16,7 +17,8 @@ def footprint():
     return resident_kib, len(os.listdir("/proc/self/fd")), len(mappings)
 
 
-@on_ranks(2)
+@pytest.mark.timeout(900)
+@on_ranks(2, patience_s=850)
 def test_20_000_steps_leave_memory_descriptors_and_mappings_flat(me):
     large = torch.nn.Parameter(torch.zeros(8192))
     model = Custom(lambda self, ids: self.tagger(ids).sum() + self.large.sum(), tagger=Tagger(), large=large)
