@@ -115,20 +115,3 @@ class ReplacementCheck:
                 )
         if not unknown:
             self._remember()
-
-
-class StrideCheck:
-    """Results come in the strides from the time of wrapping, but fused optimizers need the parameter's present ones."""
-
-    def __init__(self, declared: Sequence[Declared]) -> None:
-        self._parameters = [each.tensor for each in declared if len(each.shape) > 1]
-        self._strides = [*map(Tensor.stride, self._parameters)]
-
-    def mend_gradients(self) -> None:
-        strides = [*map(Tensor.stride, self._parameters)]
-        if strides == self._strides:
-            return
-        for parameter, now, before in zip(self._parameters, strides, self._strides, strict=True):
-            gradient = parameter.grad
-            if now != before and gradient is not None and not gradient.is_sparse and gradient.stride() != now:
-                parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from . import _backend, _loss_scale, _native
 from ._backward import BackwardWatch, output_nodes, will_reach
 from ._comm_hook import CommHook
-from ._declared import Declared, StrideCheck, memory_orders
+from ._declared import Declared, memory_orders
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
 from ._plan import Plan, parse_plan
@@ -54,7 +54,6 @@ class Reducer:
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self._hooks = GradientHooks(self._parameters)
-        self._stride_check = StrideCheck(declared)
         self._watch = BackwardWatch(self)
         self._comm_hook: CommHook | None = None
         self._post_backward_futures: list[torch.futures.Future[Any]] = []
@@ -190,7 +189,6 @@ class Reducer:
 
     def _finish(self, joined: bool) -> None:
         self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
-        self._stride_check.mend_gradients()
         self._has_stepped = True
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()

@@ -170,7 +170,9 @@ impl Reducer {
         let Shared { slots, .. } = &*self.shared;
         let (mut gradients, mut hook) = (ModelGradients((!joined).then_some(slots)), hook.map(PythonHook));
         let finish = |reducer: &mut reducer::Reducer| {
-            reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook))
+            let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook));
+            // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
+            results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
         };
         let results = self.shared.blocking(py, finish)?;
         let fresh = std::mem::take(&mut self.shared.state()?.fresh);

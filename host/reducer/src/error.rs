@@ -45,3 +45,14 @@ pub enum Error {
     #[error(transparent)]
     Trainer(Box<dyn std::error::Error + Send + Sync>),
 }
+
+impl Error {
+    /// Whether every rank has come to this error together, so that they can go on with the next step.
+    pub fn leaves_ranks_in_step(&self) -> bool {
+        use bucketline_collectives::Error::Invalid;
+        matches!(
+            self,
+            Self::Collective(Invalid(_)) | Self::Policy(_) | Self::Abandoned { .. } | Self::RedoInPlace { .. }
+        )
+    }
+}

@@ -38,7 +38,7 @@ impl Engine {
     /// Runs until the mailbox is closed and its sends are done, or until `stop`.
     pub fn run(mut self, stop: &AtomicBool) {
         let board = Arc::clone(&self.board);
-        while !stop.load(Ordering::Relaxed) && !(self.closed && self.links.iter().all(|link| link.sends.is_empty())) {
+        while !stop.load(Ordering::Relaxed) && self.has_a_purpose() {
             if self.advance() {
                 continue;
             }
@@ -49,6 +49,10 @@ impl Engine {
             // With nothing in progress there is no rank to watch, so the thread need not wake by itself.
             board.mail_bell(board.rank).sleep_unless(waiting, || self.advance());
         }
+    }
+
+    fn has_a_purpose(&self) -> bool {
+        !self.closed || self.links.iter().any(|link| !link.sends.is_empty())
     }
 
     /// Does what can be done now, and says whether that was anything.

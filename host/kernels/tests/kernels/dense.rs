@@ -6,6 +6,8 @@ use proptest::prelude::*;
 
 use crate::{on_both_instruction_sets, seeded};
 
+type Pairwise = fn(i16, i16) -> i16;
+
 /// Reduces into an output that is deliberately misaligned.
 fn reduce<T: Pod>(op: Op, dtype: DType, inputs: &[Vec<T>]) -> Vec<T> {
     let mut out = vec![0; 1 + size_of_val(&*inputs[0])];
@@ -43,7 +45,7 @@ proptest! {
 
     #[test]
     fn integers_follow_every_operation(inputs in ranks_of(any::<i16>())) {
-        let pairwise: [(Op, fn(i16, i16) -> i16); 7] = [
+        let pairwise: [(Op, Pairwise); 7] = [
             (Op::Sum, i16::wrapping_add), (Op::Product, i16::wrapping_mul), (Op::Min, i16::min), (Op::Max, i16::max),
             (Op::And, |a, b| a & b), (Op::Or, |a, b| a | b), (Op::Xor, |a, b| a ^ b),
         ];

@@ -163,10 +163,10 @@ impl Reducer {
     /// Runs work that mixes collectives with calls that can fail on one rank alone.
     fn on_the_channel<T>(&mut self, work: impl FnOnce(&mut Self, &mut Channel) -> Result<T>) -> Result<T> {
         Arc::clone(&self.lane).run(|channel| {
-            Ok(work(self, channel).inspect_err(|error| match error {
-                // Every rank has found the same fault in a gradient or a guest, so they are still in step.
-                Error::Collective(collectives::Error::Invalid(_)) | Error::Policy(_) => {}
-                other => drop(channel.fail(collectives::Error::System(other.to_string()))),
+            Ok(work(self, channel).inspect_err(|error| {
+                if !error.leaves_ranks_in_step() {
+                    channel.fail(collectives::Error::System(error.to_string()));
+                }
             }))
         })?
     }
