@@ -17,7 +17,7 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test lint compare install venv test-tools browser
+.PHONY: demo test lint compare benchmark install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
@@ -38,10 +38,16 @@ lint: venv test-tools
 	"$(BIN)/mypy"
 	cd web-ui && npm run --silent lint
 
-# Trains distilgpt2 and resnet18 beside stock DDP. It downloads a model, so it is not part of `test`.
-compare: install
+# Whole training runs. They take minutes and download a model, so they are not part of `test`.
+compare: install test-tools
 	$(INSTALL) --group compare
 	"$(BIN)/python" tests/compare_real_models.py
+	"$(BIN)/python" tests/compare_reductions.py
+
+benchmark: install test-tools
+	"$(BIN)/python" tests/benchmark_against_gloo.py
+	"$(BIN)/python" tests/benchmark_swaps.py
+	cargo bench --workspace --locked --bench codec_throughput
 
 install: venv
 	$(call need,cargo,install Rust 1.95 or later with rustup)
