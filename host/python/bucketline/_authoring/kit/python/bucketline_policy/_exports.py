@@ -1,0 +1,116 @@
+"""Serves a world's exports from a policy's class."""
+
+import io
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from componentize_py_types import Err  # type: ignore[import-not-found]
+from wit_world.imports import log  # type: ignore[import-not-found]
+
+from . import _config
+from ._bucketing import Plan
+from ._model import Model
+from ._reduction import Bucket, Recipe
+
+
+class _LogStream(io.TextIOBase):
+    """Stands in for stdout or stderr, which would trap."""
+
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._write_line = write_line
+        self._open_line = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._open_line = (self._open_line + text).split("\n")
+        for line in lines:
+            self._write_line(line)
+        return len(text)
+
+    def flush(self) -> None:
+        if self._open_line:
+            self.write("\n")
+
+
+def _guarded(work: Callable[[], None]) -> None:
+    """Turns an exception, which would be a bare trap, into an error with its place in the policy's source."""
+    sys.stdout, sys.stderr = streams = _LogStream(log.info), _LogStream(log.warn)
+    try:
+        work()
+    except BaseException as error:
+        raise Err(_explain(error)) from None
+    finally:
+        for stream in streams:
+            stream.flush()
+
+
+def _explain(error: BaseException) -> str:
+    # Formatting a traceback would read the source files, which traps.
+    places = [
+        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__package__") != __package__ and frame.f_code.co_filename.endswith(".py")
+    ]
+    cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    return f"{cause} (at {', from '.join(reversed(places[-3:]))})" if places else cause
+
+
+def _configuration(policy_class: type) -> Any:
+    # This runs during the build, so that a field of the wrong type fails there.
+    schema = _config.describe(policy_class)
+    schema_text = json.dumps(schema, allow_nan=False)
+
+    class Configuration:
+        policy: Any = None
+
+        def schema(self) -> str:
+            return schema_text
+
+        def configure(self, config: str) -> None:
+            def start() -> None:
+                Configuration.policy = policy_class(**_config.read(schema, config))
+
+            _guarded(start)
+
+    return Configuration
+
+
+def bucketing_exports(policy_class: type) -> dict[str, type]:
+    configuration = _configuration(policy_class)
+
+    class Planner:
+        def plan(self, model: Any, out: Any) -> None:
+            _guarded(lambda: configuration.policy.plan(Model(model), Plan(out)))
+
+    return {"Configuration": configuration, "Planner": Planner}
+
+
+def reduction_exports(policy_class: type) -> dict[str, type]:
+    configuration = _configuration(policy_class)
+
+    def write_all(model: Model, buckets: Any, out: Any) -> None:
+        members = (buckets.parameters(bucket) for bucket in range(buckets.count()))
+        planned = [Bucket([model.parameters[position] for position in positions]) for positions in members]
+        for recipe in configuration.policy.recipes(model, planned):
+            _write_recipe(recipe, out)
+
+    class Reducer:
+        def write_recipes(self, model: Any, buckets: Any, out: Any) -> None:
+            _guarded(lambda: write_all(Model(model), buckets, out))
+
+    return {"Configuration": configuration, "Reducer": Reducer}
+
+
+def _write_recipe(recipe: Recipe, out: Any) -> None:
+    # The bindings trap on a value of the wrong type, and say nothing of it.
+    out.add_recipe()
+    out.set_total(str(recipe.total))
+    out.set_accumulate_f32(bool(recipe.accumulate_f32))
+    out.set_predivide(float(recipe.predivide))
+    if recipe.wire is not None:
+        out.set_wire(str(recipe.wire))
+    if recipe.sparse is not None:
+        out.set_sparse(str(recipe.sparse))
