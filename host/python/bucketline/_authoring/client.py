@@ -13,8 +13,8 @@ from .config import parse_json
 from .errors import UserError
 
 DEFAULT_ADDRESS = "127.0.0.1:7070"
-# An upload is answered once it is compiled, which takes minutes for a Python policy on a busy host.
-_PATIENCE_S = 600
+# An upload is answered once it is compiled, for which the job allows ten minutes.
+_PATIENCE_S = 660
 _READING_PATIENCE_S = 60
 _LONGEST_ANSWER = 64 << 20
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 from . import build, check, new, push
 from .client import DEFAULT_ADDRESS
@@ -14,16 +14,14 @@ from .errors import UserError
 from .samples import SAMPLES
 from .text import printable
 
-if TYPE_CHECKING:
-    Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
-
+Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 Run = Callable[[argparse.Namespace], int]
 
 _MOST_RANKS = 65_536
 _URL = "'http://127.0.0.1:7070/#token=...'"
 
 
-def add_commands(subparsers: "Subparsers") -> None:
+def add_commands(subparsers: Subparsers) -> None:
     policy = _add_parser(
         subparsers,
         "policy",
@@ -35,7 +33,7 @@ def add_commands(subparsers: "Subparsers") -> None:
         add(commands)
 
 
-def _add_new(commands: "Subparsers") -> None:
+def _add_new(commands: Subparsers) -> None:
     examples = ["new mine --lang python", "new signs --lang rust --world custom-reduction"]
     parser = _add_command(commands, "new", "write a working project into a new folder", examples, new.run)
     parser.add_argument("name", metavar="NAME", help="of the policy and its folder: lower-case letters, digits and -")
@@ -48,12 +46,12 @@ def _add_new(commands: "Subparsers") -> None:
     )
 
 
-def _add_build(commands: "Subparsers") -> None:
+def _add_build(commands: Subparsers) -> None:
     parser = _add_command(commands, "build", "build a project into NAME.wasm", ["build mine", "build"], build.run)
     parser.add_argument("folder", metavar="FOLDER", nargs="?", default=".", help="the project (default: this folder)")
 
 
-def _add_check(commands: "Subparsers") -> None:
+def _add_check(commands: Subparsers) -> None:
     examples = [
         "check mine/mine.wasm",
         "check mine/mine.wasm --set count=4 --model recommender",
@@ -74,7 +72,7 @@ def _add_check(commands: "Subparsers") -> None:
     parser.add_argument("--json", action="store_true", help="print the whole schema, log and plan as JSON")
 
 
-def _add_push(commands: "Subparsers") -> None:
+def _add_push(commands: Subparsers) -> None:
     examples = [f"push mine/mine.wasm --url {_URL}", "push mine --set count=2", "push size-cap --set cap_mb=5"]
     parser = _add_command(commands, "push", "upload a policy to a running job and activate it", examples, push.run_push)
     parser.add_argument("source", metavar="FILE|NAME", help="a component, or the name of a policy that the job has")
@@ -94,7 +92,7 @@ def _add_push(commands: "Subparsers") -> None:
     _add_url(parser)
 
 
-def _add_list(commands: "Subparsers") -> None:
+def _add_list(commands: Subparsers) -> None:
     _add_url(_add_command(commands, "list", "list a running job's policies", [f"list --url {_URL}"], push.run_list))
 
 
@@ -117,18 +115,19 @@ def _add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_parser(commands: "Subparsers", name: str, summary: str, examples: list[str]) -> argparse.ArgumentParser:
-    return commands.add_parser(
+def _add_parser(commands: Subparsers, name: str, summary: str, examples: list[str]) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
         name,
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}.",
         epilog="examples:" + "".join(f"\n  bucketline policy {example}" for example in examples),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    return parser
 
 
 def _add_command(
-    commands: "Subparsers", name: str, summary: str, examples: list[str], run: Run
+    commands: Subparsers, name: str, summary: str, examples: list[str], run: Run
 ) -> argparse.ArgumentParser:
     parser = _add_parser(commands, name, summary, examples)
     parser.set_defaults(run=functools.partial(_run_plainly, parser.prog, run))
