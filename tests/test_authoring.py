@@ -1,6 +1,7 @@
 """From `bucketline policy new` to a policy in a running job."""
 
 import contextlib
+import copy
 import importlib.util
 import io
 import json
@@ -14,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 import bucketline
 from bucketline._cli import main
@@ -164,7 +166,7 @@ def test_a_python_policy_can_print_and_raise(built):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["size-cap", "--set", "cap_mb=1000"], "0 284.7 MiB float32 dense mean head.weight, 74 more, tokens.weight"),
+        (["size-cap", "--set", "cap_mb=1000"], "0 134.7 MiB float32 dense mean head.weight, 74 more, tokens.weight"),
         (["size-cap", "--set", "cap_mb=7"], "cap_mb number or string"),
         (["half", "--model", "mixed-precision"], "float32 dense mean, bfloat16 on the wire"),
         (["median", "--model", "recommender"], "dense custom, else mean"),
@@ -196,8 +198,10 @@ def test_a_failed_check_is_one_line(arguments, text, expected):
 def train_while_pushing(me, component, settings):
     """Returns what the command printed, the plan after it, and the gradient's error relative to its largest value."""
     net = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1))
-    model = bucketline.DistributedDataParallel(net, dashboard="127.0.0.1:0")
     inputs = [torch.randn(4, 16, generator=seeded(rank)) for rank in range(me.size)]
+    twin = copy.deepcopy(net)
+    local = torch.stack([parameters_to_vector(torch.autograd.grad(twin(x).sum(), twin.parameters())) for x in inputs])
+    model = bucketline.DistributedDataParallel(net, dashboard="127.0.0.1:0")
     if me.rank == 0:
         command = [sys.executable, "-m", "bucketline", "policy", "push", component, "--url", model.dashboard_url]
         push = subprocess.Popen([*command, *settings], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -210,12 +214,11 @@ def train_while_pushing(me, component, settings):
         dist.broadcast(pushing, 0)
         model.zero_grad()
         model(inputs[me.rank]).sum().backward()
-    reduced = net[0].weight.grad.clone()
-    exact = net[1].weight.detach().T * torch.cat(inputs).sum(0) / me.size
-    largest = net[1].weight.abs().max() * max(batch.sum(0).abs().max() for batch in inputs)
+    reduced = parameters_to_vector(parameter.grad for parameter in net.parameters())
+    error = (reduced - local.mean(0)).abs().max() / local.abs().max()
     plan = model.plan()
     summary = {"bucketing": plan.bucketing, "reduction": plan.reduction, "buckets": len(plan.buckets)}
-    return me.rank == 0 and push.stdout.read(), summary, ((reduced - exact).abs().max() / largest).item()
+    return me.rank == 0 and push.stdout.read(), summary, error.item()
 
 
 @pytest.mark.parametrize(("lang", "world"), PROJECTS)

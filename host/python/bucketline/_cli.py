@@ -16,6 +16,7 @@ _EXAMPLES = """\
 examples:
   bucketline demo                             train a small model on 2 ranks, with a live dashboard
   bucketline demo --ranks 4 --text book.txt   the same on 4 ranks and your own text
+  bucketline policy new mine --lang python    start a policy of your own
   bucketline demo --help                      a command's own options
 """
 

@@ -17,7 +17,7 @@ from .text import printable
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 Run = Callable[[argparse.Namespace], int]
 
-_MOST_RANKS = 65_536
+_MOST_RANKS = 1024
 _URL = "'http://127.0.0.1:7070/#token=...'"
 
 
