@@ -48,6 +48,7 @@ def run_push(arguments: argparse.Namespace) -> int:
         policy = _find(known, source)
         say(f"The job has {_described(policy)}")
     else:
+        say(f"Sending {source}, which the job compiles while it trains")
         policy = job.upload(Path(source).stem if arguments.name is None else arguments.name, component)
         say(f"Uploaded {_described(policy)}")
     if arguments.no_activate:
