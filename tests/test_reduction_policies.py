@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms import Join
 
 import bucketline
 from bucketline import DistributedDataParallel, Policy
@@ -121,6 +122,45 @@ def test_top_k_follows_the_loss_scale_and_forgets_overflowed_steps(me):
         elif step != 6:
             torch.testing.assert_close(results, reference.step(of_all_ranks(me, step), wrapped.plan()))
     assert len(scales) > 1
+
+
+@on_ranks()
+def test_the_residual_of_a_rank_that_has_joined_comes_out_at_the_others_loss_scale(me):
+    def train(scale):
+        wrapped = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.25))
+        optimizer, scaler = torch.optim.SGD(wrapped.parameters(), lr=1), bucketline.GradScaler("cpu", init_scale=scale)
+        with Join([wrapped, scaler]):
+            for step in range(5 if me.rank else 1):
+                optimizer.zero_grad()
+                scaler.scale(wrapped(gradients(me.rank, step))).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        return wrapped.state_dict()
+
+    torch.testing.assert_close(train(1024.0), train(1.0))
+
+
+@on_ranks()
+def test_one_models_overflow_leaves_another_models_residual_to_move_on(me):
+    steady, spoilt = (DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125)) for _ in range(2))
+    optimizers = [torch.optim.SGD(wrapped.parameters(), lr=0) for wrapped in (steady, spoilt)]
+    scaler, reference = bucketline.GradScaler("cpu"), TopK(me, 0.125)
+    for step in range(3):
+        own = gradients(me.rank, step)
+        for wrapped, optimizer, factor in zip((steady, spoilt), optimizers, (1, math.inf), strict=True):
+            optimizer.zero_grad()
+            scaler.scale(wrapped(own) * factor).backward()
+            scaler.step(optimizer)
+        scaler.update()
+        expected = reference.step(of_all_ranks(me, step), steady.plan())
+        torch.testing.assert_close([weight.grad for weight in steady.module.weights], expected)
+
+
+@on_ranks()
+def test_a_float64_gradient_beyond_float32_bypasses_the_guest(me):
+    wrapped = DistributedDataParallel(Given([(2,)], torch.float64), reduction="median")
+    (result,) = reduce(wrapped, [torch.tensor([2.0**130, me.rank**2], dtype=torch.float64)])
+    assert result.tolist() == [2.0**130, 5 / 3]
 
 
 @on_ranks()

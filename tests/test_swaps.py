@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import logging.handlers
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -163,7 +164,6 @@ def test_what_a_guest_prints_on_any_rank_reaches_the_dashboard(me):
 def test_a_comm_hook_and_swaps_exclude_each_other(me):
     wrapped = DistributedDataParallel(small_net(), dashboard=LOCAL)
     wrapped.register_comm_hook(None, allreduce_hook)
-    net_loss(wrapped, me.rank, 0).backward()
     with pytest.raises(RuntimeError, match="communication hook"):
         wrapped.set_policy(bucketing="fine-grained")
     if me.rank == 0:
@@ -176,6 +176,56 @@ def test_a_comm_hook_and_swaps_exclude_each_other(me):
         wrapped.register_comm_hook(None, allreduce_hook)
 
 
+@on_ranks()
+def test_a_guest_cannot_overflow_the_stack_of_a_small_training_thread(me):
+    model = small_net()
+    model.unused = nn.Parameter(torch.zeros(1))
+    twins = Twins(me, model, reduction=Policy(ROGUE, **rogue("overflow-stack", rank=1)))
+    threading.stack_size(256 << 10)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(twins.train, net_loss, steps=2).result().wrapped.plan().reduction == "mean"
+
+
+@on_ranks()
+def test_a_swap_replaces_a_guest_that_raises_in_every_step(me):
+    raising = Policy(ROGUE, fallback="raise", **rogue("trap", rank=1))
+    twins = Twins(me, small_net(), reduction=raising, dashboard=LOCAL)
+    client = me.rank == 0 and Client(twins.wrapped)
+    for number in range(3):
+        if client and number == 2:
+            client.swap(reduction=policy("mean"))
+        with pytest.raises(RuntimeError, match="rogue failed on rank 1"):
+            net_loss(twins.wrapped, me.rank, number).backward()
+    twins.train(net_loss, steps=1)
+    if client:
+        assert [entry["fault"] and entry["fault"]["step"] for entry in client.swaps()] == [None, 0, None]
+
+
+@on_ranks()
+def test_an_entry_without_a_policy_is_restored_as_it_was(me):
+    twins = Twins(me, small_net(), reduction=Policy(ROGUE, **rogue("trap", rank=1)), dashboard=LOCAL)
+    twins.train(net_loss, steps=1).wrapped.set_policy(reduction=Policy(RECIPE, total="sum"))
+    if me.rank == 0:
+        Client(twins.wrapped).swap(swap=1)
+    net_loss(twins.wrapped, me.rank, 0).backward()
+    assert twins.train(net_loss, steps=1).wrapped.plan().reduction == "mean"
+
+
+@on_ranks()
+def test_set_policy_calls_off_older_swaps_and_is_refused_inside_join(me):
+    twins = Twins(me, small_net(), dashboard=LOCAL)
+    client = me.rank == 0 and Client(twins.wrapped)
+    if client:
+        client.swap(reduction=policy("half"))
+    twins.wrapped.set_policy(bucketing="fine-grained")
+    assert twins.train(net_loss, steps=3).wrapped.plan().reduction == "mean"
+    if client:
+        assert [entry["state"] for entry in client.swaps()] == ["applied", "failed", "applied"]
+    with twins.wrapped.join(), pytest.raises(RuntimeError, match="inside join"):
+        twins.wrapped.set_policy(bucketing="size-cap")
+    twins.wrapped.set_policy(bucketing="size-cap")
+
+
 def swap_200_times(client):
     """Lossless policies, mixed with requests that are refused and guests that fail once they hold."""
     for path in (MISFIT, ONE_EACH, RECIPE, ROGUE):
@@ -185,7 +235,7 @@ def swap_200_times(client):
             *({"bucketing": policy("size-cap", cap_mb=cap)} for cap in (0, 0.0001, 0.0005, 25)),
             {"bucketing": policy("one-each", reverse=True), "reduction": policy("recipe", sparse="by-owner")},
             {"bucketing": policy("by-name", groups=[["*.bias"], ["*table*"]])},
-            {"bucketing": policy("fine-grained", cap_mb=0.001), "reduction": policy("recipe", sparse="dense")},
+            {"bucketing": policy("fine-grained", cap_mb=0.0004), "reduction": policy("recipe", sparse="dense")},
             {"swap": 0},
         ]
     )

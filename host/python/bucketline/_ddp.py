@@ -58,6 +58,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     """
 
     reducer: Reducer  # type: ignore[assignment]
+    _is_in_join = False
     _divide_by_initial_world_size: bool
 
     def __init__(
@@ -90,6 +91,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
         A bad policy raises on every rank, and changes nothing.
         """
+        if self._is_in_join and self._join_config.enable and not self._join_config.throw_on_early_termination:
+            raise RuntimeError("a rank that has joined cannot call set_policy; inside join, swap over HTTP instead")
         policies = (None if policy is None else as_policy(policy) for policy in (bucketing, reduction))
         self._settings = self.reducer.set_policy(*policies)
 
@@ -175,6 +178,14 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         return output
 
     # Uneven inputs
+
+    def join_hook(self, **kwargs: Any) -> Any:
+        self._is_in_join = True
+        return super().join_hook(**kwargs)
+
+    def _sync_final_model(self, is_last_joiner: bool) -> None:
+        self._is_in_join = False
+        super()._sync_final_model(is_last_joiner)
 
     def _match_all_reduce_for_bwd_pass(self) -> None:
         self.reducer.shadow_step(counts=self._divide_by_initial_world_size)

@@ -41,6 +41,14 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
 _REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
 
+def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
+    """Tells the reducers of `parameters` that the optimizer did not take their last step."""
+    skipped = set(parameters)
+    for reducer in _REDUCERS:
+        if reducer._native is not None and not skipped.isdisjoint(reducer._parameters):
+            reducer._native.note_skipped()
+
+
 class Reducer:
     """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
 
@@ -185,7 +193,7 @@ class Reducer:
         self._finish(joined=True)
 
     def _begin(self, counts: bool) -> None:
-        self.native.begin(counts, self._comm_hook is not None, _loss_scale.scale_for(self.native))
+        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current)
 
     def _finish(self, joined: bool) -> None:
         self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
@@ -210,6 +218,8 @@ class Reducer:
         if self._settings.reduction_was_chosen or (self._native and self.plan().reduction != "mean"):
             raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
         self._comm_hook = CommHook(hook, state, self._declared)
+        if self._native is not None:
+            self._native.freeze_plan()
 
     # What PyTorch's wrapper, and trainers built on it, call on a reducer
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from . import _loss_scale
 from ._master_weights import MasterWeights
 from ._precision import overwrite, values_of, widened
+from ._reducer import note_skipped
 from ._voters import Voters
 
 STATE_VERSION = 1
@@ -50,7 +51,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def scale(self, outputs: Any) -> Any:
         if self._enabled:
-            _loss_scale.scaling_by(self.get_scale())
+            _loss_scale.current = self.get_scale()
         return super().scale(outputs)
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -63,16 +64,18 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         """Steps `optimizer`, unless any rank's gradients for it overflowed."""
         if self._enabled and "closure" not in kwargs and self._must_skip(optimizer):
             self._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
             if isinstance(optimizer, MasterWeights):
+                parameters += [pair.parameter for pair in optimizer._pairs]
                 optimizer._skip_step()
+            note_skipped(parameters)
             return None
         return super().step(optimizer, *args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends the step, and moves the scale by the verdicts or to `new_scale`."""
         if self._enabled:
-            verdicts = (state["found_inf_per_device"].values() for state in self._per_optimizer_states.values())
-            _loss_scale.step_ended(skipped=any(map(any, verdicts)))
+            _loss_scale.current = None
         if not self._enabled or new_scale is not None:
             super().update(new_scale)
             return

@@ -112,7 +112,7 @@ class Voters:
             if isinstance(group, _backend.ProcessGroup):
                 # The joined ranks expect something else, so they raise too, and quote this.
                 with contextlib.suppress(RuntimeError):
-                    group._native.barrier((f"a GradScaler's verdict ({_JOIN_REMEDY})", "", False), None)
+                    group._native.barrier((f"a GradScaler's verdict ({_JOIN_REMEDY})", "", False, None))
             raise RuntimeError(
                 f"{size - total % size} of {size} ranks did not vote on overflow, as happens when they have run out of "
                 f"input in a join that does not list the GradScaler; {_JOIN_REMEDY}"

@@ -96,7 +96,7 @@ impl GradientHook {
     }
 }
 
-#[pyclass(frozen, weakref, module = "bucketline._native")]
+#[pyclass(frozen, module = "bucketline._native")]
 pub struct Reducer {
     shared: Arc<Shared>,
     lane: Arc<Lane>,
@@ -180,6 +180,10 @@ impl Reducer {
             .into_iter()
             .filter(|_| !joined)
             .try_for_each(|(index, result)| slots[index].write(py, result, fresh[index]))
+    }
+
+    fn freeze_plan(&self) -> PyResult<()> {
+        self.shared.state().map(|state| state.reducer.freeze_plan())
     }
 
     fn note_skipped(&self) -> PyResult<()> {

@@ -15,9 +15,9 @@ pub enum Error {
     /// A policy could not be loaded or gave no valid plan, or a custom guest failed whose fallback is to raise.
     #[error("{0}")]
     Policy(String),
-    /// Another rank's backward ended early. No rank's gradients were reduced, and the next step can go ahead.
+    /// Another rank's backward ended early. No result is handed over, and the next step can go ahead.
     #[error(
-        "step {step}: backward raised on {ranks}, so no rank's gradients were reduced; skip this step on all ranks"
+        "step {step}: backward raised on {ranks}, so the gradients are not reduced; clear them and skip this step on all ranks"
     )]
     Abandoned {
         /// The step.

@@ -120,7 +120,7 @@ pub struct Encoding<'a> {
     pub state: &'a mut [f32],
 }
 
-/// A custom reduction. Runs on every rank, off the training thread.
+/// A custom reduction. Runs on every rank, on the progress thread or the trainer's.
 pub trait Codec: Guest {
     /// Turns this rank's part of `chunk` into at most [`Chunk::max_encoded_bytes`].
     fn encode(&mut self, chunk: Chunk<'_>, encoding: Encoding<'_>) -> Result<Vec<u8>, PolicyError>;

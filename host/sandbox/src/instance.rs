@@ -45,7 +45,7 @@ impl Runner {
         self.log.take()
     }
 
-    /// Makes one call to the guest on this thread, which must have stack to spare for it.
+    /// Makes one call to the guest on this thread.
     pub fn call<T>(
         &mut self,
         fuel: u64,
@@ -108,7 +108,7 @@ fn with_new_instance<T: Send>(
     outcome.map_err(|error| LoadError::Host(format!("no thread could be started for it ({error})")))?
 }
 
-/// The one way into a guest: with a full allowance, and whatever the thread's floating-point mode.
+/// The one way into a guest: with a full allowance, and whatever the thread's stack and floating-point mode.
 fn enter<T>(
     store: &mut Store<HostState>,
     log: &mut GuestLog,
@@ -116,7 +116,9 @@ fn enter<T>(
     call: impl FnOnce(&mut Store<HostState>) -> wasmtime::Result<T>,
 ) -> Result<T, PolicyError> {
     mem::swap(log, &mut store.data_mut().log);
-    let outcome = with_standard_floats(|| store.set_fuel(fuel).and_then(|()| call(store)));
+    let run = || with_standard_floats(|| store.set_fuel(fuel).and_then(|()| call(store)));
+    // A guest that ran past the end of the thread's own stack would kill the process.
+    let outcome = stacker::maybe_grow(2 * limits::STACK_BYTES, 4 * limits::STACK_BYTES, run);
     mem::swap(log, &mut store.data_mut().log);
     mem::take(&mut store.data_mut().call);
     let last_error = log.end_call();

@@ -14,8 +14,6 @@ use crate::journal::Journal;
 use crate::plan::Member;
 use crate::{Chunk, Encoding, FaultRecord, LogLine};
 
-const LINES_IN_A_REPORT: usize = 64;
-
 /// What a rank tells the others of its guest.
 #[derive(Default, Serialize, Deserialize)]
 pub struct CustomReport {
@@ -32,7 +30,8 @@ struct Progress {
     /// Some rank's guest has failed, and all ranks know.
     stopped: bool,
     overflowed: bool,
-    staged: BTreeSet<usize>,
+    /// The parameters that have gone to the guest.
+    taken: BTreeSet<usize>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -46,13 +45,14 @@ enum Part {
 pub struct CustomStep {
     pub guest: Arc<CustomGuest>,
     step: u64,
-    loss_scale: Option<f32>,
+    /// Whether this rank encodes anything.
+    counts: bool,
     progress: Mutex<Progress>,
 }
 
 impl CustomStep {
-    pub fn new(guest: &Arc<CustomGuest>, step: u64, loss_scale: Option<f32>) -> Arc<Self> {
-        Arc::new(Self { guest: Arc::clone(guest), step, loss_scale, progress: Mutex::default() })
+    pub fn new(guest: &Arc<CustomGuest>, step: u64, counts: bool) -> Arc<Self> {
+        Arc::new(Self { guest: Arc::clone(guest), step, counts, progress: Mutex::default() })
     }
 
     /// The step will be skipped by any loss scaler, so the guest's state must not move.
@@ -60,11 +60,16 @@ impl CustomStep {
         self.progress.lock().overflowed = true;
     }
 
+    /// The parameters whose results are the guest's.
+    pub fn taken(&self) -> Vec<usize> {
+        self.progress.lock().taken.iter().copied().collect()
+    }
+
     /// Keeps what the guest wrote to its state in this step, unless the step overflowed.
     pub fn commit(&self) {
         let ((_, state), progress) = (&mut *self.guest.inner.lock(), self.progress.lock());
-        if !progress.overflowed {
-            progress.staged.iter().for_each(|&parameter| state.commit(parameter));
+        if self.counts && !progress.overflowed {
+            progress.taken.iter().for_each(|&parameter| state.commit(parameter));
         }
     }
 
@@ -76,10 +81,11 @@ impl CustomStep {
         call: Call<'_>,
         (dtype, buffer): (DType, &mut [u8]),
         members: &[&Member],
-        counts: bool,
+        loss_scale: Option<f32>,
     ) -> collectives::Result<()> {
         let ((codec, state), progress) = (&mut *self.guest.inner.lock(), &mut *self.progress.lock());
         let (rank, size) = (channel.rank(), dtype.real().size());
+        progress.taken.extend(members.iter().map(|member| member.parameter));
         let (mut values, mut kept) = (Vec::new(), Vec::new());
         let lengths = members.iter().map(|member| (&*member.name, member.range.len() / size));
         for cut in chunks::cut(lengths, channel.size()) {
@@ -92,25 +98,22 @@ impl CustomStep {
             kept.resize(cut.len, 0.0);
 
             let mut own = Vec::new();
-            if counts && progress.fault.is_none() {
+            if self.counts && progress.fault.is_none() {
                 for (member, range, place) in pieces() {
                     read_as_f32(dtype, &buffer[member.range.start + range.start * size..], &mut values[place.clone()]);
                     state.read(member.parameter, range, &mut kept[place]);
                 }
-                match codec
-                    .encode(chunk, Encoding { rank, values: &values, loss_scale: self.loss_scale, state: &mut kept })
-                {
+                match codec.encode(chunk, Encoding { rank, values: &values, loss_scale, state: &mut kept }) {
                     Ok(bytes) => own = bytes,
                     Err(error) => progress.fault = Some(format!("in encode, {error}")),
                 }
                 for (member, range, place) in pieces() {
                     state.stage(member.parameter, member.range.len() / size, range, &kept[place]);
-                    progress.staged.insert(member.parameter);
                 }
             }
             let part = if progress.fault.is_some() {
                 Part::Failed
-            } else if counts {
+            } else if self.counts {
                 Part::Bytes(own.len())
             } else {
                 Part::Absent
@@ -132,8 +135,7 @@ impl CustomStep {
     }
 
     pub fn report(&self) -> CustomReport {
-        let mut log = self.guest.inner.lock().0.take_log();
-        log.truncate(LINES_IN_A_REPORT);
+        let log = self.guest.inner.lock().0.take_log();
         let progress = self.progress.lock();
         CustomReport { fault: progress.fault.clone(), digest: progress.digest, log }
     }

@@ -41,31 +41,35 @@ impl Blueprint {
         groups
     }
 
-    /// Lossless recipes for `groups` that keep each parameter a mean or a sum, and a name for them.
-    pub fn fallback_recipes(&self, groups: &Groups) -> (&'static str, Vec<Recipe>) {
+    /// A blueprint that needs no reduction policy: it is lossless, and keeps each parameter a mean or a sum as it is
+    /// here, which may split `groups`.
+    pub fn with_fallback_recipes(&self, bucketing: &str, groups: &Groups) -> Self {
         let placed = self.groups.iter().zip(&self.recipes);
         let before: HashMap<usize, &Recipe> =
             placed.flat_map(|(group, recipe)| group.iter().map(move |&at| (at, recipe))).collect();
-        let recipe = |group: &Vec<usize>| before.get(&group[0]).copied().or(self.recipes.last());
-        let recipes: Vec<Recipe> =
-            groups.iter().map(|group| recipe(group).copied().unwrap_or_default().lossless()).collect();
+        let total_of = |at: &usize| {
+            before.get(at).copied().or(self.recipes.last()).map_or(Total::Mean, |recipe| recipe.lossless().total)
+        };
+        let part = |group: &Vec<usize>, total| {
+            let part: Vec<usize> = group.iter().copied().filter(|at| total_of(at) == total).collect();
+            (!part.is_empty()).then_some((part, Recipe { total, ..Recipe::default() }))
+        };
+        let (groups, recipes): (Groups, Vec<Recipe>) =
+            groups.iter().flat_map(|group| [part(group, Total::Mean), part(group, Total::Sum)]).flatten().unzip();
         let all = |total| recipes.iter().all(|recipe| recipe.total == total);
-        (
-            if all(Total::Mean) {
-                "mean"
-            } else if all(Total::Sum) {
-                "sum"
-            } else {
-                FALLBACK
-            },
-            recipes,
-        )
+        let reduction = if all(Total::Mean) {
+            "mean"
+        } else if all(Total::Sum) {
+            "sum"
+        } else {
+            FALLBACK
+        };
+        Self { bucketing: bucketing.into(), reduction: reduction.into(), groups, recipes, codec: None }
     }
 
     /// The plan for people, with a tail that lists the trainable parameters which it does not place.
     pub fn record(&self, version: u64, known: &Knowledge) -> PlanRecord {
-        let tail = group_the_rest(&self.groups, &known.declared(), known);
-        let (_, tail_recipes) = self.fallback_recipes(&tail);
+        let tail = self.with_fallback_recipes(FALLBACK, &group_the_rest(&self.groups, &known.declared(), known));
         let record = |(index, (group, &recipe)): (usize, (&Vec<usize>, &Recipe))| {
             let members = || group.iter().map(|&at| &known.parameters[at]);
             let Parameter { dtype, layout, .. } = known.parameters[group[0]];
@@ -73,7 +77,7 @@ impl Blueprint {
             let bytes = members().fold(0, |bytes: u64, member| bytes.saturating_add(member.bytes() as u64));
             BucketRecord { parameters, bytes, dtype, layout, recipe, tail: index >= self.groups.len() }
         };
-        let buckets = self.groups.iter().chain(&tail).zip(self.recipes.iter().chain(&tail_recipes));
+        let buckets = self.groups.iter().chain(&tail.groups).zip(self.recipes.iter().chain(&tail.recipes));
         let (bucketing, reduction) = (self.bucketing.clone(), self.reduction.clone());
         PlanRecord { version, bucketing, reduction, buckets: buckets.enumerate().map(record).collect() }
     }
@@ -102,4 +106,20 @@ fn group_the_rest(placed: &Groups, wanted: &[usize], known: &Knowledge) -> Group
         }
     }
     groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Fallback;
+
+    #[test]
+    fn the_fallback_splits_a_bucket_of_former_means_and_sums() {
+        let recipes = vec![Recipe::default(), Recipe { custom: Some(Fallback::Sum), ..Recipe::default() }];
+        let before = Blueprint { groups: vec![vec![0, 1], vec![2]], recipes, ..Blueprint::default() };
+        let after = before.with_fallback_recipes("regrouped", &vec![vec![2, 0], vec![1]]);
+        let totals: Vec<_> = after.recipes.iter().map(|recipe| (recipe.total, recipe.custom)).collect();
+        assert_eq!(after.groups, [[0], [2], [1]]);
+        assert_eq!(totals, [(Total::Mean, None), (Total::Sum, None), (Total::Mean, None)]);
+    }
 }

@@ -14,12 +14,19 @@ pub struct Change {
     pub selection: Selection,
     pub bucketing: bool,
     pub reduction: bool,
+    /// When an entry of the history is restored, the plan from which the host filled such a role then.
+    pub basis: Option<Arc<Blueprint>>,
 }
 
 impl Change {
     /// Changes the roles that `selection` has a policy for.
     pub fn to(selection: Selection) -> Self {
-        Self { bucketing: selection.bucketing.is_some(), reduction: selection.reduction.is_some(), selection }
+        Self {
+            bucketing: selection.bucketing.is_some(),
+            reduction: selection.reduction.is_some(),
+            selection,
+            basis: None,
+        }
     }
 
     /// Those of its new policies.
@@ -55,12 +62,13 @@ impl Candidate {
         // The running job's own instances are not to be touched from here, and kept buckets need no policy.
         let selection = change.applied_to(&Selection { bucketing: None, reduction: active.reduction.clone() });
         let mut policies = Policies::start(library, selection)?;
+        let brief = Brief { before: change.basis.as_deref().unwrap_or(brief.before), ..brief };
         let grouping =
             if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
         let blueprint = brief.blueprint(&grouping, policies.reduction.as_mut())?;
 
         let mut planned = blueprint.groups.iter().zip(&blueprint.recipes);
-        if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction)
+        if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || brief.before.codec.is_none())
             && let Some((group, _)) = planned.find(|(_, recipe)| recipe.custom.is_some())
         {
             let (component, Brief { known, journal, step, .. }) = (&policy.selected.component, brief);
@@ -76,6 +84,7 @@ impl Candidate {
     /// Makes the blueprint again, for a job that has moved on.
     pub fn refresh(&mut self, active: &mut Policies, brief: Brief<'_>) -> Result<(), Unusable> {
         let Self { change, policies, .. } = self;
+        let brief = Brief { before: change.basis.as_deref().unwrap_or(brief.before), ..brief };
         let grouping =
             if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
         let reduction = if change.reduction { &mut policies.reduction } else { &mut active.reduction };

@@ -30,7 +30,8 @@ pub struct Snapshot {
 struct State {
     snapshot: Arc<Snapshot>,
     pending: VecDeque<(u64, Candidate)>,
-    history: BTreeMap<u64, Selection>,
+    /// Each entry as the change that would restore it.
+    history: BTreeMap<u64, Change>,
 }
 
 pub struct Control {
@@ -85,8 +86,9 @@ impl Control {
     }
 
     /// Writes `selection` into the history, under `id` or else a new one, and returns its entry as pending.
-    pub fn enter(&self, id: Option<u64>, selection: Selection) -> SwapRecord {
-        self.state.lock().enter(id, selection)
+    /// `plan` is the first under it, once there is one.
+    pub fn enter(&self, id: Option<u64>, selection: Selection, plan: Option<&Blueprint>) -> SwapRecord {
+        self.state.lock().enter(id, selection, plan)
     }
 
     fn resolve(&self, request: &SwapRequest) -> Result<Change, Refusal> {
@@ -94,8 +96,7 @@ impl Control {
             (Some(id), None, None) => {
                 let unknown =
                     || Refusal::Unknown(format!("the history has no swap {id}; the route `swaps` lists them"));
-                let selection = self.state.lock().history.get(&id).cloned().ok_or_else(unknown)?;
-                Ok(Change { selection, bucketing: true, reduction: true })
+                self.state.lock().history.get(&id).cloned().ok_or_else(unknown)
             }
             (None, bucketing, reduction) if bucketing.is_some() || reduction.is_some() => {
                 let find = |choice: &Option<PolicyChoice>| choice.as_ref().map(|choice| self.find(choice)).transpose();
@@ -108,24 +109,35 @@ impl Control {
     /// A policy that the trainer gave as a file is not in the library, but the history has it.
     fn find(&self, choice: &PolicyChoice) -> Result<Selected, Refusal> {
         let component = self.library.find(&choice.name, choice.sha256.as_deref()).or_else(|refusal| {
-            let history = &self.state.lock().history;
-            let mut used = history.values().rev().flat_map(|entry| [&entry.bucketing, &entry.reduction]).flatten();
+            let state = self.state.lock();
             let fits = |used: &&Selected| {
                 used.component.name == choice.name
                     && choice.sha256.as_ref().is_none_or(|sum| *sum == used.component.sha256)
             };
-            used.find(fits).map(|used| used.component.clone()).ok_or(refusal)
+            state.policies().find(fits).map(|used| used.component.clone()).ok_or(refusal)
         })?;
         Ok(Selected::new(component, &choice.config))
     }
 }
 
 impl State {
-    fn enter(&mut self, id: Option<u64>, selection: Selection) -> SwapRecord {
+    /// Those of the history, latest first.
+    fn policies(&self) -> impl Iterator<Item = &Selected> {
+        self.history.values().rev().flat_map(|entry| [&entry.selection.bucketing, &entry.selection.reduction]).flatten()
+    }
+
+    fn enter(&mut self, id: Option<u64>, mut selection: Selection, plan: Option<&Blueprint>) -> SwapRecord {
+        // A file that is set again and again is kept once.
+        for Selected { component, .. } in [&mut selection.bucketing, &mut selection.reduction].into_iter().flatten() {
+            if let Some(known) = self.policies().find(|known| known.component.sha256 == component.sha256) {
+                component.bytes = Arc::clone(&known.component.bytes);
+            }
+        }
         let id = id.unwrap_or_else(|| self.history.last_key_value().map_or(0, |(last, _)| last + 1));
         let [bucketing, reduction] =
             [&selection.bucketing, &selection.reduction].map(|role| role.as_ref().map(Selected::choice));
-        self.history.insert(id, selection);
+        let basis = plan.filter(|_| bucketing.is_none() || reduction.is_none()).cloned().map(Arc::new);
+        self.history.insert(id, Change { selection, bucketing: true, reduction: true, basis });
         if self.history.len() > MAX_SWAPS_KEPT {
             self.history.pop_first();
         }
@@ -148,7 +160,7 @@ impl Steering for Control {
             )));
         }
         let before = state.pending.iter().fold(now.active.clone(), |active, (_, next)| next.change.applied_to(&active));
-        let record = Arc::new(state.enter(None, candidate.change.applied_to(&before)));
+        let record = Arc::new(state.enter(None, candidate.change.applied_to(&before), None));
         // Under the lock, so that the training thread cannot publish its later state first.
         self.journal.monitor.publish(Event::Swap(Arc::clone(&record)));
         state.pending.push_back((record.id, candidate));

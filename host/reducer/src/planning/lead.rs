@@ -54,14 +54,28 @@ impl Lead {
     }
 
     /// Records that the active policies hold from `step`, under `id` if they were pending.
-    pub fn record_applied(&mut self, id: Option<u64>, step: u64, plan_version: u64, fault: Option<FaultRecord>) {
-        let entry = self.control.enter(id, self.active.selection());
+    pub fn record_applied(
+        &mut self,
+        id: Option<u64>,
+        step: u64,
+        (plan_version, plan): (u64, &Blueprint),
+        fault: Option<FaultRecord>,
+    ) {
+        let entry = self.control.enter(id, self.active.selection(), Some(plan));
         let (step, plan_version) = (Some(step), Some(plan_version));
         self.unannounced.push(SwapRecord { state: SwapState::Applied, step, plan_version, fault, ..entry });
     }
 
+    /// Calls off the swaps that still wait, which would otherwise undo a later one.
+    pub fn supersede_pending(&mut self, step: u64) {
+        while let Some((id, candidate)) = self.control.pop() {
+            let (policy, error) = (candidate.change.names(), "set_policy was called while it waited".into());
+            self.record_failed(id, &candidate, FaultRecord { step, rank: 0, policy, error });
+        }
+    }
+
     pub fn record_failed(&mut self, id: u64, candidate: &Candidate, fault: FaultRecord) {
-        let entry = self.control.enter(Some(id), candidate.change.applied_to(&self.active.selection()));
+        let entry = self.control.enter(Some(id), candidate.change.applied_to(&self.active.selection()), None);
         self.unannounced.push(SwapRecord { state: SwapState::Failed, fault: Some(fault), ..entry });
     }
 }

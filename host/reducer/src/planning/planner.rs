@@ -42,6 +42,7 @@ pub struct Planner {
     blueprint: Blueprint,
     version: Option<u64>,
     announced: Option<u64>,
+    raised_under: Option<u64>,
     preparing: Option<Preparing>,
     lead: Option<Lead>,
 }
@@ -67,6 +68,7 @@ impl Planner {
             blueprint,
             version: None,
             announced: None,
+            raised_under: None,
             preparing: None,
             lead,
         })
@@ -127,7 +129,12 @@ impl Planner {
             Ok(Pending::spawn(work)?.take()?)
         };
         let candidate = self.lead.as_ref().map(try_out).transpose()?;
-        Ok(self.commit(channel, step, None, candidate)?.map_err(|fault| fault.error))
+        let outcome = self.commit(channel, step, None, candidate)?;
+        if outcome.is_ok() {
+            self.preparing = None;
+            self.lead.iter_mut().for_each(|lead| lead.supersede_pending(step));
+        }
+        Ok(outcome.map_err(|fault| fault.error))
     }
 
     pub fn swap_news(&self) -> SwapNews {
@@ -175,6 +182,15 @@ impl Planner {
         self.redraft(channel, step, keep_buckets, None)
     }
 
+    /// Records the fault of a guest that stays. The history gets only the first under each plan, as they may not stop.
+    pub fn record_raised(&mut self, fault: &FaultRecord) {
+        self.journal.fault(fault, "its fallback is to raise");
+        let version = self.version();
+        if let Some(lead) = self.lead.as_mut().filter(|_| self.raised_under.replace(version) != Some(version)) {
+            lead.record_applied(None, fault.step + 1, (version, &self.blueprint), Some(fault.clone()));
+        }
+    }
+
     /// Takes the reduction policy out for `fault`, and goes on with its recipes' fallbacks.
     pub fn take_out(&mut self, channel: &mut Channel, fault: FaultRecord) -> Result<()> {
         self.lead.iter_mut().for_each(|lead| lead.active.reduction = None);
@@ -197,7 +213,9 @@ impl Planner {
         let version = self.version();
         for fault in cause.into_iter().chain(faults) {
             self.journal.fault(&fault, "it is taken out, and training goes on");
-            self.lead.iter_mut().for_each(|lead| lead.record_applied(None, step + 1, version, Some(fault.clone())));
+            self.lead
+                .iter_mut()
+                .for_each(|lead| lead.record_applied(None, step + 1, (version, &self.blueprint), Some(fault.clone())));
         }
         codec.map_or_else(|fault| self.take_out(channel, fault), |_| Ok(()))
     }
@@ -228,7 +246,7 @@ impl Planner {
         match (self.lead.as_mut(), candidate, &outcome, id) {
             (Some(lead), Some(Ok(candidate)), Ok(()), _) => {
                 candidate.replace(&mut lead.active);
-                lead.record_applied(id, step, version, None);
+                lead.record_applied(id, step, (version, &self.blueprint), None);
             }
             (Some(lead), Some(Ok(candidate)), Err(fault), Some(id)) => {
                 lead.record_failed(id, &candidate, fault.clone())

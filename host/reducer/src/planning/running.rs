@@ -127,14 +127,7 @@ impl Brief<'_> {
     }
 
     pub fn fallback_blueprint(self, Grouping { bucketing, groups }: &Grouping) -> Blueprint {
-        let (reduction, recipes) = self.before.fallback_recipes(groups);
-        Blueprint {
-            bucketing: bucketing.clone(),
-            reduction: reduction.into(),
-            groups: groups.clone(),
-            recipes,
-            codec: None,
-        }
+        self.before.with_fallback_recipes(bucketing, groups)
     }
 
     pub fn blueprint(

@@ -56,19 +56,27 @@ impl Reducer {
         let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
         let mut ending = Ending { context, arrivals, plan_version, timings, strays, fault, reduced };
 
-        if !ending.strays.is_empty() || ending.fault.is_some() || hook.is_some() {
-            let outcome =
-                self.on_the_channel(|reducer, channel| reducer.run_tail(channel, &mut ending, gradients, hook));
-            outcome.inspect(|()| self.publish(&mut ending)).inspect_err(|_| self.planner.announce())?;
-            self.planner.announce();
+        let outcome = if !ending.strays.is_empty() || ending.fault.is_some() || hook.is_some() {
+            self.on_the_channel(|reducer, channel| reducer.run_tail(channel, &mut ending, gradients, hook))
         } else {
-            self.publish(&mut ending);
+            Ok(())
+        };
+        if outcome.is_ok() {
+            let (step, ranks) = (ending.context.step, ending.timings);
+            self.monitor().publish(Event::Step(Arc::new(StepRecord {
+                step,
+                plan_version: ending.plan_version,
+                ranks,
+            })));
         }
-        if Planner::swap_is_due(&news) {
+        self.planner.announce();
+        // Also after a step that fails on all ranks, since the swap may be what mends that.
+        if Planner::swap_is_due(&news) && outcome.as_ref().err().is_none_or(Error::leaves_ranks_in_step) {
             self.on_the_channel(|reducer, channel| reducer.planner.advance_swap(channel, reducer.next_step, &news))?;
             self.adopt_plan();
             self.planner.announce();
         }
+        outcome?;
         self.touched.fill(false);
         self.uncommitted = ending.context.custom;
         Ok(ending.reduced)
@@ -139,13 +147,11 @@ impl Reducer {
     /// Makes strays of all that the guest has reduced in this step, for its recipes' fallback to do again.
     fn take_guest_out(&mut self, channel: &mut Channel, ending: &mut Ending, fault: FaultRecord) -> Result<()> {
         if self.plan.buckets.iter().any(|bucket| bucket.recipe.custom == Some(Fallback::Raise)) {
-            self.planner.journal.fault(&fault, "its fallback is to raise");
+            self.planner.record_raised(&fault);
             let FaultRecord { step, rank, policy, error } = fault;
             return Err(Error::Policy(format!("step {step}: the policy {policy} failed on rank {rank}: {error}")));
         }
-        ending
-            .strays
-            .extend(ending.reduced.iter().map(|(parameter, _)| *parameter).filter(|&at| self.plan.is_custom(at)));
+        ending.strays.extend(ending.context.custom.iter().flat_map(|custom| custom.taken()));
         ending.strays.sort_unstable();
         ending.strays.dedup();
         self.planner.take_out(channel, fault)?;
@@ -155,11 +161,5 @@ impl Reducer {
 
     fn judge_guest(&self, context: &Context, reports: Vec<CustomReport>) -> Option<FaultRecord> {
         context.custom.as_ref()?.verdict(reports, (self.lane.rank() == 0).then_some(&self.planner.journal))
-    }
-
-    fn publish(&self, ending: &mut Ending) {
-        let ranks = std::mem::take(&mut ending.timings);
-        let record = StepRecord { step: ending.context.step, plan_version: ending.plan_version, ranks };
-        self.monitor().publish(Event::Step(Arc::new(record)));
     }
 }

@@ -111,6 +111,11 @@ impl Reducer {
         self.touched[parameter] = true;
     }
 
+    /// Refuses swaps from now on, as a hook needs.
+    pub fn freeze_plan(&self) {
+        self.planner.note_step(self.next_step, true);
+    }
+
     /// Says that the optimizer did not take the last step, so that a guest's state is left as it was before it.
     pub fn note_skipped(&mut self) {
         self.uncommitted = None;
@@ -183,7 +188,7 @@ impl Reducer {
     /// Gives `context` the guest of the latest plan.
     fn follow_guest(&self, context: &mut Context) {
         let continued = |guest| context.custom.clone().filter(|custom| Arc::ptr_eq(&custom.guest, guest));
-        let begun = |guest| CustomStep::new(guest, context.step, context.loss_scale);
+        let begun = |guest| CustomStep::new(guest, context.step, context.counts);
         context.custom = self.planner.custom.as_ref().map(|guest| continued(guest).unwrap_or_else(|| begun(guest)));
     }
 }

@@ -108,7 +108,8 @@ impl Filling {
         let (start_us, sent_before) = (context.now_us(), channel.bytes_sent());
         let name = format!("step {}, {}, reduction", context.step, bucket.label);
         let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
-        let (call, note) = (Call::named(&name), Note { statuses, counts: context.counts });
+        let (call, note) =
+            (Call::named(&name), Note { statuses, counts: context.counts, loss_scale: context.loss_scale });
         let watch_for_overflow = |values: &[u8]| {
             context
                 .custom

@@ -24,12 +24,14 @@ impl Dense<'_> {
         if let Some(custom) = context.custom.as_ref().filter(|_| recipe.custom.is_some()) {
             let usage = Usage::agreed(&self.channel.gather_messages(self.call, &note)?);
             let (dtype, members) = (self.bucket.dtype, usage.members(self.bucket).collect::<Vec<_>>());
-            let finite = members.iter().all(|member| all_finite(dtype, &self.segment.bytes()[member.range.clone()]));
+            let finite =
+                members.iter().all(|member| is_finite_as_f32(dtype, &self.segment.bytes()[member.range.clone()]));
             // An overflow bypasses the guest, so that it reaches the loss scaler whatever the guest would do.
             if self.channel.gather_messages(self.call, &finite)?.contains(&false) {
                 return self.natively(note);
             }
-            custom.reduce(self.channel, self.call, (dtype, self.segment.bytes_mut()), &members, context.counts)?;
+            let (buffer, loss_scale) = (self.segment.bytes_mut(), context.loss_scale.or(usage.loss_scale));
+            custom.reduce(self.channel, self.call, (dtype, buffer), &members, loss_scale)?;
             Ok(usage)
         } else if recipe.wire.is_some() || recipe.predivide != 1.0 {
             self.converted(&note)
@@ -74,6 +76,13 @@ impl Dense<'_> {
             scale(dtype, values, factor);
         }
         Ok(usage)
+    }
+}
+
+fn is_finite_as_f32(dtype: DType, values: &[u8]) -> bool {
+    match dtype.real() {
+        DType::F64 => values.as_chunks().0.iter().all(|&bytes| (f64::from_ne_bytes(bytes) as f32).is_finite()),
+        _ => all_finite(dtype, values),
     }
 }
 

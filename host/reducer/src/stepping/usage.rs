@@ -21,6 +21,7 @@ pub enum Status {
 pub struct Note {
     pub statuses: Vec<Status>,
     pub counts: bool,
+    pub loss_scale: Option<f32>,
 }
 
 pub struct Usage {
@@ -28,13 +29,16 @@ pub struct Usage {
     pub positions: Vec<usize>,
     /// The mean's divisor.
     pub ranks: usize,
+    /// That of any rank, since one that has run out of input scales no loss.
+    pub loss_scale: Option<f32>,
 }
 
 impl Usage {
     pub fn agreed(notes: &[Note]) -> Self {
         let is_used = |&at: &usize| notes.iter().map(|note| note.statuses[at]).max() == Some(Status::Used);
         let positions = (0..notes[0].statuses.len()).filter(is_used).collect();
-        Self { positions, ranks: notes.iter().filter(|note| note.counts).count() }
+        let loss_scale = notes.iter().find_map(|note| note.loss_scale);
+        Self { positions, ranks: notes.iter().filter(|note| note.counts).count(), loss_scale }
     }
 
     pub fn members<'a>(&self, bucket: &'a Bucket) -> impl Iterator<Item = &'a Member> {
