@@ -12,6 +12,7 @@ export BUCKETLINE_CACHE := $(CACHE)
 export CARGO_TARGET_DIR := $(CACHE)/target
 export PYO3_BUILD_EXTENSION_MODULE := 1
 export PYTHONPYCACHEPREFIX := $(CACHE)/pycache
+unexport PYTHONDONTWRITEBYTECODE
 export RUFF_CACHE_DIR := $(CACHE)/ruff
 export MYPY_CACHE_DIR := $(CACHE)/mypy
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import bucketline  # noqa: F401  (registers the backend)
+from bucketline import DistributedDataParallel  # noqa: F401  (imported once here, and not by every forked rank)
 
 # Only turns a hang into a failure.
 PATIENCE_S = 120

@@ -172,7 +172,7 @@ def test_a_bad_policy_gets_one_line(option, name):
     status, _, errors = finished(option, name)
     (line,) = errors.splitlines()
     assert status == 1
-    assert f'"{name}"' in line
+    assert f"`{name}`" in line
 
 
 # Stopping

@@ -3,13 +3,12 @@
 Importing the package registers the `torch.distributed` backend "bucketline".
 """
 
-from . import _backend, _compiler
-from ._clip import clip_grad_norm_, clip_grad_value_
-from ._ddp import DistributedDataParallel
-from ._master_weights import MasterWeights
+import importlib as _importlib
+import typing as _typing
+
+from . import _compiler, _with_torch
 from ._native import __version__
 from ._policy import Policy
-from ._scaler import GradScaler
 
 __all__ = [
     "DistributedDataParallel",
@@ -21,5 +20,19 @@ __all__ = [
     "clip_grad_value_",
 ]
 
-_backend.register()
+if _typing.TYPE_CHECKING:
+    from ._api import DistributedDataParallel, GradScaler, MasterWeights, clip_grad_norm_, clip_grad_value_
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _importlib.import_module("torch")
+        return getattr(_importlib.import_module("._api", __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
 _compiler.register()
+_with_torch.run(lambda: _importlib.import_module("._backend", __name__).register())
