@@ -19,7 +19,8 @@ import bucketline
 from dashboard_client import Client, policy
 from ranks import TEST_GUESTS, run_ranks
 
-QUIET_STEPS = 40
+BUILT_IN = TEST_GUESTS.parent
+QUIET_STEPS = 100
 SWAPS = 10
 
 
@@ -31,8 +32,9 @@ def unseen(path):
 
 def swap_often(client, role, guest):
     for number in range(SWAPS):
-        client.ok("PUT", "policies/candidate", unseen(TEST_GUESTS / f"{guest}.wasm"))
-        config = {"reverse": bool(number % 2)} if role == "bucketing" else {}
+        client.ok("PUT", "policies/candidate", unseen(BUILT_IN / f"{guest}.wasm"))
+        # Each new plan needs buffers of other sizes.
+        config = {"cap_mb": [1, 10][number % 2]} if role == "bucketing" else {}
         client.swap(**{role: policy("candidate", **config)})
         while client.swaps()[-1]["state"] == "pending":
             time.sleep(0.1)
@@ -40,9 +42,7 @@ def swap_often(client, role, guest):
 
 def measure(me, role, guest):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
-    wrapped = bucketline.DistributedDataParallel(
-        model, dashboard="127.0.0.1:0", **{role: TEST_GUESTS / f"{guest}.wasm"}
-    )
+    wrapped = bucketline.DistributedDataParallel(model, dashboard="127.0.0.1:0", **{role: guest})
     optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0), torch.randn(128, 1024)
 
     def step():
@@ -66,7 +66,7 @@ def measure(me, role, guest):
 
 
 if __name__ == "__main__":
-    for role, guest in [("bucketing", "one-each"), ("reduction", "rogue")]:
+    for role, guest in [("bucketing", "size-cap"), ("reduction", "top-k")]:
         quiet, busy = run_ranks(lambda me, role=role, guest=guest: measure(me, role, guest), size=2)[0]
         usual = statistics.median(quiet)
         print(

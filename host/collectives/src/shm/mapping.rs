@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::slice;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::file::SharedFile;
 use crate::Result;
@@ -30,6 +30,11 @@ impl Mapping {
 
     pub fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// Maps the pages of `range` in one call, which costs a fraction of a fault for each. Old kernels leave it to those.
+    pub fn populate(&self, range: &Range<usize>) {
+        let _ = self.0.advise_range(Advice::PopulateWrite, range.start, range.len());
     }
 
     /// The start of `range`, which is checked to lie inside.

@@ -58,6 +58,7 @@ impl Segment {
         // The last page is always reserved, since that is what makes the file long enough.
         let unreserved = if backing == Backing::AtOnce { 0 } else { mapped - PAGE };
         board.file.reserve(offset + unreserved as u64, (mapped - unreserved) as u64)?;
+        memory.mapping.populate(&(unreserved..mapped));
         Ok(Self { memory: Arc::new(memory), len })
     }
 
@@ -125,7 +126,8 @@ impl PeerSegments {
         for loan in loans.iter().filter(|loan| loan.offset != own.memory.offset) {
             loan.retired.iter().for_each(|offset| drop(self.0.remove(offset)));
             if let Entry::Vacant(entry) = self.0.entry(loan.offset) {
-                entry.insert(Mapping::new(&board.file, loan.offset, loan.len)?);
+                let mapping = entry.insert(Mapping::new(&board.file, loan.offset, loan.len)?);
+                ranges.iter().for_each(|range| mapping.populate(range));
             }
         }
         let mappings: Vec<_> =

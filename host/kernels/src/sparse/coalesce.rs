@@ -1,9 +1,13 @@
 //! From a tensor's indices and values to sorted rows, and back to indices.
 
-use super::{Rows, SparseError, sum_rows};
+use super::{LANES, Rows, SparseError};
 use crate::dispatch::{Kernel, dispatch};
-use crate::element::Element;
+use crate::element::{Element, Number, load, store};
+use crate::prefetch::prefetch;
 use crate::{Buffer, DType};
+
+/// Sorting scatters the reads, so each row is fetched while this many before it are summed.
+const ROWS_AHEAD: usize = 16;
 
 /// A sparse tensor in PyTorch's coordinate format. Indices may repeat and come in any order.
 #[derive(Clone, Copy, Debug)]
@@ -87,13 +91,41 @@ impl Kernel for SumDuplicates<'_> {
         let runs = || self.entries.chunk_by(|a, b| a.0 == b.0);
         let row_bytes = self.width * size_of::<E::Wide>();
         let mut rows = Rows::zeroed(runs().count(), row_bytes);
-        let mut sources = Vec::new();
+        let row_at =
+            |position: usize| &self.values[position * self.width * size_of::<E>()..][..self.width * size_of::<E>()];
+        let mut ahead = self.entries.iter().skip(ROWS_AHEAD);
         for (row, run) in runs().enumerate() {
             rows.keys[row] = run[0].0;
-            sources.clear();
-            sources.extend(run.iter().map(|&(_, position)| (self.values, position * self.width)));
-            sum_rows::<E, E::Wide>(&sources, 1, &mut rows.values[row * row_bytes..][..row_bytes]);
+            let total = &mut rows.values[row * row_bytes..][..row_bytes];
+            for (repeat, &(_, position)) in run.iter().enumerate() {
+                ahead.next().inspect(|&&(_, later)| prefetch(row_at(later)));
+                add_row::<E>(total, row_at(position), repeat == 0);
+            }
         }
         rows
+    }
+}
+
+/// Adds `row` to `total`, which is in the accumulator type, or starts it if this is the `first`.
+#[inline(always)]
+fn add_row<E: Element>(total: &mut [u8], row: &[u8], first: bool) {
+    #[inline(always)]
+    fn block<E: Element, const N: usize>(total: &mut [u8], row: &[u8], first: bool, column: usize) {
+        let mut sum = load::<E, N>(row, column);
+        if !first {
+            for (sum, before) in sum.iter_mut().zip(load::<E::Wide, N>(total, column)) {
+                *sum = before.plus(*sum);
+            }
+        }
+        store(total, column, &sum);
+    }
+
+    let width = row.len() / size_of::<E>();
+    let whole = width - width % LANES;
+    for column in (0..whole).step_by(LANES) {
+        block::<E, LANES>(total, row, first, column);
+    }
+    for column in whole..width {
+        block::<E, 1>(total, row, first, column);
     }
 }

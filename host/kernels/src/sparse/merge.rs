@@ -1,8 +1,9 @@
 //! Sums the coalesced rows of several ranks.
 
-use super::{Rows, RowsRef, SparseError, sum_rows};
+use super::{LANES, Rows, RowsRef, SparseError};
 use crate::dispatch::{Kernel, dispatch};
-use crate::element::Element;
+use crate::element::{Element, Number, load, store};
+use crate::reduce::finish;
 use crate::{Buffer, DType, Op, Unsupported};
 
 /// What a table's rows hold, and how the ranks' rows are combined.
@@ -69,7 +70,32 @@ impl Kernel for Merge<'_> {
                     *cursor += 1;
                 }
             }
-            sum_rows::<E::Wide, E>(&sources, self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
+            sum_rows::<E>(&sources, self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
         }
+    }
+}
+
+/// Sums the coalesced rows that start at the element positions in `sources`, in order, and finishes them into `out`.
+#[inline(always)]
+fn sum_rows<E: Element>(sources: &[(&[u8], usize)], divisor: u32, out: &mut [u8]) {
+    #[inline(always)]
+    fn block<E: Element, const N: usize>(sources: &[(&[u8], usize)], divisor: u32, out: &mut [u8], column: usize) {
+        let mut total = [E::Wide::NOTHING; N];
+        for &(values, start) in sources {
+            let next = load::<E::Wide, N>(values, start + column);
+            for lane in 0..N {
+                total[lane] = total[lane].plus(next[lane]);
+            }
+        }
+        store(out, column, &finish::<E, N>(total, divisor));
+    }
+
+    let width = out.len() / size_of::<E>();
+    let whole = width - width % LANES;
+    for column in (0..whole).step_by(LANES) {
+        block::<E, LANES>(sources, divisor, out, column);
+    }
+    for column in whole..width {
+        block::<E, 1>(sources, divisor, out, column);
     }
 }

@@ -13,7 +13,6 @@ pub use coalesce::Coo;
 pub use merge::RowFormat;
 pub use table::Table;
 
-use crate::element::{Element, Number, load, store};
 use crate::{Buffer, Unsupported};
 
 /// A sparse tensor that cannot be reduced.
@@ -38,7 +37,7 @@ pub enum SparseError {
 }
 
 /// Rows with ascending, distinct keys.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Rows {
     /// The keys.
     pub keys: Vec<u64>,
@@ -75,33 +74,3 @@ impl Rows {
 }
 
 const LANES: usize = 16;
-
-/// Sums the rows that start at the element positions in `sources`, in order, into `out`: `In` is read, `Out` written.
-#[inline(always)]
-fn sum_rows<In: Element, Out: Element<Wide = In::Wide>>(sources: &[(&[u8], usize)], divisor: u32, out: &mut [u8]) {
-    #[inline(always)]
-    fn block<In: Element, Out: Element<Wide = In::Wide>, const N: usize>(
-        sources: &[(&[u8], usize)],
-        divisor: u32,
-        out: &mut [u8],
-        column: usize,
-    ) {
-        let mut total = [In::Wide::NOTHING; N];
-        for &(values, start) in sources {
-            let next = load::<In, N>(values, start + column);
-            for lane in 0..N {
-                total[lane] = total[lane].plus(next[lane]);
-            }
-        }
-        store(out, column, &crate::reduce::finish::<Out, N>(total, divisor));
-    }
-
-    let width = out.len() / size_of::<Out>();
-    let whole = width - width % LANES;
-    for column in (0..whole).step_by(LANES) {
-        block::<In, Out, LANES>(sources, divisor, out, column);
-    }
-    for column in whole..width {
-        block::<In, Out, 1>(sources, divisor, out, column);
-    }
-}
