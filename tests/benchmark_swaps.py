@@ -43,6 +43,7 @@ def swap_often(client, role, guest):
 def measure(me, role, guest):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
     wrapped = bucketline.DistributedDataParallel(model, dashboard="127.0.0.1:0", **{role: guest})
+    client = me.rank == 0 and Client(wrapped)
     optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0), torch.randn(128, 1024)
 
     def step():
@@ -53,7 +54,7 @@ def measure(me, role, guest):
         return time.perf_counter() - start
 
     quiet = [step() for _ in range(5 + QUIET_STEPS)][5:]
-    swapper = threading.Thread(target=lambda: swap_often(Client(wrapped), role, guest))
+    swapper = threading.Thread(target=swap_often, args=(client, role, guest))
     if me.rank == 0:
         swapper.start()
     swapping, busy = torch.tensor(True), []

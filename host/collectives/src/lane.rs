@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::error::failed_to;
 use crate::patience::{SLICE, check_interrupt};
 use crate::pending::{contain, promise};
-use crate::shm::Board;
+use crate::shm::{self, Board};
 use crate::{Backing, Channel, Error, Pending, Result, Segment};
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
@@ -59,9 +59,14 @@ impl Lane {
         self.board.size
     }
 
-    /// A zeroed buffer of `len` bytes for [`Channel::all_reduce_shared`]. It involves no other rank.
+    /// A buffer of `len` bytes, with any contents, for [`Channel::all_reduce_shared`]. It involves no other rank.
     pub fn allocate(&self, len: usize, backing: Backing) -> Result<Segment> {
         Segment::new(&self.board, len, backing)
+    }
+
+    /// Gives back the memory of freed segments, which until then is kept for new ones.
+    pub fn trim(&self) {
+        shm::trim(&self.board);
     }
 
     /// Queues `job` for the progress thread.

@@ -18,6 +18,7 @@ use super::file::SharedFile;
 use super::handshake::{arrive, has_arrived};
 use super::mapping::{Atomics, Mapping, PAGE};
 use super::ring;
+use super::space::Space;
 use crate::Result;
 
 /// Small enough that a slot is still in a cache when its reader gets to it.
@@ -31,6 +32,7 @@ struct Header {
     /// The earliest round that a rank gave up on, or 0.
     failed_round: AtomicU64,
     segment_bytes: AtomicU64,
+    segments: AtomicU64,
 }
 
 #[repr(C, align(128))]
@@ -62,7 +64,8 @@ pub struct Board {
     mapping: Mapping,
     pub rank: usize,
     pub size: usize,
-    /// Offsets of this rank's freed segments that the others have not been told of.
+    pub(super) space: Mutex<Space>,
+    /// The ids of this rank's freed segments that the others have not been told of.
     pub(super) retired: Mutex<Vec<u64>>,
 }
 
@@ -84,7 +87,7 @@ impl Board {
     pub(super) fn open(file: SharedFile, rank: usize, size: usize, process: u64) -> Result<Slots> {
         let mapping = Mapping::new(&file, 0, Self::rings_offset(size))?;
         file.hold(rank)?;
-        let board = Self { file, mapping, rank, size, retired: Mutex::default() };
+        let board = Self { file, mapping, rank, size, space: Mutex::default(), retired: Mutex::default() };
         board.desk(rank).process.store(process | 1, Release);
         Ok(Slots { board: Arc::new(board), round: 0, readable: true })
     }
@@ -103,6 +106,11 @@ impl Board {
     /// Claims a range of the file that nobody has had before, and returns its offset.
     pub(super) fn claim(&self, len: u64) -> u64 {
         Self::file_len(self.size) + self.header().segment_bytes.fetch_add(len, Relaxed)
+    }
+
+    /// A number that no segment of any rank has had.
+    pub(super) fn next_segment_id(&self) -> u64 {
+        self.header().segments.fetch_add(1, Relaxed)
     }
 
     /// The bell that `rank` sleeps on while it waits for messages.

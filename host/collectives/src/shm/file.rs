@@ -1,6 +1,7 @@
 //! The anonymous file that a channel's ranks share, and the locks on it that show who is alive.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, process};
 
@@ -43,7 +44,8 @@ impl SharedFile {
     }
 
     /// Gives a range's memory back. Whoever still maps it reads zeros.
-    pub fn release(&self, offset: u64, len: u64) {
+    pub fn release(&self, range: Range<u64>) {
+        let (offset, len) = (range.start, range.end - range.start);
         // If this fails, the memory is merely held until the file is closed.
         let _ = rustix::fs::fallocate(self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
     }

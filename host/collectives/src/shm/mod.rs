@@ -1,7 +1,7 @@
 //! The shared-memory transport.
 //!
 //! The ranks of a channel share one anonymous file, so nothing outlives the last of them, however it ends. The file
-//! starts with the [`Board`], and grows by [`Segment`]s whose offsets are never reused.
+//! starts with the [`Board`], and grows by [`Segment`]s in ranges that each rank claims for itself.
 
 mod bell;
 mod board;
@@ -11,12 +11,13 @@ mod mapping;
 mod rendezvous;
 mod ring;
 mod segment;
+mod space;
 
 pub(crate) use board::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots};
 pub(crate) use rendezvous::meet;
 pub(crate) use ring::{RingReader, RingWriter, open_rings};
 pub use segment::{Backing, Lease, Segment};
-pub(crate) use segment::{Loan, PeerSegments};
+pub(crate) use segment::{Loan, PeerSegments, trim};
 
 /// The most ranks that one channel joins.
 pub const MAX_RANKS: usize = 1024;

@@ -14,7 +14,9 @@ use crate::Result;
 
 struct Memory {
     board: Arc<Board>,
+    id: u64,
     offset: u64,
+    backing: Backing,
     mapping: Mapping,
 }
 
@@ -22,18 +24,28 @@ impl Drop for Memory {
     fn drop(&mut self) {
         // A forked child must not wipe its parent's gradients.
         if !self.board.is_inherited() {
-            self.board.file.release(self.offset, self.mapping.len() as u64);
-            self.board.retired.lock().push(self.offset);
+            let range = self.offset..self.offset + self.mapping.len() as u64;
+            match self.backing {
+                Backing::AtOnce => self.board.space.lock().free(range),
+                Backing::OnTouch => self.board.file.release(range),
+            }
+            self.board.retired.lock().push(self.id);
         }
     }
 }
 
-/// When a [`Segment`] takes its memory.
+/// Gives back the memory of freed segments.
+pub fn trim(board: &Board) {
+    let freed = board.space.lock().trim();
+    freed.into_iter().for_each(|range| board.file.release(range));
+}
+
+/// When a [`Segment`] takes its memory, and gives it back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backing {
-    /// When it is made, so that a shortage is an error there.
+    /// When it is made, so that a shortage is an error there; and at the first trim after it is freed.
     AtOnce,
-    /// Page by page, as it is written.
+    /// Page by page, as it is written; and when it is freed.
     OnTouch,
 }
 
@@ -53,8 +65,15 @@ pub struct Lease {
 impl Segment {
     pub(crate) fn new(board: &Arc<Board>, len: usize, backing: Backing) -> Result<Self> {
         let mapped = len.max(1).next_multiple_of(PAGE);
-        let offset = board.claim(mapped as u64);
-        let memory = Memory { mapping: Mapping::new(&board.file, offset, mapped)?, board: Arc::clone(board), offset };
+        let offset = board.space.lock().take(mapped as u64, |len| board.claim(len));
+        let id = board.next_segment_id();
+        let memory = Memory {
+            mapping: Mapping::new(&board.file, offset, mapped)?,
+            board: Arc::clone(board),
+            id,
+            offset,
+            backing,
+        };
         // The last page is always reserved, since that is what makes the file long enough.
         let unreserved = if backing == Backing::AtOnce { 0 } else { mapped - PAGE };
         board.file.reserve(offset + unreserved as u64, (mapped - unreserved) as u64)?;
@@ -95,6 +114,7 @@ impl Lease {
 /// A rank's word that it leaves a segment to the others until the next round.
 #[derive(Serialize, Deserialize)]
 pub struct Loan {
+    id: u64,
     offset: u64,
     len: usize,
     /// Earlier segments that the others can unmap.
@@ -103,8 +123,8 @@ pub struct Loan {
 
 impl Loan {
     pub fn of(segment: &mut Segment) -> Self {
-        let Memory { board, offset, mapping } = &*segment.memory;
-        Self { offset: *offset, len: mapping.len(), retired: std::mem::take(&mut board.retired.lock()) }
+        let Memory { board, id, offset, mapping, .. } = &*segment.memory;
+        Self { id: *id, offset: *offset, len: mapping.len(), retired: std::mem::take(&mut board.retired.lock()) }
     }
 }
 
@@ -123,15 +143,14 @@ impl PeerSegments {
         mut work: impl FnMut(&mut dyn Iterator<Item = &mut [u8]>),
     ) -> Result<()> {
         let board = &own.memory.board;
-        for loan in loans.iter().filter(|loan| loan.offset != own.memory.offset) {
-            loan.retired.iter().for_each(|offset| drop(self.0.remove(offset)));
-            if let Entry::Vacant(entry) = self.0.entry(loan.offset) {
+        for loan in loans.iter().filter(|loan| loan.id != own.memory.id) {
+            loan.retired.iter().for_each(|id| drop(self.0.remove(id)));
+            if let Entry::Vacant(entry) = self.0.entry(loan.id) {
                 let mapping = entry.insert(Mapping::new(&board.file, loan.offset, loan.len)?);
                 ranges.iter().for_each(|range| mapping.populate(range));
             }
         }
-        let mappings: Vec<_> =
-            loans.iter().map(|loan| self.0.get(&loan.offset).unwrap_or(&own.memory.mapping)).collect();
+        let mappings: Vec<_> = loans.iter().map(|loan| self.0.get(&loan.id).unwrap_or(&own.memory.mapping)).collect();
         for range in ranges {
             // SAFETY: the segments are distinct, their owners have lent them, and this range is this rank's alone.
             work(&mut mappings.iter().map(|mapping| unsafe { mapping.bytes_mut(range.clone()) }));

@@ -133,6 +133,7 @@ impl Reducer {
             Filling::new(bucket, &self.planner.known.parameters, || self.pool.take(index, bucket, &self.lane))
         };
         let open = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
+        self.lane.trim();
         self.step = Some(Step::new(context, plan, open, self.touched.len()));
         self.next_step += 1;
         Ok(())

@@ -45,7 +45,7 @@ impl Usage {
         self.positions.iter().map(|&position| &bucket.members[position])
     }
 
-    /// Their bytes. Neighbours are joined over the zeros between them, so that small gradients go as one range.
+    /// Their bytes. Neighbours are joined over the padding between them, so that small gradients go as one range.
     pub fn ranges(&self, bucket: &Bucket) -> Vec<Range<usize>> {
         let span = |run: &[usize]| bucket.members[run[0]].range.start..bucket.members[run[run.len() - 1]].range.end;
         self.positions.chunk_by(|&a, &b| a + 1 == b).map(span).collect()
