@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::process::{self, Child, Command, ExitStatus};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -31,6 +32,11 @@ const FAILED: u8 = 2;
 
 /// Leaves training about nine tenths of a core that both want.
 const NICENESS: i32 = 10;
+
+const TURN: Duration = Duration::from_millis(5);
+const PAUSE: Duration = Duration::from_millis(10);
+
+static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// Starts compiler processes.
 pub struct Compiler {
@@ -98,7 +104,10 @@ fn wait(child: &mut Child) -> Ending {
     while start.elapsed().as_secs() < COMPILE_SECONDS {
         match child.try_wait() {
             Ok(Some(status)) => return Ending::Exited(status),
-            Ok(None) => thread::sleep(Duration::from_millis(5)),
+            Ok(None) => {
+                give_way(child);
+                thread::sleep(TURN);
+            }
             Err(_) => return Ending::Reaped,
         }
     }
@@ -106,6 +115,19 @@ fn wait(child: &mut Child) -> Ending {
     _ = child.kill();
     _ = child.wait();
     Ending::TimedOut
+}
+
+/// Pauses `child` for a turn if no core is free. Niceness alone is not enough: the scheduler may still leave it a core
+/// of its own, and put two ranks on another.
+fn give_way(child: &Child) {
+    let runnable = || fs::read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(3)?.parse::<usize>().ok();
+    // This thread is one of the runnable.
+    if runnable().is_some_and(|runnable| runnable > *CORES + 1) {
+        // These fail only if it has ended meanwhile, and its id is not reused before it has been waited for.
+        _ = os::kill_process(Pid::from_child(child), Signal::STOP);
+        thread::sleep(PAUSE);
+        _ = os::kill_process(Pid::from_child(child), Signal::CONT);
+    }
 }
 
 fn memory_file(contents: &[u8]) -> io::Result<File> {
