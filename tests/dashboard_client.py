@@ -7,8 +7,8 @@ import urllib.request
 
 
 class Client:
-    def __init__(self, wrapped):
-        address, _, token = wrapped.dashboard_url.partition("#token=")
+    def __init__(self, url):
+        address, _, token = url.partition("#token=")
         self.base = f"{address}api/v1/"
         self.headers = {"Authorization": f"Bearer {urllib.parse.unquote(token)}"}
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -14,6 +14,9 @@ from urllib.parse import unquote
 import pytest
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
+from dashboard_client import Client, policy
+from ranks import TEST_GUESTS
+
 RANKS = 3
 # Only turns a hang into a failure: the ranks and the browser may share two cores.
 PATIENCE_S = 180
@@ -129,6 +132,17 @@ class TestWhileTheJobRuns:
         page.get_by_label("Token").fill(unquote(token))
         page.get_by_role("button", name="Connect").click()
         expect(page.get_by_role("status")).to_have_text("Live")
+
+    def test_a_swap_and_a_fault_show_with_the_guests_log(self, page: Page, url: str) -> None:
+        page.goto(url)
+        client, swaps = Client(url), page.get_by_role("list", name="Swaps")
+        client.upload("rogue", TEST_GUESTS / "rogue.wasm")
+        client.swap(reduction=policy("rogue", behaviour="print", rank=1))
+        expect(region(page, "Buckets").get_by_role("cell", name="custom").first).to_be_visible()
+        expect(page.get_by_role("list", name="Log")).to_contain_text("told to print")
+        client.swap(reduction=policy("rogue", behaviour="trap", rank=2))
+        expect(swaps).to_contain_text("told to trap")
+        expect(region(page, "Buckets").get_by_role("cell", name="custom")).to_have_count(0)
 
     def test_the_page_reconnects_by_itself(self, page: Page, url: str) -> None:
         page.route("**/events", lambda route: route.abort())

@@ -106,7 +106,7 @@ def test_replicas_stay_equal_under_a_guest_that_tries_to_part_them(me):
 @on_ranks()
 def test_a_bucketing_policy_that_fails_later_is_taken_out_and_can_be_restored(me):
     twins = Twins(me, small_net(), bucketing=Policy(MISFIT, behaviour="trap", on_call=2), dashboard=LOCAL)
-    client = me.rank == 0 and Client(twins.wrapped)
+    client = me.rank == 0 and Client(twins.wrapped.dashboard_url)
     events = client and client.events()
     assert twins.train(net_loss, steps=2).wrapped.plan().bucketing == "fallback"
     if client:
@@ -122,7 +122,7 @@ def test_a_bucketing_policy_that_fails_later_is_taken_out_and_can_be_restored(me
 @on_ranks()
 def test_a_swap_waits_for_the_end_of_an_accumulation(me):
     twins = Twins(me, small_net(), dashboard=LOCAL).train(net_loss, steps=1)
-    client, before = me.rank == 0 and Client(twins.wrapped), twins.wrapped.plan()
+    client, before = me.rank == 0 and Client(twins.wrapped.dashboard_url), twins.wrapped.plan()
     twins.zero_grad()
     with twins.wrapped.no_sync():
         twins.backward(net_loss)
@@ -144,7 +144,7 @@ def test_a_swap_waits_for_the_end_of_an_accumulation(me):
 def test_a_swap_reaches_ranks_that_have_joined(me):
     wrapped = DistributedDataParallel(small_net(), dashboard=LOCAL)
     if me.rank == 0:
-        Client(wrapped).swap(reduction=policy("median"))
+        Client(wrapped.dashboard_url).swap(reduction=policy("median"))
     with wrapped.join():
         while me.rank != 0 and wrapped.plan().reduction != "median":
             net_loss(wrapped, me.rank, 0).backward()
@@ -156,7 +156,7 @@ def test_what_a_guest_prints_on_any_rank_reaches_the_dashboard(me):
     twins = Twins(me, small_net(), reduction=Policy(ROGUE, **rogue("print", rank=2)), dashboard=LOCAL)
     twins.train(net_loss, steps=2)
     if me.rank == 0:
-        client = Client(twins.wrapped)
+        client = Client(twins.wrapped.dashboard_url)
         assert {(line["policy"], line["rank"]) for line in client.get(f"{client.model}/log")} == {("rogue", 2)}
 
 
@@ -167,7 +167,7 @@ def test_a_comm_hook_and_swaps_exclude_each_other(me):
     with pytest.raises(RuntimeError, match="communication hook"):
         wrapped.set_policy(bucketing="fine-grained")
     if me.rank == 0:
-        client = Client(wrapped)
+        client = Client(wrapped.dashboard_url)
         assert client.call("PUT", f"{client.model}/policy", {"bucketing": policy("fine-grained")})[0] == 409
 
     wrapped = DistributedDataParallel(small_net())
@@ -190,7 +190,7 @@ def test_a_guest_cannot_overflow_the_stack_of_a_small_training_thread(me):
 def test_a_swap_replaces_a_guest_that_raises_in_every_step(me):
     raising = Policy(ROGUE, fallback="raise", **rogue("trap", rank=1))
     twins = Twins(me, small_net(), reduction=raising, dashboard=LOCAL)
-    client = me.rank == 0 and Client(twins.wrapped)
+    client = me.rank == 0 and Client(twins.wrapped.dashboard_url)
     for number in range(3):
         if client and number == 2:
             client.swap(reduction=policy("mean"))
@@ -206,7 +206,7 @@ def test_an_entry_without_a_policy_is_restored_as_it_was(me):
     twins = Twins(me, small_net(), reduction=Policy(ROGUE, **rogue("trap", rank=1)), dashboard=LOCAL)
     twins.train(net_loss, steps=1).wrapped.set_policy(reduction=Policy(RECIPE, total="sum"))
     if me.rank == 0:
-        Client(twins.wrapped).swap(swap=1)
+        Client(twins.wrapped.dashboard_url).swap(swap=1)
     net_loss(twins.wrapped, me.rank, 0).backward()
     assert twins.train(net_loss, steps=1).wrapped.plan().reduction == "mean"
 
@@ -214,7 +214,7 @@ def test_an_entry_without_a_policy_is_restored_as_it_was(me):
 @on_ranks()
 def test_set_policy_calls_off_older_swaps_and_is_refused_inside_join(me):
     twins = Twins(me, small_net(), dashboard=LOCAL)
-    client = me.rank == 0 and Client(twins.wrapped)
+    client = me.rank == 0 and Client(twins.wrapped.dashboard_url)
     if client:
         client.swap(reduction=policy("half"))
     twins.wrapped.set_policy(bucketing="fine-grained")
@@ -281,7 +281,7 @@ def test_200_swaps_and_every_kind_of_bad_policy_change_no_bit(me):
 
     def swap():
         try:
-            swap_200_times(Client(wrapped))
+            swap_200_times(Client(wrapped.dashboard_url))
         except BaseException as failure:
             failures.append(failure)
 
