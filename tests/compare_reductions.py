@@ -1,16 +1,16 @@
-"""Runs the demo under each built-in reduction, and fails if a final loss is more than 10% from that of the mean."""
+"""Runs the demo under each built-in reduction, and fails if a final loss is more than 10% from that of the mean.
+
+Arguments go to the demo. With its default of two ranks the median is the mean, so also try `--ranks 3`.
+"""
 
 import os
 import re
 import subprocess
 import sys
 
-# A median of two ranks is their mean.
-RANKS = 3
-
 
 def final_loss(reduction):
-    command = [sys.executable, "-m", "bucketline", "demo", "--ranks", str(RANKS), "--reduction", reduction]
+    command = [sys.executable, "-m", "bucketline", "demo", *sys.argv[1:], "--reduction", reduction]
     environment = {**os.environ, "BUCKETLINE_DASHBOARD": "127.0.0.1:0"}
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     return float(re.search(r"^Final loss: (\d+\.\d+)", output, re.MULTILINE)[1])

@@ -21,7 +21,7 @@ struct TopK {
 }
 
 fn default_fraction() -> f64 {
-    0.01
+    0.1
 }
 
 impl Reduction for TopK {

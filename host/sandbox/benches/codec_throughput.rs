@@ -53,8 +53,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("copy    {copy:.2}");
 
     let sandbox = Sandbox::new(Options::default());
-    for name in ["top-k", "median"] {
-        let mut codec = sandbox.codec(&sandbox.find(name, None)?, &json!({}))?;
+    for (name, config) in [("top-k", json!({ "fraction": 0.01 })), ("top-k", json!({})), ("median", json!({}))] {
+        let mut codec = sandbox.codec(&sandbox.find(name, None)?, &config)?;
         let mut states = vec![zeros.clone(); RANKS];
         let [encode, combine, both] = throughput(|| {
             let (mut encode, mut combine) = (0.0, 0.0);
@@ -72,7 +72,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             Ok([encode, combine, encode + combine])
         })?;
-        println!("{name:7} encode {encode:.2}  combine {combine:.2}  both {both:.2}");
+        println!("{name:7} encode {encode:.2}  combine {combine:.2}  both {both:.2}  {config}");
     }
     Ok(())
 }

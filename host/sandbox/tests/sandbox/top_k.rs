@@ -75,9 +75,9 @@ fn the_largest_chunk_fits_the_fuel_in_any_order() {
 }
 
 #[test]
-fn by_default_a_hundredth_is_sent() {
+fn by_default_a_tenth_is_sent() {
     let mut codec = SANDBOX.codec(&builtin("top-k"), &json!({})).unwrap();
-    assert_eq!(reduce(&mut *codec, &[noise(8, 1001)]).unwrap().iter().filter(|&&mean| mean != 0.0).count(), 11);
+    assert_eq!(reduce(&mut *codec, &[noise(8, 1001)]).unwrap().iter().filter(|&&mean| mean != 0.0).count(), 101);
 }
 
 #[test]
