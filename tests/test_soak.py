@@ -1,6 +1,9 @@
 """A long run leaks nothing."""
 
+import ctypes
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +14,26 @@ from ranks import assert_same_on_all_ranks, on_ranks
 from reference import Custom, Tagger, tokens
 
 
+class MallocInfo(ctypes.Structure):
+    NAMES = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    _fields_ = tuple((name, ctypes.c_int) for name in NAMES)
+
+
 def footprint():
-    resident_kib = int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0])
-    mappings = Path("/proc/self/maps").read_text().splitlines()
-    return resident_kib, len(os.listdir("/proc/self/fd")), len(mappings)
+    """Memory is counted as what is allocated. What is resident moves by megabytes as the kernel drops library code."""
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = MallocInfo
+    gc.collect()
+    heap, descriptors = mallinfo(), [*Path("/proc/self/fd").iterdir()]
+    shared = [link.stat().st_blocks * 512 for link in descriptors if "memfd:" in os.path.realpath(link)]
+    assert shared
+    return {
+        "heap KiB": (heap.uordblks + heap.hblkhd) // 1024,
+        "shared KiB": sum(shared) // 1024,
+        "objects": sys.getallocatedblocks(),
+        "descriptors": len(descriptors),
+        "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
+    }
 
 
 @pytest.mark.timeout(900)
@@ -35,5 +54,5 @@ def test_20_000_steps_leave_memory_descriptors_and_mappings_flat(me):
 
     before, after = run(5_000), run(15_000)
     assert_same_on_all_ranks(parameter.grad for parameter in model.parameters())
-    resident_kib, descriptors, mappings = (late - early for early, late in zip(before, after, strict=True))
-    assert resident_kib < 1024 and descriptors <= 0 and mappings <= 4, (before, after)
+    allowed = {"heap KiB": 512, "shared KiB": 512, "objects": 1000, "descriptors": 0, "mappings": 4}
+    assert all(after[what] - before[what] <= growth for what, growth in allowed.items()), (before, after)
