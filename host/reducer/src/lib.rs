@@ -26,7 +26,7 @@ pub use bucketline_kernels::DType;
 pub use error::{Error, Result};
 pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
 pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
-pub use monitor::{Event, MAX_STEPS_KEPT, Monitor};
+pub use monitor::{Event, Monitor};
 pub use parameter::{Device, Layout, Parameter};
 pub use planning::{Selected, Selection, rehearse};
 pub use policy::{

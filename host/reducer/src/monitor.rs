@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 
 /// The most steps that a monitor keeps.
-pub const MAX_STEPS_KEPT: usize = 1024;
+const MAX_STEPS_KEPT: usize = 1024;
 /// The most bucket timings kept over all steps and ranks (32 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
 pub(crate) const MAX_SWAPS_KEPT: usize = 4096;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::blueprint::Blueprint;
 use super::knowledge::Knowledge;
-use super::running::{Brief, Policies, Selection, Unusable};
+use super::running::{Brief, Policies, Running, Selection, Unusable};
 use crate::journal::Journal;
-use crate::{Event, Library, Monitor, Parameter, Refusal, custom};
+use crate::{Bucketing, Event, Library, Monitor, Parameter, Reducing, Refusal, custom};
 
 /// New policies for the roles that it names. A named role without a policy goes to the host.
 #[derive(Clone)]
@@ -33,6 +33,18 @@ impl Change {
     pub fn names(&self) -> String {
         let policies = [&self.selection.bucketing, &self.selection.reduction].into_iter().flatten();
         policies.map(|policy| &*policy.component.name).collect::<Vec<_>>().join(" with ")
+    }
+
+    /// The plan after this change, from the policies that would then hold.
+    fn draft(
+        &self,
+        brief: Brief<'_>,
+        bucketing: Option<&mut Running<dyn Bucketing>>,
+        reduction: Option<&mut Running<dyn Reducing>>,
+    ) -> Result<Blueprint, Unusable> {
+        let brief = Brief { before: self.basis.as_deref().unwrap_or(brief.before), ..brief };
+        let grouping = if self.bucketing { brief.grouping(bucketing)? } else { brief.kept_grouping() };
+        brief.blueprint(&grouping, reduction)
     }
 
     pub fn applied_to(&self, active: &Selection) -> Selection {
@@ -62,10 +74,7 @@ impl Candidate {
         // The running job's own instances are not to be touched from here, and kept buckets need no policy.
         let selection = change.applied_to(&Selection { bucketing: None, reduction: active.reduction.clone() });
         let mut policies = Policies::start(library, selection)?;
-        let brief = Brief { before: change.basis.as_deref().unwrap_or(brief.before), ..brief };
-        let grouping =
-            if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
-        let blueprint = brief.blueprint(&grouping, policies.reduction.as_mut())?;
+        let blueprint = change.draft(brief, policies.bucketing.as_mut(), policies.reduction.as_mut())?;
 
         let mut planned = blueprint.groups.iter().zip(&blueprint.recipes);
         if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || brief.before.codec.is_none())
@@ -84,11 +93,8 @@ impl Candidate {
     /// Makes the blueprint again, for a job that has moved on.
     pub fn refresh(&mut self, active: &mut Policies, brief: Brief<'_>) -> Result<(), Unusable> {
         let Self { change, policies, .. } = self;
-        let brief = Brief { before: change.basis.as_deref().unwrap_or(brief.before), ..brief };
-        let grouping =
-            if change.bucketing { brief.grouping(policies.bucketing.as_mut())? } else { brief.kept_grouping() };
         let reduction = if change.reduction { &mut policies.reduction } else { &mut active.reduction };
-        self.blueprint = brief.blueprint(&grouping, reduction.as_mut())?;
+        self.blueprint = change.draft(brief, policies.bucketing.as_mut(), reduction.as_mut())?;
         Ok(())
     }
 
