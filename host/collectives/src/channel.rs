@@ -10,7 +10,7 @@ use crate::error::name_ranks;
 use crate::patience::Patience;
 use crate::shm::{self, Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
 use crate::whereabouts::{self, describe_gone, describe_late};
-use crate::{Error, MAX_RANKS, Result, Store};
+use crate::{Error, Lookout, MAX_RANKS, Result, Store};
 
 /// One process's place in a group.
 #[derive(Clone, Copy, Debug)]
@@ -100,6 +100,16 @@ impl Channel {
         self.bytes_sent
     }
 
+    /// The time to wait for another rank.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// A way for other threads to see where the ranks are.
+    pub fn lookout(&self) -> Lookout {
+        Lookout::new(self.board())
+    }
+
     /// Returns once every rank has called it.
     pub fn barrier(&mut self, call: Call<'_>) -> Result<()> {
         self.begin(call, format_args!(""))?;
@@ -108,10 +118,6 @@ impl Channel {
 
     pub(crate) fn board(&self) -> &Arc<Board> {
         &self.slots.board
-    }
-
-    pub(crate) fn timeout(&self) -> Duration {
-        self.timeout
     }
 
     /// The last round's slots, and this rank's slot for the next.

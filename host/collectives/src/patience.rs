@@ -22,7 +22,8 @@ pub fn interruptible<T>(interrupted: fn() -> bool, body: impl FnOnce() -> T) -> 
     output
 }
 
-pub(crate) fn check_interrupt() -> Result<()> {
+/// Fails if the check given to [`interruptible`] asks to stop. A wait calls it now and then.
+pub fn check_interrupt() -> Result<()> {
     if INTERRUPTED.get()() { Err(Error::Interrupted) } else { Ok(()) }
 }
 

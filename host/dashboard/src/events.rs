@@ -88,6 +88,7 @@ impl Client {
             Event::Plan(plan) => named("plan", plan),
             Event::Step(step) => named("step", step),
             Event::Swap(swap) => named("swap", swap),
+            Event::Skipped(step) => named("skipped", &serde_json::json!({ "step": step })),
             Event::Fault(fault) => named("fault", fault),
             Event::Log(line) => named("log", line),
         });

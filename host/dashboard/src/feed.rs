@@ -43,7 +43,7 @@ impl Rings {
         }
         let (ring, length) = match event {
             Event::Plan(_) | Event::Step(_) => (&mut self.steps_and_plans, STEPS_AND_PLANS_KEPT),
-            Event::Swap(_) | Event::Fault(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
+            Event::Swap(_) | Event::Fault(_) | Event::Skipped(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
             Event::Log(_) => (&mut self.log_lines, LOG_LINES_KEPT),
         };
         if ring.len() == length {

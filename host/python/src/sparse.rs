@@ -49,7 +49,7 @@ pub fn to_torch<'py>(
     dtype: DType,
     shape: &[usize],
 ) -> PyResult<Bound<'py, PyAny>> {
-    let SparseTensor { sparse_dims, count, indices, values } = result;
+    let SparseTensor { sparse_dims, count, indices, values, .. } = result;
     let part = |buffer, dtype, shape: &[usize]| {
         dlpack::tensor(py, Memory::Owned(buffer), dtype, shape, &dlpack::contiguous(shape))
     };

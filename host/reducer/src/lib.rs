@@ -21,7 +21,7 @@ mod reducer;
 mod stepping;
 mod swaps;
 
-pub use bucketline_collectives::SparseStrategy;
+pub use bucketline_collectives::{Lookout, RankState, Sighting, SparseStrategy};
 pub use bucketline_kernels::DType;
 pub use error::{Error, Result};
 pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
@@ -34,7 +34,7 @@ pub use policy::{
     ParameterFacts, PolicyError, Reducing, Span,
 };
 pub use recipe::{Fallback, Recipe, Total};
-pub use records::{BucketRecord, BucketTiming, PlanRecord, RankTiming, StepRecord};
+pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};
 pub use reducer::{Reducer, StepOptions};
 pub use stepping::Buffers;
 pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

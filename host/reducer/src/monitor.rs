@@ -19,10 +19,12 @@ const MAX_LOG_LINES_KEPT: usize = 256;
 pub enum Event {
     /// A new plan holds. It comes before the first step that runs under it.
     Plan(Arc<PlanRecord>),
-    /// A step ended.
+    /// A step ended. With buckets on a CUDA device this comes a step or more late, and so maybe after a newer plan.
     Step(Arc<StepRecord>),
     /// An entry of the history is new, or has changed its state.
     Swap(Arc<SwapRecord>),
+    /// The optimizer did not take the step of this number, as a loss scaler found an overflow.
+    Skipped(u64),
     /// A policy failed.
     Fault(Arc<FaultRecord>),
     /// A guest wrote a line.
@@ -100,7 +102,7 @@ impl Monitor {
                 }
             }
             // The history has it, in the swap that follows from it.
-            Event::Fault(_) => {}
+            Event::Fault(_) | Event::Skipped(_) => {}
             Event::Log(line) => {
                 if state.log.len() == MAX_LOG_LINES_KEPT {
                     state.log.pop_front();

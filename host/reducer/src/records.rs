@@ -3,10 +3,10 @@
 use bucketline_kernels::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::{Layout, Recipe};
+use crate::{Layout, Recipe, SparseStrategy};
 
 /// A plan, with parameters by name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PlanRecord {
     /// Counts from 0, which is the plan made from the declared parameters before any step.
     pub version: u64,
@@ -19,7 +19,7 @@ pub struct PlanRecord {
 }
 
 /// One bucket of a [`PlanRecord`].
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BucketRecord {
     /// The names of its parameters.
     pub parameters: Vec<String>,
@@ -36,12 +36,14 @@ pub struct BucketRecord {
 }
 
 /// The timings of one step on every rank.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepRecord {
     /// Counts from 0.
     pub step: u64,
     /// The plan that the step ran under.
     pub plan_version: u64,
+    /// The factor that the loss was scaled by, where it is known.
+    pub loss_scale: Option<f32>,
     /// One entry a rank, in rank order.
     pub ranks: Vec<RankTiming>,
 }
@@ -51,23 +53,48 @@ pub struct StepRecord {
 pub struct RankTiming {
     /// The rank.
     pub rank: usize,
+    /// The time from the start of the last step's backward to the start of this one's; none in the first step.
+    pub interval_us: Option<u64>,
     /// When backward's own work was done.
     pub backward_us: u64,
     /// How long the trainer then waited for the last bucket.
     pub exposed_us: u64,
+    /// The longest stretch of backward in which no gradient arrived.
+    pub longest_gap: Option<Gap>,
+    /// Whether this rank's gradients were seen to be infinite or NaN. Only a CUDA device looks in every step.
+    pub overflowed: bool,
     /// One entry for each bucket of the plan that is not a tail, in the plan's order.
     pub buckets: Vec<BucketTiming>,
 }
 
-/// One bucket on one rank.
+/// A stretch of backward between two gradients.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    /// The parameter whose gradient ended it.
+    pub parameter: String,
+    /// Its length.
+    pub us: u64,
+}
+
+/// One bucket on one rank. The times are in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BucketTiming {
+    /// When its first gradient was in.
+    pub first_us: u64,
     /// When its last gradient was in.
     pub ready_us: u64,
-    /// When this rank began to reduce it, which includes waiting for the other ranks.
+    /// When this rank began to reduce it, and so to wait for the other ranks.
     pub start_us: u64,
+    /// When all ranks had come. This is one instant on all of them, which lines their clocks up.
+    pub met_us: u64,
     /// When its result was complete.
     pub end_us: u64,
     /// The bytes that went from this rank to others.
     pub bytes_sent: u64,
+    /// The position in the bucket of the parameter whose gradient came last.
+    pub last_parameter: Option<u32>,
+    /// In a sparse bucket, the rows that some rank touched.
+    pub rows: Option<u64>,
+    /// In a sparse bucket, how they travelled.
+    pub strategy: Option<SparseStrategy>,
 }

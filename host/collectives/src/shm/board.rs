@@ -58,6 +58,12 @@ unsafe impl Atomics for Header {}
 // SAFETY: atomic integers and padding.
 unsafe impl Atomics for Desk {}
 
+/// A clock that all processes of a host share.
+pub fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 /// What any thread may look at: the counters, and who is alive.
 pub struct Board {
     pub(super) file: SharedFile,
@@ -141,6 +147,12 @@ impl Board {
         (0..self.size).filter(|&rank| self.desk(rank).gave_up.load(SeqCst) != 0).collect()
     }
 
+    /// Whether `rank` is in a round that another has not reached.
+    pub fn is_ahead(&self, rank: usize) -> bool {
+        let round = self.desk(rank).arrived.load(Acquire);
+        (0..self.size).any(|other| !has_arrived(&self.desk(other).arrived, round))
+    }
+
     /// The last collective that `rank` entered, and when. The text may be garbled if the rank is not at rest.
     pub fn last_signature(&self, rank: usize) -> (u64, String) {
         let [even, odd] = &self.desk(rank).signatures;
@@ -208,8 +220,7 @@ impl Slots {
             word.store(u64::from_le_bytes(padded), Relaxed);
         }
         signature.len.store(text.len().div_ceil(8) as u64, Relaxed);
-        let now = clock_gettime(ClockId::Monotonic);
-        signature.posted_ns.store(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64, Relaxed);
+        signature.posted_ns.store(now_ns(), Relaxed);
     }
 
     /// Every rank's signature for the last round, unless they are all the same.

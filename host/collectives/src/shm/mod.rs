@@ -13,7 +13,7 @@ mod ring;
 mod segment;
 mod space;
 
-pub(crate) use board::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots};
+pub(crate) use board::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots, now_ns};
 pub(crate) use rendezvous::meet;
 pub(crate) use ring::{RingReader, RingWriter, open_rings};
 pub use segment::{Backing, Lease, Segment};

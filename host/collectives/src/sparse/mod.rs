@@ -57,6 +57,8 @@ pub struct SparseTensor {
     pub indices: Buffer,
     /// `count` rows.
     pub values: Buffer,
+    /// How the rows travelled.
+    pub strategy: SparseStrategy,
 }
 
 /// A table on its way through a strategy.
@@ -78,7 +80,8 @@ impl Channel {
         self.begin(call, format_args!("{op} of {} sparse", tables.len()))?;
         let claims: Vec<Claim> = tables.iter().map(|table| table.claim.clone()).collect();
         let jobs = census::take(call.name, op, tables, &self.exchange_messages(&claims)?)?;
-        let merged = match strategy.unwrap_or_else(|| census::choose(&jobs, self.size())) {
+        let strategy = strategy.unwrap_or_else(|| census::choose(&jobs, self.size()));
+        let merged = match strategy {
             SparseStrategy::AllGather => gather::reduce(self, call, &jobs),
             SparseStrategy::ByOwner => by_owner::reduce(self, call, &jobs),
             SparseStrategy::Dense => dense::reduce(self, call, &jobs),
@@ -88,6 +91,7 @@ impl Channel {
             count: rows.keys.len(),
             indices: rows.indices(&job.agreed.sparse_shape),
             values: rows.values,
+            strategy,
         };
         Ok(merged.into_iter().zip(&jobs).map(tensor).collect())
     }

@@ -58,9 +58,12 @@ pub fn plan(version: u64) -> PlanRecord {
 }
 
 pub fn step(step: u64, plan_version: u64, bucket_count: usize) -> Event {
-    let buckets = vec![BucketTiming { ready_us: 10, start_us: 20, end_us: 50, bytes_sent: 64 }; bucket_count];
-    let ranks = vec![RankTiming { rank: 0, backward_us: 30, exposed_us: 20, buckets }];
-    Event::Step(Arc::new(StepRecord { step, plan_version, ranks }))
+    let buckets = vec![
+        BucketTiming { ready_us: 10, start_us: 20, end_us: 50, bytes_sent: 64, ..Default::default() };
+        bucket_count
+    ];
+    let ranks = vec![RankTiming { rank: 0, backward_us: 30, exposed_us: 20, buckets, ..Default::default() }];
+    Event::Step(Arc::new(StepRecord { step, plan_version, loss_scale: None, ranks }))
 }
 
 pub fn swap(id: u64, state: SwapState) -> Arc<SwapRecord> {

@@ -42,7 +42,7 @@ impl Reducer {
         }
 
         let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news());
-        let report = Report { in_place, swap, ..step.report(&self.touched) };
+        let report = Report { in_place, swap, ..step.report(&self.touched, &self.planner.known.parameters) };
         let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
         let strays = verdict(context.step, &reports, &self.planner.known.parameters)?;
         let mut reduced = Vec::new();
@@ -66,6 +66,7 @@ impl Reducer {
             self.monitor().publish(Event::Step(Arc::new(StepRecord {
                 step,
                 plan_version: ending.plan_version,
+                loss_scale: ending.context.loss_scale,
                 ranks,
             })));
         }

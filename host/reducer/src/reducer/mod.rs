@@ -5,14 +5,14 @@ mod finish;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease};
+use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Lookout};
 
 use crate::agreement::check_same;
 use crate::custom::CustomStep;
 use crate::plan::{Bucket, Plan};
 use crate::planning::Planner;
 use crate::stepping::{Context, Filling, Pool, Report, Step, in_step};
-use crate::{Buffers, Error, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
+use crate::{Buffers, Error, Event, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
 
 /// What the trainer says at the start of a step.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,8 @@ pub struct Reducer {
     /// For each parameter, the most times that its gradient has arrived in one backward.
     expected: Vec<u32>,
     next_step: u64,
+    last_started: Option<Instant>,
+    lookout: Lookout,
     step: Option<Step>,
     /// A guest's work in the last step, which counts once the next begins without that one having been skipped.
     uncommitted: Option<Arc<CustomStep>>,
@@ -56,6 +58,7 @@ impl Reducer {
         let planner = lane.run(|channel| {
             Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
         })??;
+        let lookout = lane.run(|channel| Ok(channel.lookout()))?;
         let mut reducer = Self {
             lane,
             planner,
@@ -64,6 +67,8 @@ impl Reducer {
             touched: vec![false; count],
             expected: vec![1; count],
             next_step: 0,
+            last_started: None,
+            lookout,
             step: None,
             uncommitted: None,
         };
@@ -74,6 +79,11 @@ impl Reducer {
     /// The plan, the timings, and on rank 0 the history of swaps and the guests' log.
     pub fn monitor(&self) -> &Arc<Monitor> {
         &self.planner.journal.monitor
+    }
+
+    /// Where each rank is now.
+    pub fn lookout(&self) -> Lookout {
+        self.lookout.clone()
     }
 
     /// On rank 0, the way for other threads to swap policies.
@@ -119,6 +129,7 @@ impl Reducer {
     /// Says that the optimizer did not take the last step, so that a guest's state is left as it was before it.
     pub fn note_skipped(&mut self) {
         self.uncommitted = None;
+        self.next_step.checked_sub(1).into_iter().for_each(|step| self.monitor().publish(Event::Skipped(step)));
     }
 
     /// Starts a step.
@@ -126,7 +137,9 @@ impl Reducer {
         self.abandon()?;
         self.uncommitted.take().inspect(|custom| custom.commit());
         self.planner.note_step(self.next_step, hooked);
-        let mut context = Context { step: self.next_step, started: Instant::now(), counts, loss_scale, custom: None };
+        let started = Instant::now();
+        let interval_us = self.last_started.replace(started).map(|last| (started - last).as_micros() as u64);
+        let mut context = Context { step: self.next_step, started, interval_us, counts, loss_scale, custom: None };
         self.follow_guest(&mut context);
         let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
         let filling = |(index, bucket): (usize, &Arc<Bucket>)| {

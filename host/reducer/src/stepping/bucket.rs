@@ -21,7 +21,7 @@ pub struct Filling {
     load: Load,
     statuses: Vec<Option<Status>>,
     missing: usize,
-    ready_us: u64,
+    timing: BucketTiming,
 }
 
 pub struct Outcome {
@@ -42,7 +42,13 @@ impl Filling {
             Layout::Sparse => Load::Sparse(shapes.map(|shape| Coalesced::empty(bucket.dtype, shape)).collect()),
         };
         let missing = bucket.members.len();
-        Ok(Self { bucket: Arc::clone(bucket), load, statuses: vec![None; missing], missing, ready_us: 0 })
+        Ok(Self {
+            bucket: Arc::clone(bucket),
+            load,
+            statuses: vec![None; missing],
+            missing,
+            timing: BucketTiming::default(),
+        })
     }
 
     pub fn is_full(&self) -> bool {
@@ -86,8 +92,13 @@ impl Filling {
             }
             _ => status = Status::Withheld,
         }
+        if self.missing == self.statuses.len() {
+            self.timing.first_us = now_us;
+        }
         self.missing -= usize::from(self.statuses[position].replace(status).is_none());
-        self.ready_us = now_us;
+        self.timing.ready_us = now_us;
+        self.timing.last_parameter =
+            if status == Status::Used { Some(position as u32) } else { self.timing.last_parameter };
         Ok(status != Status::Withheld)
     }
 
@@ -104,8 +115,9 @@ impl Filling {
 
     /// The collective.
     pub fn reduce(self, channel: &mut Channel, context: &Context) -> collectives::Result<Outcome> {
-        let Self { bucket, load, statuses, ready_us, .. } = self;
-        let (start_us, sent_before) = (context.now_us(), channel.bytes_sent());
+        let Self { bucket, load, statuses, mut timing, .. } = self;
+        let sent_before = channel.bytes_sent();
+        timing.start_us = context.now_us();
         let name = format!("step {}, {}, reduction", context.step, bucket.label);
         let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
         let (call, note) =
@@ -136,16 +148,15 @@ impl Filling {
                     bucket.recipe.sparse,
                 )?;
                 results.iter().for_each(|result| watch_for_overflow(&result.values));
+                timing.rows = Some(results.iter().map(|result| result.count as u64).sum());
+                timing.strategy = results.first().map(|result| result.strategy);
                 (usage, None, results.into_iter().map(Reduced::Sparse).collect())
             }
         };
         let reduced = usage.members(&bucket).map(|member| member.parameter).zip(results).collect();
-        let timing = BucketTiming {
-            ready_us,
-            start_us,
-            end_us: context.now_us(),
-            bytes_sent: channel.bytes_sent() - sent_before,
-        };
+        timing.met_us = context.us_at(usage.agreed_at);
+        timing.end_us = context.now_us();
+        timing.bytes_sent = channel.bytes_sent() - sent_before;
         Ok(Outcome { timing, segment, reduced })
     }
 }

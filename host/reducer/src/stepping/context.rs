@@ -9,6 +9,8 @@ use crate::custom::{CustomReport, CustomStep};
 pub struct Context {
     pub step: u64,
     pub started: Instant,
+    /// Since the step before began.
+    pub interval_us: Option<u64>,
     /// Whether this rank counts towards the mean's divisor; one that has run out of input may not.
     pub counts: bool,
     pub loss_scale: Option<f32>,
@@ -18,7 +20,11 @@ pub struct Context {
 
 impl Context {
     pub fn now_us(&self) -> u64 {
-        self.started.elapsed().as_micros() as u64
+        self.us_at(Instant::now())
+    }
+
+    pub fn us_at(&self, instant: Instant) -> u64 {
+        (instant - self.started).as_micros() as u64
     }
 
     pub fn custom_report(&self) -> CustomReport {

@@ -42,13 +42,15 @@ impl Dense<'_> {
 
     fn natively(&mut self, note: Note) -> Result<Usage> {
         let Bucket { dtype, recipe, .. } = *self.bucket;
+        let mut agreed = None;
         let decide = |notes: &[Note]| {
-            let usage = Usage::agreed(notes);
+            let usage = agreed.insert(Usage::agreed(notes));
             let reduction =
                 Reduction::new(recipe.total.over(usage.ranks), dtype)?.rounding_each(!recipe.accumulate_f32);
             Ok(SharedPlan { reduction, ranges: usage.ranges(self.bucket) })
         };
-        Ok(Usage::agreed(&self.channel.all_reduce_shared(self.call, self.segment, note, decide)?))
+        let notes = self.channel.all_reduce_shared(self.call, self.segment, note, decide)?;
+        Ok(agreed.unwrap_or_else(|| Usage::agreed(&notes)))
     }
 
     /// Divides, converts to the wire type, reduces, and undoes both.

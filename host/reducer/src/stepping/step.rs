@@ -11,7 +11,7 @@ use super::close::Report;
 use super::context::Context;
 use crate::plan::Plan;
 use crate::planning::Arrival;
-use crate::{Gradient, Parameter, RankTiming, Result};
+use crate::{Gap, Gradient, Parameter, RankTiming, Result};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Fate {
@@ -33,6 +33,9 @@ pub struct Step {
     plan: Arc<Plan>,
     progress: Vec<Progress>,
     arrivals: u32,
+    last_arrival_us: u64,
+    /// The longest time without an arrival, and the parameter that ended it.
+    longest_gap: Option<(u64, usize)>,
     /// The plan's first buckets; the rest are `open`.
     launched: Vec<Pending<Outcome>>,
     open: VecDeque<Filling>,
@@ -46,13 +49,24 @@ pub struct Closed {
 
 impl Step {
     pub fn new(context: Context, plan: Arc<Plan>, open: VecDeque<Filling>, parameters: usize) -> Self {
-        Self { context, plan, progress: vec![Progress::default(); parameters], arrivals: 0, launched: Vec::new(), open }
+        Self {
+            context,
+            plan,
+            progress: vec![Progress::default(); parameters],
+            arrivals: 0,
+            last_arrival_us: 0,
+            longest_gap: None,
+            launched: Vec::new(),
+            open,
+        }
     }
 
     /// Counts an arrival of `parameter`'s gradient, and returns how many there have been.
     pub fn count(&mut self, parameter: usize) -> u32 {
-        let progress = &mut self.progress[parameter];
-        progress.arrival = Some(Arrival { position: self.arrivals, time_us: self.context.now_us() });
+        let (progress, time_us) = (&mut self.progress[parameter], self.context.now_us());
+        progress.arrival = Some(Arrival { position: self.arrivals, time_us });
+        self.longest_gap = self.longest_gap.max(Some((time_us - self.last_arrival_us, parameter)));
+        self.last_arrival_us = time_us;
         progress.times += 1;
         self.arrivals += 1;
         progress.times
@@ -115,13 +129,15 @@ impl Step {
         self.open.iter().flat_map(Filling::missing).collect()
     }
 
-    /// This rank's report, short of its timing. `touched` marks the parameters with a new gradient.
-    pub fn report(&self, touched: &[bool]) -> Report {
+    /// This rank's report, short of its buckets' timings. `touched` marks the parameters with a new gradient.
+    pub fn report(&self, touched: &[bool], parameters: &[Parameter]) -> Report {
+        let longest_gap = self.longest_gap.map(|(us, at)| Gap { parameter: parameters[at].name.clone(), us });
         let all = || 0..self.progress.len();
         let unplanned = |at: usize| touched[at] && self.plan.place_of(at).is_none();
         Report {
             strays: all().filter(|&at| self.progress[at].fate == Fate::Stray || unplanned(at)).collect(),
             again: all().filter(|&at| self.progress[at].fate == Fate::ArrivedAgain).collect(),
+            timing: RankTiming { interval_us: self.context.interval_us, longest_gap, ..RankTiming::default() },
             ..Report::default()
         }
     }
@@ -133,8 +149,13 @@ impl Step {
         outcomes
             .extend(self.open.into_iter().map(|filling| in_step(channel, |channel| filling.reduce(channel, &context))));
         let buckets = outcomes.iter().flatten().map(|outcome| outcome.timing).collect();
-        report.timing =
-            RankTiming { rank: channel.rank(), backward_us, exposed_us: context.now_us() - backward_us, buckets };
+        report.timing = RankTiming {
+            rank: channel.rank(),
+            backward_us,
+            exposed_us: context.now_us() - backward_us,
+            buckets,
+            ..report.timing
+        };
         report.custom = context.custom_report();
         let name = format!("step {}, close", context.step);
         match in_step(channel, |channel| channel.gather_messages(Call::named(&name), &report)) {

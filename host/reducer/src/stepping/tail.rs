@@ -94,7 +94,8 @@ impl Tail<'_> {
                 hook.reduce(HookBucket { index, is_last, layout: bucket.layout, members })?;
                 index += 1;
             }
-            timings.push(BucketTiming { ready_us, start_us, end_us: self.context.now_us(), bytes_sent: 0 });
+            let (first_us, met_us, end_us) = (ready_us, start_us, self.context.now_us());
+            timings.push(BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..BucketTiming::default() });
         }
         Ok(timings)
     }

@@ -1,6 +1,7 @@
 //! Which of a bucket's parameters are reduced in a step, and over how many ranks.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,8 @@ pub struct Usage {
     pub ranks: usize,
     /// That of any rank, since one that has run out of input scales no loss.
     pub loss_scale: Option<f32>,
+    /// When all ranks had come.
+    pub agreed_at: Instant,
 }
 
 impl Usage {
@@ -38,7 +41,12 @@ impl Usage {
         let is_used = |&at: &usize| notes.iter().map(|note| note.statuses[at]).max() == Some(Status::Used);
         let positions = (0..notes[0].statuses.len()).filter(is_used).collect();
         let loss_scale = notes.iter().find_map(|note| note.loss_scale);
-        Self { positions, ranks: notes.iter().filter(|note| note.counts).count(), loss_scale }
+        Self {
+            positions,
+            ranks: notes.iter().filter(|note| note.counts).count(),
+            loss_scale,
+            agreed_at: Instant::now(),
+        }
     }
 
     pub fn members<'a>(&self, bucket: &'a Bucket) -> impl Iterator<Item = &'a Member> {
