@@ -1,0 +1,39 @@
+// What a kernel's source needs to compile for the CPU. Like NVRTC, it brings no standard header.
+#pragma once
+
+namespace stand_in {
+
+struct Kernel {
+  const char *name;
+  unsigned long argument_bytes;
+  void (*run_thread)(const void *arguments);
+};
+bool add_kernel(Kernel kernel);
+
+struct Place {
+  struct {
+    unsigned x;
+  } thread, block, threads, blocks;
+};
+// A call, so that reading it is not taken for an access to memory.
+[[gnu::pure]] Place place();
+
+}  // namespace stand_in
+
+#define threadIdx (stand_in::place().thread)
+#define blockIdx (stand_in::place().block)
+#define blockDim (stand_in::place().threads)
+#define gridDim (stand_in::place().blocks)
+
+// Always inlined, because the compiler does not watch a struct that is passed to a call straight from memory.
+#define DEVICE static inline __attribute__((always_inline))
+#define KERNEL(name, Arguments)                                                                            \
+  static void kernel_##name(const Arguments &args);                                                        \
+  static const bool added_##name = stand_in::add_kernel(                                                   \
+      {#name, sizeof(Arguments), [](const void *args) { kernel_##name(*static_cast<const Arguments *>(args)); }}); \
+  static void kernel_##name(const Arguments &args)
+
+DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+DEVICE unsigned short half_from_float(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+DEVICE float float_from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
