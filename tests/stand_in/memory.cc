@@ -39,7 +39,8 @@ Allocation *allocate(size_t bytes, bool pinned) {
   require_value(bytes > 0, "an allocation of zero bytes");
   const int device = current_device();
   if (!arena.begin) {
-    void *start = mmap(nullptr, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    constexpr int FLAGS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void *start = mmap(nullptr, ARENA_BYTES, PROT_READ | PROT_WRITE, FLAGS, -1, 0);
     require_value(start != MAP_FAILED, "the stand-in cannot reserve its addresses: ", strerror(errno));
     arena = Range(start, ARENA_BYTES);
     arena_top = arena.begin;
@@ -79,7 +80,8 @@ Allocation *stand_in::locate(Range range) {
   }
   auto next = allocations.upper_bound(range.begin);
   Allocation *near = next == allocations.begin() ? nullptr : &std::prev(next)->second;
-  require_value(near && range.begin < near->range.end + GUARD, "use after free: ", range);
+  require_value(near && range.begin < near->range.end + GUARD,
+                "use after free, or a missing event wait before the free: ", range);
   require_value(near->range.holds(range), "out of bounds: ", range, ", beside an allocation of ", near->range);
   return near;
 }
@@ -114,6 +116,10 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
                       attribute <= CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
                   "attribute ", attribute, " cannot be set so");
   });
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t) {
+  return driver_call(__func__, [&](Lock &) { pools.get(handle); });
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {

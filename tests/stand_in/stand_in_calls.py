@@ -48,6 +48,8 @@ def library():
 @cache
 def cubin(architecture=90):
     folder = Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "lib"
+    # NVRTC 13.0 does not look beside itself for this.
+    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so.*"))))
     nvrtc = ctypes.CDLL(str(folder / "libnvrtc.so.13"))
     source = (KERNELS / "common.cuh").read_bytes() + (KERNELS / "probes.cu").read_bytes()
     program, size = c_void_p(), c_size_t()

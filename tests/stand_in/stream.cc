@@ -58,7 +58,9 @@ void Stream::synchronize(Lock &lock) {
   host_clock.join(reached);
 }
 
-std::string stand_in::stream_name(size_t number) { return text("stream ", number < DEVICES ? 0 : number - DEVICES + 1); }
+std::string stand_in::stream_name(size_t number) {
+  return text("stream ", number < DEVICES ? 0 : number - DEVICES + 1);
+}
 
 std::shared_ptr<Stream> stand_in::find_stream(CUstream handle, int device) {
   if (handle == nullptr || handle == CU_STREAM_LEGACY)
@@ -97,6 +99,11 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
     current_stream(handle);
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
   });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  thread_local CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return driver_call(__func__, [&](Lock &) { std::swap(current, *mode); });
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
