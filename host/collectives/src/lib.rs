@@ -26,5 +26,5 @@ pub use p2p::{Mailbox, Payload, Transfer};
 pub use patience::{check_interrupt, interruptible};
 pub use pending::Pending;
 pub use shm::{Backing, Lease, MAX_RANKS, Segment};
-pub use sparse::{Coalesced, SparseStrategy, SparseTensor};
+pub use sparse::{Census, Coalesced, SparseStrategy, SparseTensor};
 pub use store::Store;

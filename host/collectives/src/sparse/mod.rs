@@ -3,12 +3,14 @@
 mod by_owner;
 mod census;
 mod dense;
+mod elsewhere;
 mod gather;
 
 use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows};
 use serde::{Deserialize, Serialize};
 
 use self::census::{Agreed, Claim};
+pub use self::elsewhere::Census;
 use crate::{Call, Channel, Result};
 
 /// How rows travel. All three give the same bits.

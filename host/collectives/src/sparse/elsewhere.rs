@@ -1,0 +1,40 @@
+//! The census for tables whose rows lie on a device, and travel by other means.
+
+use bucketline_kernels::{DType, Op, Rows};
+
+use super::census::{self, Claim};
+use super::{Coalesced, SparseStrategy};
+use crate::{Call, Channel, Result};
+
+/// What all ranks have agreed on for one table.
+pub struct Census {
+    /// The lengths of the sparse dimensions.
+    pub sparse_shape: Vec<usize>,
+    /// Each rank's number of rows.
+    pub counts: Vec<usize>,
+}
+
+impl Coalesced {
+    /// Stands for a coalesced tensor of `count` rows, or for one with a fault, in [`Channel::take_census`] only.
+    pub fn elsewhere(dtype: DType, shape: &[usize], sparse_dims: usize, count: Result<usize, String>) -> Self {
+        let (count, fault) = (*count.as_ref().unwrap_or(&0), count.err());
+        Self { claim: Claim { dtype, shape: shape.to_vec(), sparse_dims, count, fault }, rows: Rows::default() }
+    }
+}
+
+impl Channel {
+    /// Compares the ranks' `tables` as [`Channel::all_reduce_sparse`] does, and chooses a strategy, but moves no row.
+    pub fn take_census(
+        &mut self,
+        call: Call<'_>,
+        op: Op,
+        tables: &[Coalesced],
+    ) -> Result<(SparseStrategy, Vec<Census>)> {
+        self.begin(call, format_args!("{op} of {} sparse, on a device", tables.len()))?;
+        let claims: Vec<Claim> = tables.iter().map(|table| table.claim.clone()).collect();
+        let jobs = census::take(call.name, op, &tables.iter().collect::<Vec<_>>(), &self.exchange_messages(&claims)?)?;
+        let strategy = census::choose(&jobs, self.size());
+        let census = |job: super::Job<'_>| Census { sparse_shape: job.agreed.sparse_shape, counts: job.agreed.counts };
+        Ok((strategy, jobs.into_iter().map(census).collect()))
+    }
+}

@@ -1,0 +1,185 @@
+//! The collectives of `torch.distributed`, straight on the trainer's tensors.
+
+use bucketline_collectives::{Call, Channel, Error, Result};
+use bucketline_kernels::{DType, Op};
+
+use crate::Gpu;
+use crate::driver::{DeviceSlice, Event, Memory, Span};
+use crate::gpu::Turn;
+use crate::nccl::Arithmetic;
+
+/// A collective with its tensors. A list has one for each rank.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub enum Collective {
+    AllReduce { op: Op, dtype: DType, data: DeviceSlice },
+    Reduce { op: Op, dtype: DType, root: usize, data: DeviceSlice },
+    ReduceScatter { op: Op, dtype: DType, inputs: Vec<DeviceSlice>, output: DeviceSlice },
+    Broadcast { root: usize, data: DeviceSlice },
+    AllGather { input: DeviceSlice, outputs: Vec<DeviceSlice> },
+    AllToAll { inputs: Vec<DeviceSlice>, outputs: Vec<DeviceSlice> },
+}
+
+/// What the ranks must agree on for a [`Collective`]. NCCL checks none of it, and hangs or writes garbage.
+pub struct Terms {
+    text: String,
+    /// The bytes that go to each rank and come from each, where those may differ.
+    traffic: Option<(Vec<usize>, Vec<usize>)>,
+}
+
+fn lengths(slices: &[DeviceSlice]) -> Vec<usize> {
+    slices.iter().map(DeviceSlice::bytes).collect()
+}
+
+fn spans(slices: &[DeviceSlice]) -> Vec<Span<'_>> {
+    slices.iter().map(DeviceSlice::span).collect()
+}
+
+impl Terms {
+    /// A collective call on the CPU channel.
+    pub fn agree(&self, channel: &mut Channel, call: Call<'_>) -> Result<()> {
+        let about = format!("{}; on CUDA, {}", call.about, self.text);
+        let call = Call { about: &about, ..call };
+        let Some(traffic) = &self.traffic else { return channel.barrier(call) };
+        let all = channel.gather_messages(call, traffic)?;
+        let mut pairs = (0..all.len()).flat_map(|from| (0..all.len()).map(move |to| (from, to)));
+        pairs.find(|&(from, to)| all[from].0[to] != all[to].1[from]).map_or(Ok(()), |(from, to)| {
+            let (sent, expected) = (all[from].0[to], all[to].1[from]);
+            let name = call.name;
+            Err(Error::Mismatch(format!(
+                "in {name}, rank {from} sends {sent} bytes to rank {to}, which expects {expected}"
+            )))
+        })
+    }
+}
+
+impl Collective {
+    /// Fails if the arguments make no sense on `gpu`, or NCCL lacks the reduction.
+    pub fn terms(&self, gpu: &Gpu) -> Result<Terms> {
+        let one_each = |list: &[DeviceSlice], own: Option<&DeviceSlice>| match list.len() {
+            count if count != gpu.size => {
+                Err(Error::Invalid(format!("a group of {} needs one tensor for each rank, not {count}", gpu.size)))
+            }
+            _ if own.is_some_and(|own| own.bytes() != list[gpu.rank].bytes()) => {
+                Err(Error::Invalid(format!("tensor {} of the list is not the size of this rank's own", gpu.rank)))
+            }
+            _ => Ok(lengths(list)),
+        };
+        let reduction = |op: Op, dtype| Arithmetic::new(op, dtype).map(|_| op);
+        let (text, traffic) = match self {
+            Self::AllReduce { op, dtype, data } => {
+                (format!("{}, {} bytes", reduction(*op, *dtype)?, data.bytes()), None)
+            }
+            Self::Reduce { op, dtype, root, data } => {
+                (format!("{} to rank {root}, {} bytes", reduction(*op, *dtype)?, data.bytes()), None)
+            }
+            Self::ReduceScatter { op, dtype, inputs, output } => {
+                (format!("{}, {:?} bytes", reduction(*op, *dtype)?, one_each(inputs, Some(output))?), None)
+            }
+            Self::Broadcast { root, data } => (format!("from rank {root}, {} bytes", data.bytes()), None),
+            Self::AllGather { input, outputs } => (format!("{:?} bytes", one_each(outputs, Some(input))?), None),
+            Self::AllToAll { inputs, outputs } => {
+                ("any lengths".into(), Some((one_each(inputs, None)?, one_each(outputs, None)?)))
+            }
+        };
+        Ok(Terms { text, traffic })
+    }
+
+    /// Queues it after the work that its tensors' streams have now, and keeps them alive until the event that it
+    /// returns has come. Its [terms](Self::terms) must have been checked.
+    pub fn launch(&self, gpu: &Gpu, name: &str) -> Result<Event> {
+        let (inputs, outputs) = self.tensors(gpu.rank);
+        let (stream, others) = gpu.streams_of(inputs.iter().chain(outputs))?;
+        others.iter().chain([&stream]).try_for_each(|stream| gpu.stream.follow(stream))?;
+        let stretch = gpu.collective(name, self.clone(), |turn| {
+            self.queue(gpu, turn)?;
+            let outputs = spans(outputs);
+            Span::joined(&outputs)
+                .map_or(outputs, |whole| vec![whole])
+                .into_iter()
+                .try_for_each(|output| turn.guard(output))
+        })?;
+        Ok(stretch.end)
+    }
+
+    /// Those that are only read on `rank`, and those that are written.
+    fn tensors(&self, rank: usize) -> (&[DeviceSlice], &[DeviceSlice]) {
+        use std::slice::from_ref;
+        match self {
+            Self::Reduce { root, data, .. } if *root != rank => (from_ref(data), &[]),
+            Self::Broadcast { root, data } if *root == rank => (from_ref(data), &[]),
+            Self::AllReduce { data, .. } | Self::Reduce { data, .. } | Self::Broadcast { data, .. } => {
+                (&[], from_ref(data))
+            }
+            Self::ReduceScatter { inputs, output, .. } => (inputs, from_ref(output)),
+            Self::AllGather { input, outputs } => (from_ref(input), outputs),
+            Self::AllToAll { inputs, outputs } => (inputs, outputs),
+        }
+    }
+
+    fn queue(&self, gpu: &Gpu, turn: &Turn<'_>) -> Result<()> {
+        let rank = gpu.rank;
+        match self {
+            Self::AllReduce { op, dtype, data } => {
+                turn.group(|calls| calls.all_reduce(Arithmetic::new(*op, *dtype)?, data.span()))
+            }
+            Self::Reduce { op, dtype, root, data } => {
+                turn.group(|calls| calls.reduce(Arithmetic::new(*op, *dtype)?, *root, data.span(), data.span()))
+            }
+            Self::Broadcast { root, data } => turn.group(|calls| calls.broadcast(*root, data.span())),
+            Self::ReduceScatter { op, dtype, inputs, output } => {
+                let (how, inputs, output) = (Arithmetic::new(*op, *dtype)?, spans(inputs), output.span());
+                let is_in_place = inputs[rank].address() == output.address() && Span::joined(&inputs).is_some();
+                let is_fit = Span::joined(&inputs).is_some() && (is_in_place || !overlap(&inputs, &[output]));
+                in_one_piece(gpu, &inputs, is_fit, |parts| {
+                    turn.group(|calls| match Span::joined(parts) {
+                        Some(whole) => calls.reduce_scatter(how, whole, output),
+                        None => {
+                            parts.iter().enumerate().try_for_each(|(root, &part)| calls.reduce(how, root, part, output))
+                        }
+                    })
+                })
+            }
+            Self::AllGather { input, outputs } => {
+                let (input, outputs) = (input.span(), spans(outputs));
+                let is_in_place = input.address() == outputs[rank].address();
+                if Span::joined(&outputs).is_some() && (is_in_place || !overlap(&[input], &outputs)) {
+                    (!is_in_place).then(|| gpu.stream.copy(input, outputs[rank])).transpose()?;
+                    return turn.group(|calls| calls.all_gather(rank, &outputs));
+                }
+                let room = Memory::new(&gpu.stream, outputs.iter().map(|output| output.len()).sum())?;
+                let parts = room.span().cut(outputs.iter().map(|output| output.len()));
+                gpu.stream.copy(input, parts[rank])?;
+                turn.group(|calls| calls.all_gather(rank, &parts))?;
+                parts.iter().zip(&outputs).try_for_each(|(&part, &output)| gpu.stream.copy(part, output))
+            }
+            Self::AllToAll { inputs, outputs } => {
+                let (inputs, outputs) = (spans(inputs), spans(outputs));
+                in_one_piece(gpu, &inputs, !overlap(&inputs, &outputs), |inputs| {
+                    turn.group(|calls| calls.all_to_all(inputs, &outputs))
+                })
+            }
+        }
+    }
+}
+
+fn overlap(inputs: &[Span<'_>], outputs: &[Span<'_>]) -> bool {
+    inputs.iter().any(|input| outputs.iter().any(|&output| input.overlaps(output)))
+}
+
+/// Shows `parts` to `work`: as they are if `is_fit`, and else as a copy in which they lie end to end. Which NCCL call
+/// is made then depends on their lengths alone, which all ranks share, and not on where they lie on this one.
+fn in_one_piece(
+    gpu: &Gpu,
+    parts: &[Span<'_>],
+    is_fit: bool,
+    work: impl FnOnce(&[Span<'_>]) -> Result<()>,
+) -> Result<()> {
+    if is_fit {
+        return work(parts);
+    }
+    let room = Memory::new(&gpu.stream, parts.iter().map(|part| part.len()).sum())?;
+    let copies = room.span().cut(parts.iter().map(|part| part.len()));
+    parts.iter().zip(&copies).try_for_each(|(&part, &copy)| gpu.stream.copy(part, copy))?;
+    work(&copies)
+}

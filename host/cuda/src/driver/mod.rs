@@ -1,0 +1,18 @@
+//! Safe handles on the CUDA driver.
+//!
+//! cudarc's own safe layer frees memory that it did not allocate, synchronises new streams and panics without a
+//! driver, so these are built on its declarations.
+
+mod context;
+mod flag;
+mod memory;
+mod module;
+mod pinned;
+mod stream;
+
+pub use context::{Context, allow_queries_during_capture, describe_driver, on_out_of_memory};
+pub use flag::Flag;
+pub use memory::{DeviceSlice, Memory, Span};
+pub use module::{Function, THREADS};
+pub use pinned::Pinned;
+pub use stream::{Event, Stream, StreamId};

@@ -1,0 +1,65 @@
+//! The kernels in kernels/, behind typed calls. Each is compiled when it is first launched.
+#![allow(unsafe_code)]
+
+pub mod dense;
+mod nvrtc;
+pub mod sparse;
+
+use bucketline_collectives::{Error, Result};
+use bucketline_kernels::DType;
+use bytemuck::NoUninit;
+
+pub use self::nvrtc::version as nvrtc_version;
+use crate::driver::{Flag, Function, Stream, THREADS};
+
+const SOURCE: &str = concat!(
+    include_str!("../../kernels/common.cuh"),
+    include_str!("../../kernels/dense.cu"),
+    include_str!("../../kernels/sparse.cu"),
+);
+
+/// The cubin of the kernels of those `names`, for an `architecture` such as 90. It needs no device.
+pub fn compile(names: &[&str], architecture: u32) -> Result<Vec<u8>> {
+    let entries: String = names.iter().map(|name| format!("ENTRY({name})\n")).collect();
+    nvrtc::compile(&format!("{SOURCE}{entries}"), architecture)
+}
+
+/// # Safety
+///
+/// As for [`Function::launch`].
+unsafe fn launch<A: NoUninit>(stream: &Stream, name: &str, blocks: usize, arguments: &A) -> Result<()> {
+    if blocks == 0 {
+        return Ok(());
+    }
+    let context = stream.context;
+    let known = context.functions.lock().get(name).copied();
+    let function = match known {
+        Some(function) => function,
+        None => {
+            let function = Function::load(context, &compile(&[name], context.architecture)?, name)?;
+            *context.functions.lock().entry(name.to_owned()).or_insert(function)
+        }
+    };
+    // SAFETY: the caller vouches for it.
+    unsafe { function.launch(stream, blocks, arguments) }
+}
+
+fn blocks_for(threads: usize) -> usize {
+    threads.div_ceil(THREADS)
+}
+
+fn address_of(flag: Option<&Flag>) -> u64 {
+    flag.map_or(0, Flag::address)
+}
+
+/// What the kernels call `dtype`.
+fn type_name(dtype: DType) -> Result<&'static str> {
+    match dtype {
+        DType::F16 => Ok("f16"),
+        DType::BF16 => Ok("bf16"),
+        DType::F32 => Ok("f32"),
+        DType::F64 => Ok("f64"),
+        DType::U8 => Ok("u8"),
+        other => Err(Error::Invalid(format!("bucketline's CUDA kernels do not compute with {other}"))),
+    }
+}

@@ -1,0 +1,190 @@
+//! Launches the kernels of kernels/sparse.cu. Keys take 8 bytes; positions and marks take 4.
+
+use bucketline_collectives::{Error, Result};
+use bucketline_kernels::DType;
+
+use super::{address_of, blocks_for, launch, type_name};
+use crate::driver::{Event, Flag, Memory, Span, Stream};
+
+pub const KEY: usize = size_of::<u64>();
+pub const POSITION: usize = size_of::<u32>();
+/// So that a position fits its 4 bytes.
+pub const MAX_ENTRIES: usize = i32::MAX as usize;
+const MAX_DIMS: usize = 64;
+const WAYS: usize = 4;
+const BATCH: usize = 16;
+
+/// Writes the keys of `indices`, and sets `fault` if an index is not below its dimension's length.
+pub fn keys_from_indices(
+    stream: &Stream,
+    lengths: &[usize],
+    indices: Span<'_>,
+    keys: Span<'_>,
+    fault: &Flag,
+) -> Result<()> {
+    convert_keys(stream, "keys_from_indices", lengths, (indices, keys), Some(fault))
+}
+
+pub fn indices_from_keys(stream: &Stream, lengths: &[usize], keys: Span<'_>, indices: Span<'_>) -> Result<()> {
+    convert_keys(stream, "indices_from_keys", lengths, (indices, keys), None)
+}
+
+fn convert_keys(
+    stream: &Stream,
+    name: &str,
+    lengths: &[usize],
+    (indices, keys): (Span<'_>, Span<'_>),
+    fault: Option<&Flag>,
+) -> Result<()> {
+    if lengths.len() > MAX_DIMS || indices.len() != lengths.len() * keys.len() {
+        return Err(Error::Invalid(format!("the indices do not fit sparse dimensions of {lengths:?}")));
+    }
+    let (count, mut arguments) = (keys.len() / KEY, [0; 5 + MAX_DIMS]);
+    let head = [indices.address(), keys.address(), count as u64, address_of(fault), lengths.len() as u64];
+    let words = head.into_iter().chain(lengths.iter().map(|&length| length as u64));
+    arguments.iter_mut().zip(words).for_each(|(argument, word)| *argument = word);
+    // SAFETY: the words are those of `KeyArgs`, and the spans' lengths were checked.
+    unsafe { launch(stream, name, blocks_for(count), &arguments) }
+}
+
+/// Keys in ascending order, each with the position that it had. Equal keys keep their order.
+pub struct Sorted {
+    keys: Memory,
+    order: Memory,
+}
+
+pub fn sort(stream: &Stream, keys: Span<'_>) -> Result<Sorted> {
+    let count = keys.len() / KEY;
+    let room = || {
+        Ok::<_, Error>(Sorted { keys: Memory::new(stream, keys.len())?, order: Memory::new(stream, count * POSITION)? })
+    };
+    let (mut done, mut next, mut run) = (room()?, room()?, 1);
+    while run == 1 || run < count {
+        let source = if run == 1 { [keys.address(), 0] } else { [done.keys.address(), done.order.address()] };
+        let arguments = [source, [next.keys.address(), next.order.address()], [count as u64, run as u64]];
+        // SAFETY: the words are those of `MergeArgs`, and every buffer has `count` elements.
+        unsafe { launch(stream, "merge_runs", blocks_for(count), &arguments) }?;
+        (done, next, run) = (next, done, run * WAYS);
+    }
+    Ok(done)
+}
+
+/// The positions of the marks that are set, in order.
+pub struct Chosen {
+    positions: Memory,
+    /// Their number, as 4 bytes.
+    pub count: Memory,
+}
+
+impl Sorted {
+    /// Where each distinct key first stands.
+    pub fn starts(&self, stream: &Stream) -> Result<Chosen> {
+        let count = self.keys.span().len() / KEY;
+        let marks = Memory::new(stream, count * POSITION)?;
+        // SAFETY: the words are those of `MarkArgs`, and both buffers have `count` elements.
+        unsafe {
+            launch(stream, "mark_new_keys", blocks_for(count), &[self.keys.address(), marks.address(), count as u64])
+        }?;
+        choose(stream, marks.span())
+    }
+}
+
+/// Each of `marks` is 0 or 1.
+pub fn choose(stream: &Stream, marks: Span<'_>) -> Result<Chosen> {
+    let positions = Memory::new(stream, marks.len())?;
+    let count =
+        if marks.is_empty() { Memory::zeroed(stream, POSITION)? } else { scan(stream, marks, positions.address())? };
+    Ok(Chosen { positions, count })
+}
+
+/// Runs `spread_batches` on `numbers`, after the same on their batches' totals. Returns the sum of them all.
+fn scan(stream: &Stream, numbers: Span<'_>, chosen: u64) -> Result<Memory> {
+    let count = numbers.len() / POSITION;
+    let batches = count.div_ceil(BATCH);
+    let totals = Memory::new(stream, batches * POSITION)?;
+    let run = |name, totals| {
+        // SAFETY: the words are those of `ScanArgs`; there is a total for each batch, and room for every position.
+        unsafe { launch(stream, name, blocks_for(batches), &[numbers.address(), count as u64, totals, chosen]) }
+    };
+    run("sum_batches", totals.address())?;
+    if batches == 1 {
+        return run("spread_batches", 0).map(|()| totals);
+    }
+    let sum = scan(stream, totals.span(), 0)?;
+    run("spread_batches", totals.address()).map(|()| sum)
+}
+
+/// How rows are summed.
+#[derive(Clone, Copy)]
+pub struct RowSum<'a> {
+    /// The values in a row, a complex one counting as two.
+    pub width: usize,
+    pub from: DType,
+    pub to: DType,
+    pub divisor: usize,
+    pub overflow: Option<&'a Flag>,
+}
+
+/// Rows with ascending, distinct keys.
+pub struct Rows {
+    pub keys: Memory,
+    pub values: Memory,
+}
+
+impl Rows {
+    pub fn new(stream: &Stream, count: usize, row_bytes: usize) -> Result<Self> {
+        Ok(Self { keys: Memory::new(stream, count * KEY)?, values: Memory::new(stream, count * row_bytes)? })
+    }
+
+    /// Hands them to `stream`, once `last_use` has come.
+    pub fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
+        self.keys.move_to(stream, last_use).and_then(|()| self.values.move_to(stream, last_use))
+    }
+
+    pub fn count(&self) -> usize {
+        self.keys.span().len() / KEY
+    }
+}
+
+/// Makes a row for each of the `count` `starts`: the sum of the `values` of one key in `sorted`, or without that, one
+/// row of the table `values`.
+pub fn sum_rows(
+    stream: &Stream,
+    sum: RowSum<'_>,
+    sorted: Option<&Sorted>,
+    values: Span<'_>,
+    (starts, count): (&Chosen, usize),
+) -> Result<Rows> {
+    let RowSum { width, from, to, divisor, overflow } = sum;
+    let entries = starts.positions.span().len() / POSITION;
+    assert!(count <= entries && values.len() >= entries * width * from.size());
+    let rows = Rows::new(stream, count, width * to.size())?;
+    let [keys, order] = sorted.map_or([0; 2], |sorted| [sorted.keys.address(), sorted.order.address()]);
+    #[rustfmt::skip]
+    let arguments = [
+        keys, order, values.address(), entries as u64, starts.positions.address(), count as u64, width as u64,
+        rows.keys.address(), rows.values.address(), address_of(overflow), (divisor as f64).to_bits(),
+    ];
+    let name = format!("sum_rows_{}_{}", type_name(from)?, type_name(to)?);
+    // SAFETY: the words are those of `RowArgs`, every position is below `entries`, and the lengths were checked.
+    unsafe { launch(stream, &name, blocks_for(count * width.max(1)), &arguments) }?;
+    Ok(rows)
+}
+
+/// Puts `rows` into `table` and sets their `marks`. There must be a mark, and a row of the table, for every key.
+pub fn scatter_rows(stream: &Stream, rows: &Rows, row_bytes: usize, table: Span<'_>, marks: Span<'_>) -> Result<()> {
+    let (count, words) = (rows.count(), row_bytes / size_of::<u32>());
+    let arguments =
+        [rows.keys.address(), rows.values.address(), count as u64, words as u64, table.address(), marks.address()];
+    // SAFETY: the words are those of `ScatterArgs`, and keys were checked against the table's shape when they were made.
+    unsafe { launch(stream, "scatter_rows", blocks_for(count * words.max(1)), &arguments) }
+}
+
+/// For each `c` below `count`, as 8 bytes, how many of the ascending `keys` are below `c * step`.
+pub fn find_cuts(stream: &Stream, keys: Span<'_>, step: usize, count: usize) -> Result<Memory> {
+    let cuts = Memory::new(stream, count * size_of::<u64>())?;
+    let arguments = [keys.address(), (keys.len() / KEY) as u64, step as u64, cuts.address(), count as u64];
+    // SAFETY: the words are those of `CutArgs`, and its counts come from the buffers.
+    unsafe { launch(stream, "find_cuts", blocks_for(count), &arguments) }?;
+    Ok(cuts)
+}

@@ -1,0 +1,23 @@
+//! Collectives on CUDA devices, through NCCL. The driver, NCCL and NVRTC are found at run time.
+//!
+//! A [`Gpu`] is one rank's device with a communicator and a stream of its own. Its calls only queue work, and must be
+//! made in one order on all ranks. What ranks have to agree on goes over a CPU channel beside it.
+
+mod backend;
+mod broadcast;
+mod dense;
+mod diagnosis;
+mod driver;
+mod gpu;
+mod kernels;
+mod library;
+mod nccl;
+mod sparse;
+mod watchdog;
+
+pub use backend::{Collective, Terms};
+pub use dense::{Parcel, Passage, Portion, deliver};
+pub use diagnosis::diagnose;
+pub use driver::{DeviceSlice, Event, Flag, StreamId, on_out_of_memory};
+pub use gpu::{Gpu, Stretch};
+pub use sparse::{DeviceCoo, DeviceRows};

@@ -1,0 +1,55 @@
+//! From entries in any order to rows with ascending, distinct keys.
+
+use bucketline_collectives::{Error, Result};
+
+use super::DeviceCoo;
+use crate::Gpu;
+use crate::driver::{Memory, Span, Stream};
+use crate::kernels::sparse::{Chosen, KEY, MAX_ENTRIES, RowSum, Rows, keys_from_indices, sort, sum_rows};
+
+impl Gpu {
+    /// This rank's rows in the accumulator type, handed to the communication stream; or else what is wrong with
+    /// `table`, which all ranks are to hear of.
+    pub(super) fn coalesce_own(&self, table: &DeviceCoo) -> Result<Result<Rows, String>> {
+        let DeviceCoo { dtype, ref shape, sparse_dims, count, ref parts } = *table;
+        let Some((indices, values)) = parts.as_ref().filter(|_| count > 0) else {
+            return Rows::new(&self.stream, 0, 0).map(Ok);
+        };
+        let product = |lengths: &[usize]| lengths.iter().try_fold(1, |all: usize, &length| all.checked_mul(length));
+        let row_bytes = shape.split_at_checked(sparse_dims).and_then(|(sparse, dense)| {
+            i64::try_from(product(sparse)?).ok()?;
+            let row_bytes = product(dense)?.checked_mul(dtype.size())?;
+            (indices.bytes() == sparse_dims * count * KEY && Some(values.bytes()) == row_bytes.checked_mul(count))
+                .then_some(row_bytes)
+        });
+        let Some(row_bytes) = row_bytes.filter(|_| dtype.is_float() && count <= MAX_ENTRIES) else {
+            return Ok(Err(format!("it is not a float tensor of shape {shape:?} with at most {MAX_ENTRIES} entries")));
+        };
+
+        let (stream, fault, real) = (self.trainer(values.stream())?, self.flag()?, dtype.real());
+        let keys = Memory::new(&stream, count * KEY)?;
+        keys_from_indices(&stream, &shape[..sparse_dims], indices.span(), keys.span(), &fault)?;
+        let sum =
+            RowSum { width: row_bytes / real.size(), from: real, to: real.accumulator(), divisor: 1, overflow: None };
+        let mut rows = self.coalesce(&stream, sum, keys.span(), values.span())?;
+        if fault.is_set() {
+            return Ok(Err(format!("an index is out of range for the dimensions {:?}", &shape[..sparse_dims])));
+        }
+        rows.move_to(&self.stream, &stream.mark()?)?;
+        Ok(Ok(rows))
+    }
+
+    /// Sums the `values` of each of `keys` in their order. The host waits for the sort, to learn the number of rows.
+    pub(super) fn coalesce(&self, stream: &Stream, sum: RowSum<'_>, keys: Span<'_>, values: Span<'_>) -> Result<Rows> {
+        if keys.len() / KEY > MAX_ENTRIES {
+            return Err(Error::Invalid(format!("the ranks' sparse tensors have more than {MAX_ENTRIES} rows in all")));
+        }
+        let sorted = sort(stream, keys)?;
+        let starts = sorted.starts(stream)?;
+        sum_rows(stream, sum, Some(&sorted), values, (&starts, self.count_of(stream, &starts)?))
+    }
+
+    pub(super) fn count_of(&self, stream: &Stream, chosen: &Chosen) -> Result<usize> {
+        Ok(self.read::<u32>(stream, chosen.count.span())?[0] as usize)
+    }
+}

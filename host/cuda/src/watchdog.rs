@@ -1,0 +1,172 @@
+//! Ends collectives that cannot finish. A kernel that waits for a dead rank would otherwise hang the device for good.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bucketline_collectives::{Error, Lookout, RankState, Result, check_interrupt, name_ranks};
+use parking_lot::Mutex;
+
+use crate::Stretch;
+use crate::driver::{Flag, allow_queries_during_capture};
+use crate::nccl::Communicator;
+
+const TICK: Duration = Duration::from_millis(50);
+/// A rank that has left or given up may have done its part first, so a collective gets this long to finish.
+const GRACE: Duration = Duration::from_secs(5);
+/// NCCL may notice a broken connection just before the channel knows which rank died.
+const TIME_TO_NAME: Duration = Duration::from_secs(1);
+
+struct Watched {
+    name: String,
+    stretch: Stretch,
+    /// When the device was first seen to have reached it. Until then it waits for this rank's own work.
+    running_since: Option<Instant>,
+    _in_use: Box<dyn Send>,
+}
+
+pub struct Watchdog {
+    pub communicator: Communicator,
+    /// Is set before the communicator is aborted.
+    pub aborted: Flag,
+    pub timeout: Mutex<Duration>,
+    lookout: Lookout,
+    unfinished: Mutex<VecDeque<Watched>>,
+    failure: OnceLock<Error>,
+}
+
+impl Watchdog {
+    /// Its thread ends when it is dropped.
+    pub fn start(communicator: Communicator, aborted: Flag, lookout: Lookout, timeout: Duration) -> Result<Arc<Self>> {
+        let (timeout, unfinished, failure) = (Mutex::new(timeout), Mutex::default(), OnceLock::new());
+        let watchdog = Arc::new(Self { communicator, aborted, timeout, lookout, unfinished, failure });
+        let weak = Arc::downgrade(&watchdog);
+        let thread = thread::Builder::new().name("bucketline-nccl".into()).spawn(move || keep_watch(&weak));
+        thread.map_err(|error| Error::System(format!("could not start the watchdog's thread: {error}")))?;
+        Ok(watchdog)
+    }
+
+    /// Watches a collective, and keeps what it has `in_use` until it is done.
+    pub fn watch(&self, name: &str, stretch: &Stretch, in_use: Box<dyn Send>) -> Result<()> {
+        let watched = Watched { name: name.into(), stretch: stretch.clone(), running_since: None, _in_use: in_use };
+        self.unfinished.lock().push_back(watched);
+        self.is_idle().map(drop)
+    }
+
+    /// Forgets the collectives that are done, and says whether that was all of them.
+    pub fn is_idle(&self) -> Result<bool> {
+        // Dropped after the lock, since letting go of a tensor can run any code.
+        let mut done = Vec::new();
+        let mut unfinished = self.unfinished.lock();
+        while unfinished.front().map_or(Ok(false), |oldest| oldest.stretch.end.is_done())? {
+            done.push(unfinished.pop_front());
+        }
+        Ok(unfinished.is_empty())
+    }
+
+    /// Fails if the communicator has been aborted.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether it was aborted for a fault or with work unfinished, and not merely closed.
+    pub fn cut_work_short(&self) -> bool {
+        self.aborted.is_set()
+    }
+
+    /// Aborts the communicator, and returns the first cause of that.
+    pub fn fail(&self, error: Error) -> Error {
+        let is_interrupt = matches!(error, Error::Interrupted);
+        let first = self.failure.get_or_init(|| if is_interrupt { Error::Broken(error.into()) } else { error }).clone();
+        if !matches!(first, Error::Closed) || !self.is_idle().unwrap_or(false) {
+            self.aborted.set();
+        }
+        self.communicator.abort();
+        if is_interrupt { Error::Interrupted } else { first }
+    }
+
+    /// Polls `is_done` until it holds. Between polls, `on_delay` is told now and then since when that has gone on.
+    pub fn poll(&self, is_done: impl Fn() -> Result<bool>, on_delay: impl Fn(Instant) -> Result<()>) -> Result<()> {
+        let since = Instant::now();
+        let mut checked = since;
+        while !is_done()? {
+            match since.elapsed() {
+                waited if waited < Duration::from_millis(2) => thread::yield_now(),
+                waited => thread::sleep((waited / 32).min(Duration::from_millis(2))),
+            }
+            if checked.elapsed() >= TICK {
+                checked = Instant::now();
+                self.check().and_then(|()| check_interrupt()).and_then(|()| on_delay(since))?;
+            }
+        }
+        // An aborted collective ends too.
+        self.check()
+    }
+
+    /// Waits until the communicator's last call has taken effect, which may need the other ranks.
+    pub fn await_ready(&self, name: &str) -> Result<()> {
+        self.poll(|| self.is_ready(name), |since| self.judge(name, since)).map_err(|error| self.fail(error))
+    }
+
+    fn is_ready(&self, name: &str) -> Result<bool> {
+        self.communicator.is_ready().or_else(|error| {
+            self.check()?;
+            let noticed = Instant::now();
+            while noticed.elapsed() < TIME_TO_NAME {
+                self.judge(name, noticed)?;
+                thread::sleep(TICK);
+            }
+            Err(Error::Peer { call: name.into(), cause: error.to_string() })
+        })
+    }
+
+    /// Fails if what has been waiting `since` then is not to be expected any more.
+    fn judge(&self, name: &str, since: Instant) -> Result<()> {
+        let (sightings, waited, timeout) = (self.lookout.sightings(), since.elapsed(), *self.timeout.lock());
+        let blame = |state, fate: &str| {
+            let ranks: Vec<usize> = (0..sightings.len()).filter(|&rank| sightings[rank].state == state).collect();
+            (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
+        };
+        let absent = || {
+            blame(RankState::Left, "exited or left the group")
+                .or_else(|| blame(RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there"))
+        };
+        let late = || {
+            let stalest = sightings.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
+            let hint =
+                stalest.map(|(rank, last)| format!("; rank {rank} has been silent longest, since {}", last.place));
+            format!("the devices did not finish it within {} s{}", timeout.as_secs_f32(), hint.unwrap_or_default())
+        };
+        let cause = blame(RankState::Dead, "died; look for the cause in the output there")
+            .or_else(|| (waited >= GRACE).then(absent).flatten())
+            .or_else(|| (waited >= timeout).then(late));
+        cause.map_or(Ok(()), |cause| Err(Error::Peer { call: name.into(), cause }))
+    }
+
+    fn look(&self) -> Result<()> {
+        self.is_idle()?;
+        let running = match self.unfinished.lock().front_mut() {
+            Some(oldest) if oldest.stretch.start.is_done()? => {
+                (oldest.name.clone(), *oldest.running_since.get_or_insert_with(Instant::now))
+            }
+            _ => return Ok(()),
+        };
+        self.is_ready(&running.0)?;
+        self.judge(&running.0, running.1)
+    }
+}
+
+fn keep_watch(watchdog: &Weak<Watchdog>) {
+    allow_queries_during_capture();
+    while let Some(watchdog) = watchdog.upgrade().filter(|watchdog| watchdog.check().is_ok()) {
+        if let Err(error) = watchdog.look()
+            && watchdog.check().is_ok()
+        {
+            log::error!("{error}. Its results, and those of later collectives, are NaN");
+            watchdog.fail(error);
+        }
+        drop(watchdog);
+        thread::sleep(TICK);
+    }
+}
