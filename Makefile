@@ -18,13 +18,14 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test lint compare benchmark install venv test-tools browser
+.PHONY: demo test lint compare benchmark wheel install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
 	"$(BIN)/bucketline" demo $(ARGS)
 
 test: install test-tools browser
+	$(call need,g++,on Debian run: sudo apt-get install g++)
 	guest-policies/build --check
 	cd web-ui && npm run --silent check
 	cargo test $(CARGO_SELECTION)
@@ -49,6 +50,10 @@ benchmark: install test-tools
 	"$(BIN)/python" tests/benchmark_against_gloo.py
 	"$(BIN)/python" tests/benchmark_swaps.py
 	cargo bench --workspace --locked --bench codec_throughput
+
+# For tests/gpu/run, which may have to be carried to another machine.
+wheel: install
+	rm -rf wheel && cp -r "$(CACHE)/wheel" wheel
 
 install: venv
 	$(call need,cargo,install Rust 1.95 or later with rustup)

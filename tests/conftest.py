@@ -7,4 +7,4 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.pop("BUCKETLINE_DASHBOARD", None)
 
-pytest.register_assert_rewrite("ranks", "reference")
+pytest.register_assert_rewrite("card", "given", "ranks", "reference")

@@ -1,5 +1,6 @@
 """Runs a function on several real processes that form a group."""
 
+import contextlib
 import datetime
 import functools
 import inspect
@@ -98,10 +99,11 @@ def on_ranks(*sizes, **options):
     return decorate
 
 
-def cases_on_ranks(*sizes, **options):
+def cases_on_ranks(*sizes, around=contextlib.nullcontext, **options):
     """Like `on_ranks`, for each `test_` method of a class. They share one launch, as ranks are slow to warm up.
 
-    After a failure the ranks may be out of step, so the cases that follow it get a new launch.
+    After a failure the ranks may be out of step, so the cases that follow it get a new launch. Each case
+    runs in the context that `around` makes of its rank.
     """
 
     def decorate(cases):
@@ -112,7 +114,8 @@ def cases_on_ranks(*sizes, **options):
             for name in names:
                 torch.manual_seed(0)
                 try:
-                    bodies[name](me)
+                    with around(me):
+                        bodies[name](me)
                     dist.barrier()
                 except BaseException:
                     # Leaving the group ends the others' wait at the barrier.

@@ -90,7 +90,7 @@ def assert_gradients_match(model, reference, tolerance=1e-5):
             assert got.layout == expected.layout, f"{name} is {got.layout}"
             if got.is_sparse:
                 assert got.coalesce().indices().tolist() == expected.coalesce().indices().tolist(), name
-            got, expected = got.to(expected.dtype).to_dense(), expected.to_dense()
+            got, expected = got.to(expected.device, expected.dtype).to_dense(), expected.to_dense()
             torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, msg=f"{name}: {{}}".format)
 
 

@@ -17,7 +17,10 @@ pub use loss_scaler::{LossScaler, LossScalerState};
 /// What the Python binding is built on. It changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use {bucketline_collectives as collectives, bucketline_kernels as kernels, bucketline_reducer as reducer};
+    pub use {
+        bucketline_collectives as collectives, bucketline_cuda as cuda, bucketline_kernels as kernels,
+        bucketline_reducer as reducer,
+    };
 
     pub use crate::dashboards::{enrol_model, start_dashboard};
     pub use crate::policy::{library, select, set_compiler};

@@ -44,14 +44,20 @@ class ProcessGroup(Collectives):
         _groups.add(self)
 
     def shutdown(self) -> None:
-        self._native.shut_down(at_once=False)
+        for native in self._natives():
+            native.shut_down(at_once=False)
 
     def abort(self) -> None:
-        self._native.shut_down(at_once=True)
+        for native in self._natives():
+            native.shut_down(at_once=True)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._native.set_timeout(timeout.total_seconds())
+        for native in self._natives():
+            native.set_timeout(timeout.total_seconds())
         self.timeout = timeout
+
+    def _natives(self) -> list[_native.DeviceGroup | _native.Group]:
+        return [*self._routes.on_devices.values(), self._native]
 
     def getBackendName(self) -> str:
         return NAME

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 # An output may refer to anything, such as a whole data set, and is searched in every step.
 _MOST_VALUES_SEARCHED = 10_000
+# Autograd runs hooks on a thread for each device.
+_ENTERING = threading.RLock()
 
 
 def in_backward() -> bool:
@@ -70,23 +72,29 @@ class BackwardWatch:
         self._unfinished: set[int] = set()
         self._lookouts: list[RemovableHandle] = []
         self._thread: int | None = None
+        self._forward_thread: int | None = None
         self.is_running = False
 
     def enter(self, *_: Any) -> None:
         """To be called from a hook. The first call starts the watch."""
         task = torch._C._current_graph_task_id()
-        if task in self._unfinished:
-            return
-        if not self.is_running:
-            self._listener.backward_began()
-            self.is_running, self._thread = True, threading.get_ident()
-        self._unfinished.add(task)
-        _TaskEnd.of(task).watches.append(self)
+        with _ENTERING:
+            if task in self._unfinished:
+                return
+            if not self.is_running:
+                self._listener.backward_began()
+                # A device's thread is not one of Python's. It works for the one that ran the forward.
+                is_pythons = not isinstance(threading.current_thread(), threading._DummyThread)
+                self.is_running, self._thread = True, threading.get_ident() if is_pythons else self._forward_thread
+            self._unfinished.add(task)
+            _TaskEnd.of(task).watches.append(self)
 
     def fail_if_cut_short(self) -> None:
         """A task that raises before it has run one of our hooks gives no sign, but that its thread has moved on."""
-        if self.is_running and self._thread == threading.get_ident() and not in_backward():
-            self._fail()
+        if not in_backward():
+            self._forward_thread = threading.get_ident()
+            if self.is_running and self._thread == self._forward_thread:
+                self._fail()
 
     def _fail(self) -> None:
         self._stop()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _native
 from ._options import Options
+from ._routes import Routes, needs_cpu
 from ._tensors import Staging, describe, replace_sparse, to_read, to_send, type_name
 from ._work import Work
 
@@ -53,6 +54,7 @@ class Collectives(dist.ProcessGroup):
     def __init__(self, rank: int, size: int, native: _native.Group) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type, call-overload]
         self._native = native
+        self._routes = Routes(native)
         # Background work whose results still have to be copied to the caller's tensors.
         self._backlog: set[Work] = set()
 
@@ -67,20 +69,22 @@ class Collectives(dist.ProcessGroup):
     # Reductions
 
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        tensor, options, staging = _only(tensors), Options(given, named), Staging()
+        tensor, options = _only(tensors), Options(given, named)
+        staging = Staging(needs_cpu(options.op, [tensor]))
         started = [self._all_reduce("all_reduce", tensor, options, staging)]
         return (self._sparse_work if tensor.is_sparse else self._work)(started, [tensor], staging)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
-        name, options, staging = _coalesced("all_reduce", tensors), Options(given, named), Staging()
+        name, options = _coalesced("all_reduce", tensors), Options(given, named)
+        staging = Staging(needs_cpu(options.op, tensors))
         started = [self._all_reduce(name, tensor, options, staging) for tensor in tensors]
         return self._sparse_work(started, list(tensors), staging)
 
     def _all_reduce(self, name: str, tensor: Tensor, options: Options, staging: Staging) -> Any:
-        own = options.contribution(tensor)
+        own, native = options.contribution(tensor), self._routes.of(tensor, staging)
         if tensor.is_sparse:
-            return self._native.all_reduce_sparse(options.request(name, ""), options.op, own)
-        return self._native.all_reduce(options.request(name, describe(own)), options.op, staging.to_update(tensor, own))
+            return native.all_reduce_sparse(options.request(name, ""), options.op, own.cpu() if staging.on_cpu else own)
+        return native.all_reduce(options.request(name, describe(own)), options.op, staging.to_update(tensor, own))
 
     def _sparse_work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
         """For outputs of which some may be sparse. Those come back as new tensors."""
@@ -94,19 +98,18 @@ class Collectives(dist.ProcessGroup):
         return Work(started, outputs, store).kept_in(self._backlog)
 
     def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        tensor, options, staging = _only(tensors), Options(given, named), Staging()
-        request, root, own = (
-            options.request("reduce", describe(tensor)),
-            self._root(options),
-            options.contribution(tensor),
-        )
-        plain = staging.to_update(tensor, own) if root == self.rank() else to_read(own)
-        return self._work([self._native.reduce(request, options.op, root, plain)], [tensor], staging)
+        tensor, options = _only(tensors), Options(given, named)
+        staging, root, own = Staging(needs_cpu(options.op, [tensor])), self._root(options), options.contribution(tensor)
+        plain = staging.to_update(tensor, own) if root == self.rank() else to_read(own, staging.on_cpu)
+        request = options.request("reduce", describe(tensor))
+        started = self._routes.of(tensor, staging).reduce(request, options.op, root, plain)
+        return self._work([started], [tensor], staging)
 
     def reduce_scatter(
         self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any
     ) -> Work:
-        output, options, staging = _only(outputs), Options(given, named), Staging()
+        output, options = _only(outputs), Options(given, named)
+        staging = Staging(needs_cpu(options.op, [output]))
         started = self._reduce_scatter("reduce_scatter", output, _parts(inputs), options, staging)
         return self._work([started], [output], staging)
 
@@ -116,7 +119,8 @@ class Collectives(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
     ) -> Work:
-        name, options, staging = _coalesced("reduce_scatter", inputs), Options(given, named), Staging()
+        name, options = _coalesced("reduce_scatter", inputs), Options(given, named)
+        staging = Staging(needs_cpu(options.op, outputs))
         started = [
             self._reduce_scatter(name, output, self._equal_parts(name, to_read(whole), output), options, staging)
             for output, whole in zip(outputs, inputs, strict=True)
@@ -127,8 +131,8 @@ class Collectives(dist.ProcessGroup):
         self, name: str, output: Tensor, parts: Sequence[Tensor], options: Options, staging: Staging
     ) -> Any:
         request = options.request(name, _about_parts(name, output, parts))
-        inputs = [to_read(options.contribution(part)) for part in parts]
-        return self._native.reduce_scatter(request, options.op, inputs, staging.to_update(output))
+        inputs = [to_read(options.contribution(part), staging.on_cpu) for part in parts]
+        return self._routes.of(output, staging).reduce_scatter(request, options.op, inputs, staging.to_update(output))
 
     # Collectives that only move bytes
 
@@ -136,7 +140,7 @@ class Collectives(dist.ProcessGroup):
         tensor, options, staging = _only(tensors), Options(given, named), Staging()
         request, root = options.request("broadcast", describe(tensor)), self._root(options)
         plain = to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
-        return self._work([self._native.broadcast(request, root, [plain])], [tensor], staging)
+        return self._work([self._routes.of(tensor, staging).broadcast(request, root, plain)], [tensor], staging)
 
     def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         parts, options, staging = _parts(outputs), Options(given, named), Staging()
@@ -169,7 +173,7 @@ class Collectives(dist.ProcessGroup):
 
     def _all_gather(self, name: str, parts: Sequence[Tensor], own: Tensor, options: Options, staging: Staging) -> Any:
         request = options.request(name, _about_parts(name, own, parts))
-        return self._native.all_gather(request, to_send(own), [*map(staging.to_receive, parts)])
+        return self._routes.of(own, staging).all_gather(request, to_send(own), [*map(staging.to_receive, parts)])
 
     def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         parts, options, staging = _parts(outputs), Options(given, named), Staging()
@@ -221,7 +225,8 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         dtype = _same_type(name, [*outputs, *inputs])
         request = options.request(name, dtype if same_everywhere is None else describe(same_everywhere))
-        return self._native.all_to_all(request, [*map(to_send, inputs)], [*map(staging.to_receive, outputs)])
+        native = self._routes.of([*outputs, *inputs][0], staging)
+        return native.all_to_all(request, [*map(to_send, inputs)], [*map(staging.to_receive, outputs)])
 
     def _root(self, options: Options) -> int:
         if not 0 <= options.root < self.size():
@@ -266,10 +271,11 @@ class Collectives(dist.ProcessGroup):
         self.barrier(options, timeout)
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
-        return Work([self._native.send(peer, tag, to_send(_only(tensors)))], tensors)
+        """Messages go through main memory, as NCCL's have no tags and must be made in one order by both ranks."""
+        return Work([self._native.send(peer, tag, to_send(_only(tensors), on_cpu=True))], tensors)
 
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
-        staging = Staging()
+        staging = Staging(on_cpu=True)
         started = self._native.receive(peer, tag, staging.to_receive(_only(tensors)))
         return Work([started], tensors, lambda _: staging.copy_back())
 

@@ -49,7 +49,7 @@ def _flatten(member: Declared, gradient: Tensor | None) -> Tensor:
     if gradient is not None and gradient.is_sparse:
         # `to_dense` would write wherever a bad index points.
         gradient = torch.sparse_coo_tensor(gradient._indices(), gradient._values(), member.shape, check_invariants=True)
-    dense = torch.zeros(member.shape, dtype=member.dtype) if gradient is None else gradient.to_dense()
+    dense = member.tensor.new_zeros(member.shape, dtype=member.dtype) if gradient is None else gradient.to_dense()
     # Hooks cast and compress real numbers, so a complex one goes as two.
     return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
 
@@ -57,10 +57,9 @@ def _flatten(member: Declared, gradient: Tensor | None) -> Tensor:
 def _rows(member: Declared, gradient: Tensor | None) -> Tensor:
     if gradient is not None:
         return gradient.clone()
-    no_values = torch.empty(0, *member.shape[1:], dtype=member.dtype)
-    return torch.sparse_coo_tensor(
-        torch.empty(1, 0, dtype=torch.int64), no_values, member.shape, check_invariants=False
-    )
+    no_indices = member.tensor.new_empty((1, 0), dtype=torch.int64)
+    no_values = member.tensor.new_empty((0, *member.shape[1:]), dtype=member.dtype)
+    return torch.sparse_coo_tensor(no_indices, no_values, member.shape, check_invariants=False)
 
 
 def _store(member: Declared, result: Tensor) -> None:

@@ -17,8 +17,10 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
+from . import _cuda
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
@@ -114,6 +116,17 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     # Setting up
 
+    @property
+    def _module_parameters(self) -> list[Tensor]:
+        """Those that PyTorch chooses its device by. It refuses a mix of device types, so it is shown only one."""
+        parameters = self._unignored_parameters
+        kind = "cuda" if any(each.is_cuda and each.requires_grad for each in parameters) else "cpu"
+        return [each for each in parameters if each.device.type == kind] or parameters
+
+    @_module_parameters.setter
+    def _module_parameters(self, parameters: list[Tensor]) -> None:
+        self._unignored_parameters = parameters
+
     def _ddp_init_helper(self, *_: Any) -> None:
         self._passing_sync_batchnorm_handle(self.module)
         declared = declare(self.module, self.parameters_to_ignore, self._delayed)
@@ -135,10 +148,20 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self._broadcast("buffers", tensors, authoritative_rank)
 
     def _broadcast(self, what: str, tensors: Sequence[Tensor], root: int) -> None:
-        staging = Staging()
-        make_plain = to_send if root == self.process_group.rank() else staging.to_receive
-        self.reducer.native.broadcast(what, root, [make_plain(tensor) for tensor in tensors])
-        staging.copy_back()
+        native, devices = self.reducer.native, self.reducer.devices
+        by_device: dict[_cuda.Device | None, list[Tensor]] = {device: [] for device in [None, *devices]}
+        for tensor in tensors:
+            device = _cuda.device_of(tensor)
+            by_device[device if device in by_device else None].append(tensor)
+        for device, those in by_device.items():
+            # A device without parameters has no communicator, so its tensors go through main memory.
+            staging, is_root = Staging(on_cpu=device is None), root == self.process_group.rank()
+            plain = [to_send(each, staging.on_cpu) if is_root else staging.to_receive(each) for each in those]
+            if device is None:
+                native.broadcast(what, root, plain)
+            else:
+                native.broadcast_on_device(what, root, devices.index(device), plain)
+            staging.copy_back()
 
     def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
         if not dist.distributed_c10d._rank_not_in_group(new_process_group):
@@ -162,8 +185,15 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self.reducer.before_forward()
         if in_backward():
             # A checkpoint is repeating this forward. Its collectives would fall among the step's, or start another.
-            return inputs, kwargs
+            return self._on_own_device(inputs, kwargs)
         return super()._pre_forward(*inputs, **kwargs)
+
+    def _on_own_device(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.device_ids:
+            return inputs, kwargs
+        device = torch.device(self.device_type, self.device_ids[0])
+        moved_inputs, moved_kwargs = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+        return moved_inputs[0], moved_kwargs[0]
 
     @torch.compiler.disable
     def _post_forward(self, output: Any) -> Any:
@@ -211,7 +241,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self.register_comm_hook(self.process_group, hook)
 
     def _setup_in_backward_optimizers(self) -> None:
-        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in self._module_parameters):
+        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in self._unignored_parameters):
             self._register_fused_optim()
 
     def _register_fused_optim(self, *_: Any, **__: Any) -> None:

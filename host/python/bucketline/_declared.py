@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from . import _cuda
 from ._tensors import describe
 
 
@@ -15,6 +16,7 @@ from ._tensors import describe
 class Declared:
     name: str
     tensor: nn.Parameter
+    device: _cuda.Device | None
     dtype: torch.dtype
     shape: torch.Size
     strides: Sequence[int]
@@ -39,9 +41,9 @@ def declare(module: nn.Module, ignored: Collection[str], delayed: Collection[Ten
     tables = {layer.weight for layer in module.modules() if _has_sparse_gradient(layer)}
     declared = []
     for name, parameter in shared_parameters(module, ignored).items():
-        if parameter.device.type != "cpu" or parameter.layout != torch.strided:
+        if parameter.device.type not in ("cpu", "cuda") or parameter.layout != torch.strided:
             raise RuntimeError(
-                f"bucketline reduces dense parameters on the CPU only, but {name} is {parameter.layout} "
+                f"bucketline reduces dense parameters on the CPU and on CUDA, but {name} is {parameter.layout} "
                 f"on {parameter.device}"
             )
         if parameter.requires_grad or _could_be_trained(parameter):
@@ -52,6 +54,7 @@ def declare(module: nn.Module, ignored: Collection[str], delayed: Collection[Ten
                 Declared(
                     name=name,
                     tensor=parameter,
+                    device=_cuda.device_of(parameter),
                     dtype=getattr(parameter, "grad_dtype", None) or parameter.dtype,
                     shape=parameter.shape,
                     strides=like.stride(),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _backend, _loss_scale, _native
+from . import _backend, _cuda, _loss_scale, _native
 from ._backward import BackwardWatch, output_nodes, will_reach
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
@@ -26,8 +26,8 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
     timeout = dist.distributed_c10d.default_pg_timeout
     if isinstance(group, _backend.ProcessGroup):
         timeout = group.timeout
-    elif torch.device("cpu") in group._device_types:
-        options = getattr(group._get_backend(torch.device("cpu")), "options", None)
+    elif group._device_types:
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
         timeout = getattr(options, "_timeout", timeout)
     if torch.device("cpu") in group._device_types:
         # A store cannot tell that a rank has died, but the group can.
@@ -61,6 +61,7 @@ class Reducer:
         self._may_sync = may_sync
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
+        self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
         self._hooks = GradientHooks(self._parameters)
         self._watch = BackwardWatch(self)
         self._comm_hook: CommHook | None = None
@@ -86,7 +87,9 @@ class Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
             this = weakref.proxy(self)
-            native = _native.Reducer(_meet(self._group), self._declared, self._settings, lambda: this._enter())
+            native = _native.Reducer(
+                _meet(self._group), self._declared, self.devices, self._settings, lambda: this._enter()
+            )
             native.check_same("parameters", memory_orders(self._declared))
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
@@ -193,7 +196,9 @@ class Reducer:
         self._finish(joined=True)
 
     def _begin(self, counts: bool) -> None:
-        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current)
+        rivals = [other for other in self._others() if other._is_armed] if self.devices else []
+        is_shared = any(map(self._shares_parameters_with, rivals))
+        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared)
 
     def _finish(self, joined: bool) -> None:
         self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)

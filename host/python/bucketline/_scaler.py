@@ -51,7 +51,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def scale(self, outputs: Any) -> Any:
         if self._enabled:
-            _loss_scale.current = self.get_scale()
+            _loss_scale.current = _loss_scale.recall(self._scale) or self.get_scale()
         return super().scale(outputs)
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -86,6 +86,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         super().update()
         # A scale of zero could never recover.
         scale.copy_(scale.where(scale >= _SMALLEST_SCALE, before) if self._dynamic else before)
+        _loss_scale.remember(scale)
 
     def _must_skip(self, optimizer: Optimizer) -> bool:
         """A fused optimizer is not left to skip by itself: SGD would keep a momentum that it never initialised."""

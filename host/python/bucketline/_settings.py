@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from ._policy import Policy, PolicyLike, as_policy
 
 DEFAULT_DASHBOARD = "127.0.0.1:7070"
@@ -19,6 +21,7 @@ class Settings:
     dashboard: str | None
     in_place: bool
     retain_buffers: bool
+    overlaps_on_device: bool
 
 
 def settle(
@@ -33,7 +36,15 @@ def settle(
         dashboard=_dashboard_address(dashboard),
         in_place=bool(stock.get("gradient_as_bucket_view")),
         retain_buffers=not stock.get("lazy_bucket_allocation"),
+        overlaps_on_device=_may_overlap_on_device(stock),
     )
+
+
+def _may_overlap_on_device(stock: Mapping[str, Any]) -> bool:
+    """Ranks that use different parameters would launch buckets at different points among backward's own NCCL
+    collectives, and their devices could then wait for each other."""
+    has_collectives = any(isinstance(layer, nn.SyncBatchNorm) for layer in stock["module"].modules())
+    return bool(stock.get("static_graph")) or not (has_collectives or stock.get("find_unused_parameters"))
 
 
 def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy:

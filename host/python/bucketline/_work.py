@@ -1,5 +1,6 @@
 """The `Work` that the backend's collectives return."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import _native
+from . import _cuda, _native
 
 _completers: set[threading.Thread] = set()
 
@@ -66,10 +67,11 @@ class Work(dist.Work):
                     self._backlog.discard(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._results is None:
+        """For work on a CUDA device this makes the current stream wait, at each call, and not the host."""
+        if self._running:
             # PyTorch passes zero for "no limit of its own".
             seconds = timeout.total_seconds() if timeout else None
-            if not all(work.wait(seconds) for work in self._running):
+            if not all(work.wait(seconds) for work in self._running if self._results is None or work.is_on_device):
                 raise dist.DistBackendError(f"the collective did not finish within {seconds} s; it is still running")
             self._settle()
             if self._error is not None:
@@ -107,9 +109,12 @@ class Work(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Only a callback's exception makes a future that C++ sees as failed, so the result comes from one.
-            ended: Future[None] = Future()
+            device = next(filter(None, map(_cuda.device_of, self._outputs)), None)
+            ended: Future[Any] = _cuda.future_on(device) if device else Future()
             self._future = ended.then(lambda _: self._outputs_or_raise())
-            if self.is_completed():
+            if device:
+                self._complete_on(device, ended)
+            elif self.is_completed():
                 ended.set_result(None)
             else:
                 # A thread each, because callbacks run on it, and they may wait for other futures.
@@ -123,10 +128,17 @@ class Work(dist.Work):
             raise self._error
         return self._outputs
 
-    def _complete(self, ended: Future[None]) -> None:
+    def _complete_on(self, device: _cuda.Device, ended: Future[Any]) -> None:
+        """On this thread, since a callback's collectives must keep their order among the caller's."""
+        # Only what is still to be done on the current stream needs that to wait.
+        is_apart = bool(self._running) and self._on_done is None
+        with _cuda.side_stream(device) if is_apart else contextlib.nullcontext():
+            self._complete(ended)
+
+    def _complete(self, ended: Future[Any]) -> None:
         try:
             self.wait()
         except Exception as error:
             self._error = error
-        ended.set_result(None)
+        ended.set_result(self._outputs)
         _completers.discard(threading.current_thread())

@@ -1,17 +1,14 @@
-//! Reads and writes the `.grad` of a model's parameters.
+//! Reads the `.grad` of a model's parameters.
 
-use bucketline::internal::collectives::Lease;
+use bucketline::internal::cuda::{DeviceCoo, DeviceSlice};
 use bucketline::internal::kernels::DType;
-use bucketline::internal::reducer::{
-    self, Device, Gradient, Gradients, Hook, HookBucket, Layout, Parameter, Reduced, Visitor,
-};
+use bucketline::internal::reducer::{self, Gradient, Gradients, Hook, HookBucket, Layout, Parameter, Visitor};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
-use crate::dlpack::{self, Memory};
-use crate::sparse::{self, SparseParts};
+use crate::device::Device;
+use crate::sparse::SparseParts;
 use crate::tensor::{Tensor, dtype_of};
 
 /// Below this, copying a result costs less than making a new tensor of it.
@@ -21,12 +18,14 @@ const REBIND_BYTES: usize = 32 << 10;
 #[derive(FromPyObject)]
 pub struct Slot {
     pub name: String,
-    tensor: Py<PyAny>,
+    pub tensor: Py<PyAny>,
+    /// None for the CPU.
+    pub device: Option<Device>,
     #[pyo3(from_py_with = dtype_of)]
-    dtype: DType,
-    shape: Vec<usize>,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
     /// Those of its gradient, whose elements a bucket holds in the order of memory.
-    strides: Vec<usize>,
+    pub strides: Vec<usize>,
     /// The permutation that makes such a gradient contiguous, unless it is already.
     order: Option<Py<PyAny>>,
     sparse: bool,
@@ -38,6 +37,8 @@ pub struct Slot {
 pub enum Held {
     Dense(Tensor),
     Sparse(SparseParts),
+    DeviceDense(DeviceSlice),
+    DeviceSparse(DeviceCoo),
 }
 
 impl Held {
@@ -45,113 +46,69 @@ impl Held {
         match self {
             Self::Dense(tensor) => Gradient::Dense(tensor.as_slice()),
             Self::Sparse(parts) => Gradient::Sparse(parts.coo()),
+            Self::DeviceDense(slice) => Gradient::DeviceDense(slice),
+            Self::DeviceSparse(table) => Gradient::DeviceSparse(table),
         }
     }
 }
 
-fn is_sparse(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub fn is_sparse(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     tensor.getattr(intern!(tensor.py(), "is_sparse"))?.is_truthy()
 }
 
 impl Slot {
-    pub fn parameter(&self) -> Parameter {
+    /// `ordinals` are those of the model's devices.
+    pub fn parameter(&self, ordinals: &[usize]) -> Parameter {
         let layout = if self.sparse { Layout::Sparse } else { Layout::Dense };
-        let Self { name, shape, dtype, trainable, .. } = self;
-        Parameter {
-            name: name.clone(),
-            shape: shape.clone(),
-            dtype: *dtype,
-            device: Device::Cpu,
-            layout,
-            trainable: *trainable,
-        }
+        let number =
+            self.device.as_ref().and_then(|device| ordinals.iter().position(|&ordinal| ordinal == device.ordinal));
+        let (device, Self { name, shape, dtype, trainable, .. }) =
+            (number.map_or(reducer::Device::Cpu, reducer::Device::Cuda), self);
+        Parameter { name: name.clone(), shape: shape.clone(), dtype: *dtype, device, layout, trainable: *trainable }
     }
 
-    fn grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    pub fn grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.tensor.bind(py).getattr(intern!(py, "grad")).map(|grad| (!grad.is_none()).then_some(grad))
     }
 
-    fn in_memory_order<'py>(&self, grad: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn in_memory_order<'py>(&self, grad: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         self.order.as_ref().map_or(Ok(grad.clone()), |order| grad.call_method1(intern!(grad.py(), "permute"), (order,)))
     }
 
     /// Whether a result for this backward may become the gradient, and not be copied into one that the user may hold.
     pub fn is_fresh(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.shape.iter().product::<usize>() * self.dtype.size() >= REBIND_BYTES && self.grad(py)?.is_none())
+        let is_large = self.shape.iter().product::<usize>() * self.dtype.size() >= REBIND_BYTES;
+        Ok(is_large && self.device.is_none() && self.grad(py)?.is_none())
     }
 
-    pub fn read(&self, py: Python<'_>, densify: bool) -> PyResult<Option<Held>> {
+    /// A device reads a gradient only when its bucket is launched. With `snapshot`, it is given a copy made now.
+    pub fn read(&self, py: Python<'_>, densify: bool, snapshot: bool) -> PyResult<Option<Held>> {
         let Some(mut grad) = self.grad(py)? else { return Ok(None) };
+        if snapshot && self.device.is_some() {
+            grad = grad.call_method0("detach")?.call_method0("clone")?;
+        }
         if is_sparse(&grad)? {
-            let parts = SparseParts::of(&grad)?;
             if !densify {
-                return Ok(Some(Held::Sparse(parts)));
+                let on_device = self.device.as_ref().map(|device| device.coo(&grad).map(Held::DeviceSparse));
+                return on_device.unwrap_or_else(|| SparseParts::of(&grad).map(Held::Sparse)).map(Some);
             }
             // PyTorch would write wherever a bad index points.
-            parts
-                .coo()
-                .coalesce()
-                .map_err(|fault| PyRuntimeError::new_err(format!("the gradient of {}: {fault}", self.name)))?;
+            let fault = |fault| PyRuntimeError::new_err(format!("the gradient of {}: {fault}", self.name));
+            SparseParts::of(&grad.call_method0("cpu")?)?.coo().coalesce().map_err(fault)?;
             grad = grad.call_method0("to_dense")?;
         }
-        let tensor = Tensor::readable(&self.in_memory_order(&grad)?)?;
-        if tensor.dtype != self.dtype {
-            let (name, now, before) = (&self.name, tensor.dtype, self.dtype);
+        let grad = self.in_memory_order(&grad)?;
+        let (dtype, held) = match &self.device {
+            Some(device) => device.readable(&grad).map(|(slice, dtype)| (dtype, Held::DeviceDense(slice)))?,
+            None => Tensor::readable(&grad).map(|tensor| (tensor.dtype, Held::Dense(tensor)))?,
+        };
+        if dtype != self.dtype {
+            let (name, before) = (&self.name, self.dtype);
             return Err(PyRuntimeError::new_err(format!(
-                "the gradient of {name} is {now}, but was {before} when the model was wrapped; convert the model first"
+                "the gradient of {name} is {dtype}, but was {before} when the model was wrapped; convert the model first"
             )));
         }
-        Ok(Some(Held::Dense(tensor)))
-    }
-
-    /// Makes `lease` the gradient, unless it is already.
-    pub fn rebind(&self, py: Python<'_>, lease: Lease) -> PyResult<()> {
-        if let Some(grad) = self.grad(py)?
-            && !is_sparse(&grad)?
-            && grad.call_method0(intern!(py, "data_ptr"))?.extract::<usize>()? == lease.as_raw().addr()
-        {
-            return Ok(());
-        }
-        let (parameter, mut grad) = (self.tensor.bind(py), self.view_of(py, lease)?);
-        // A fused optimizer needs a gradient with its parameter's strides, and those may have changed since wrapping.
-        if !self.in_memory_order(parameter)?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
-            let dtype = [("dtype", grad.getattr("dtype")?)].into_py_dict(py)?;
-            grad = py
-                .import("torch")?
-                .call_method("empty_like", (parameter,), Some(&dtype))?
-                .call_method1("copy_", (grad,))?;
-        }
-        parameter.setattr(intern!(py, "grad"), grad)
-    }
-
-    fn view_of<'py>(&self, py: Python<'py>, lease: Lease) -> PyResult<Bound<'py, PyAny>> {
-        dlpack::tensor(py, Memory::Leased(lease), self.dtype, &self.shape, &self.strides)
-    }
-
-    /// Makes `result` the gradient: in the existing tensor, unless `may_rebind` or there is none of that layout.
-    pub fn write(&self, py: Python<'_>, result: Reduced, may_rebind: bool) -> PyResult<()> {
-        let grad = self.grad(py)?;
-        let was_sparse = grad.as_ref().map(is_sparse).transpose()?;
-        match (result, grad) {
-            (Reduced::Sparse(result), grad) => {
-                let result = sparse::to_torch(py, result, self.dtype, &self.shape)?;
-                match grad.filter(|_| was_sparse == Some(true)) {
-                    Some(grad) => grad.setattr(intern!(py, "data"), result),
-                    None => self.tensor.bind(py).setattr(intern!(py, "grad"), result),
-                }
-            }
-            (Reduced::Dense(lease), Some(grad)) if was_sparse == Some(false) => {
-                // Under `create_graph` a gradient has a history, which a new tensor would lose.
-                if may_rebind && !grad.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-                    return self.rebind(py, lease);
-                }
-                if !Tensor::if_plain(&self.in_memory_order(&grad)?)?.is_some_and(|mut plain| plain.copy_from(&lease)) {
-                    grad.call_method0("detach")?.call_method1("copy_", (self.view_of(py, lease)?,))?;
-                }
-                Ok(())
-            }
-            (Reduced::Dense(lease), _) => self.rebind(py, lease),
-        }
+        Ok(Some(held))
     }
 }
 
@@ -170,7 +127,7 @@ impl Gradients for ModelGradients<'_> {
         // The GIL is taken once for all of them, since each taking can wait for another thread's time slice.
         Python::attach(|py| {
             parameters.iter().try_for_each(|&index| {
-                visit(index, slots[index].read(py, densify).map_err(from_python)?.as_ref().map(Held::view))
+                visit(index, slots[index].read(py, densify, false).map_err(from_python)?.as_ref().map(Held::view))
             })
         })
     }

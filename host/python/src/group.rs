@@ -1,30 +1,28 @@
 //! The collectives behind the `torch.distributed` backend.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bucketline::internal::collectives::{self, Call, Channel, Coalesced, Lane, Mailbox};
-use bucketline::internal::kernels::{DType, Op, Reduction};
+use bucketline::internal::kernels::{DType, Reduction};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::device::Device;
+use crate::device_group::DeviceGroup;
 use crate::errors::IntoException;
+use crate::request::{Request, op_named};
 use crate::sparse::SparseParts;
 use crate::store::Meeting;
 use crate::tensor::Tensor;
 use crate::waiting::{PARTING_GRACE, blocking, duration};
 use crate::work::{Output, Progress, Work};
 
-/// A collective's name, what else the ranks must agree on, whether to run it in the background, and a timeout of
-/// its own.
-#[derive(FromPyObject)]
-struct Request(String, String, bool, Option<f64>);
-
 /// Each collective returns its result, or a `Work` if it runs in the background.
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Group {
-    lane: Lane,
+    lane: Arc<Lane>,
     mailbox: Mailbox,
 }
 
@@ -33,7 +31,12 @@ impl Group {
     #[new]
     fn new(py: Python<'_>, meeting: Meeting) -> PyResult<Self> {
         let (lane, mailbox) = Mailbox::beside(meeting.connect(py, "group")?);
-        Ok(Self { lane, mailbox })
+        Ok(Self { lane: Arc::new(lane), mailbox })
+    }
+
+    /// A collective call. The result takes the tensors of `device`.
+    fn on_device(&self, py: Python<'_>, device: Device) -> PyResult<DeviceGroup> {
+        DeviceGroup::connect(py, &self.lane, device)
     }
 
     fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, mut tensor: Tensor) -> PyResult<Py<PyAny>> {
@@ -48,7 +51,7 @@ impl Group {
         op: &str,
         tensor: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        let (op, parts) = (self.op(op)?, SparseParts::of(tensor)?);
+        let (op, parts) = (op_named(op, self.lane.size())?, SparseParts::of(tensor)?);
         self.start(py, request, move |channel, call| {
             let mut results =
                 channel.all_reduce_sparse(call, op, &[&Coalesced::new("the tensor", &parts.coo())], None)?;
@@ -82,8 +85,8 @@ impl Group {
         })
     }
 
-    fn broadcast(&self, py: Python<'_>, request: Request, root: usize, tensors: Vec<Tensor>) -> PyResult<Py<PyAny>> {
-        self.moving(py, request, Vec::new(), tensors, move |channel, call, _, tensors| {
+    fn broadcast(&self, py: Python<'_>, request: Request, root: usize, tensor: Tensor) -> PyResult<Py<PyAny>> {
+        self.moving(py, request, Vec::new(), vec![tensor], move |channel, call, _, tensors| {
             channel.broadcast(call, root, tensors)
         })
     }
@@ -135,32 +138,19 @@ impl Group {
 }
 
 impl Group {
-    fn op(&self, name: &str) -> PyResult<Op> {
-        let all = [Op::Sum, Op::mean_of(self.lane.size()), Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
-        let unknown = || PyValueError::new_err(format!("bucketline has no reduction {name}"));
-        all.into_iter().find(|op| op.name() == name).ok_or_else(unknown)
-    }
-
     fn reduction(&self, py: Python<'_>, op: &str, dtype: DType) -> PyResult<Reduction> {
-        Reduction::new(self.op(op)?, dtype).map_err(|error| collectives::Error::from(error).into_exception(py))
+        Reduction::new(op_named(op, self.lane.size())?, dtype)
+            .map_err(|error| collectives::Error::from(error).into_exception(py))
     }
 
     fn start(
         &self,
         py: Python<'_>,
-        Request(name, about, background, timeout_s): Request,
+        request: Request,
         collective: impl FnOnce(&mut Channel, Call<'_>) -> collectives::Result<Output> + Send + 'static,
     ) -> PyResult<Py<PyAny>> {
-        let timeout = timeout_s.map(duration).transpose()?;
-        let job = move |channel: &mut Channel| {
-            let usual = timeout.map(|timeout| channel.set_timeout(timeout));
-            let result = collective(channel, Call { name: &name, about: &about });
-            if let Some(usual) = usual {
-                channel.set_timeout(usual);
-            }
-            result
-        };
-        if background {
+        let (is_background, job) = (request.is_background, request.job(collective)?);
+        if is_background {
             let pending = self.lane.submit(job).map_err(|error| error.into_exception(py))?;
             Work(Progress::Collective(pending)).into_py_any(py)
         } else {

@@ -1,12 +1,16 @@
 //! The native module of the Python package. It links no part of PyTorch, and reaches tensors through their methods.
 
+mod device;
+mod device_group;
 mod dlpack;
 mod errors;
 mod gradients;
 mod group;
+mod hand_over;
 mod logs;
 mod policies;
 mod reducer;
+mod request;
 mod sparse;
 mod store;
 mod tensor;
@@ -17,6 +21,10 @@ mod work;
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::device::diagnose_cuda;
+    #[pymodule_export]
+    use crate::device_group::DeviceGroup;
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
@@ -29,6 +37,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::logs::install();
+        crate::device::share_memory_with_torch();
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
-use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, StepOptions};
+use bucketline::internal::cuda::{Gpu, StreamId};
+use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, Setup, StepOptions};
 use bucketline::internal::{enrol_model, library, start_dashboard};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::device::Device;
 use crate::errors::IntoException;
 use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
+use crate::hand_over::hand_over;
 use crate::policies::{Policy, selection};
 use crate::store::Meeting;
 use crate::tensor::Tensor;
@@ -30,6 +33,7 @@ struct Settings {
     dashboard: Option<String>,
     in_place: bool,
     retain_buffers: bool,
+    overlaps_on_device: bool,
 }
 
 struct State {
@@ -41,6 +45,11 @@ struct State {
 struct Shared {
     state: Mutex<State>,
     slots: Vec<Slot>,
+    devices: Vec<Device>,
+    /// Autograd has a thread for each device, and their gradients take turns.
+    arrivals: ReentrantMutex<()>,
+    /// Whether another wrapper may write a gradient before this one's device has read it.
+    snapshots: AtomicBool,
     /// Whether gradients belong to a synchronised backward.
     armed: AtomicBool,
     /// The autograd task that the last gradient came from; `on_task` is told of each change.
@@ -63,8 +72,19 @@ impl Shared {
         blocking(py, || work(reducer))
     }
 
+    fn streams(&self, py: Python<'_>) -> PyResult<Vec<StreamId>> {
+        self.devices.iter().map(|device| device.stream(py)).collect()
+    }
+
     fn arrive(&self, py: Python<'_>, index: usize) -> PyResult<()> {
         static CURRENT_TASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let _turn = loop {
+            match self.arrivals.try_lock() {
+                Some(turn) => break turn,
+                // Whoever has the turn may need the GIL to finish.
+                None => py.detach(|| drop(self.arrivals.lock())),
+            }
+        };
         let (slot, armed) = (&self.slots[index], self.armed.load(Relaxed));
         if armed {
             let task = CURRENT_TASK.import(py, "torch._C", "_current_graph_task_id")?.call0()?.extract()?;
@@ -76,9 +96,15 @@ impl Shared {
             self.state()?.reducer.touch(index);
             return Ok(());
         }
-        let gradient = slot.read(py, false)?;
-        let place = self.state()?.reducer.arrive(index, gradient.as_ref().map(Held::view));
-        place.map_err(|error| error.into_exception(py))?.map_or(Ok(()), |lease| slot.rebind(py, lease))
+        let (gradient, reducer) = (slot.read(py, false, self.snapshots.load(Relaxed))?, &mut self.state()?.reducer);
+        let place =
+            reducer.arrive(index, gradient.as_ref().map(Held::view)).map_err(|error| error.into_exception(py))?;
+        if self.devices.is_empty() {
+            reducer.launch_due().map_err(|error| error.into_exception(py))?;
+        } else if reducer.has_bucket_due() {
+            blocking(py, || reducer.launch_due())?;
+        }
+        place.map_or(Ok(()), |lease| slot.rebind(py, lease))
     }
 }
 
@@ -100,6 +126,7 @@ impl GradientHook {
 pub struct Reducer {
     shared: Arc<Shared>,
     lane: Arc<Lane>,
+    gpus: Vec<Arc<Gpu>>,
     monitor: Arc<Monitor>,
     in_place: bool,
     #[pyo3(get)]
@@ -113,27 +140,39 @@ impl Reducer {
         py: Python<'_>,
         meeting: Meeting,
         slots: Vec<Slot>,
+        devices: Vec<Device>,
         settings: Settings,
         on_task: Py<PyAny>,
     ) -> PyResult<Self> {
         let lane = Arc::new(Lane::new(meeting.connect(py, "model")?));
-        let parameters = slots.iter().map(Slot::parameter).collect();
+        let ordinals: Vec<usize> = devices.iter().map(|device| device.ordinal).collect();
+        let parameters = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
+        let setup = Setup { parameters, buffers, ordinals, overlaps_on_device: settings.overlaps_on_device };
         let mut dashboard = None;
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
             selection(Some(&settings.bucketing), Some(&settings.reduction))
         };
-        let reducer =
-            blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, library(), set_up))?;
-        let monitor = Arc::clone(reducer.monitor());
+        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), setup, library(), set_up))?;
+        let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
         let state = Mutex::new(State { reducer, fresh: Vec::new() });
         Ok(Self {
             dashboard_url,
-            shared: Arc::new(Shared { state, slots, armed: false.into(), task: NO_TASK.into(), on_task }),
+            shared: Arc::new(Shared {
+                state,
+                slots,
+                devices,
+                arrivals: ReentrantMutex::default(),
+                snapshots: false.into(),
+                armed: false.into(),
+                task: NO_TASK.into(),
+                on_task,
+            }),
             lane,
+            gpus,
             monitor,
             in_place: settings.in_place,
         })
@@ -153,12 +192,24 @@ impl Reducer {
         self.shared.task.store(NO_TASK, Relaxed);
     }
 
-    fn begin(&self, py: Python<'_>, counts: bool, hooked: bool, loss_scale: Option<f32>) -> PyResult<()> {
+    fn begin(
+        &self,
+        py: Python<'_>,
+        counts: bool,
+        hooked: bool,
+        loss_scale: Option<f32>,
+        is_shared: bool,
+    ) -> PyResult<()> {
+        self.shared.snapshots.store(is_shared, Relaxed);
+        let streams = &self.shared.streams(py)?;
         let fresh =
             self.shared.slots.iter().map(|slot| Ok(self.in_place || slot.is_fresh(py)?)).collect::<PyResult<_>>()?;
         let mut state = self.shared.state()?;
         state.fresh = fresh;
-        state.reducer.begin(StepOptions { counts, hooked, loss_scale }).map_err(|error| error.into_exception(py))
+        state
+            .reducer
+            .begin(StepOptions { counts, hooked, loss_scale, streams })
+            .map_err(|error| error.into_exception(py))
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
@@ -167,19 +218,16 @@ impl Reducer {
 
     /// Ends the step and hands the results over. A `joined` rank brings no gradients and takes none.
     fn finish(&self, py: Python<'_>, joined: bool, hook: Option<Py<PyAny>>) -> PyResult<()> {
-        let Shared { slots, .. } = &*self.shared;
+        let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let (mut gradients, mut hook) = (ModelGradients((!joined).then_some(slots)), hook.map(PythonHook));
         let finish = |reducer: &mut reducer::Reducer| {
-            let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook));
+            let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook), &streams);
             // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
             results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
         };
         let results = self.shared.blocking(py, finish)?;
         let fresh = std::mem::take(&mut self.shared.state()?.fresh);
-        results
-            .into_iter()
-            .filter(|_| !joined)
-            .try_for_each(|(index, result)| slots[index].write(py, result, fresh[index]))
+        if joined { Ok(()) } else { hand_over(py, slots, &fresh, results) }
     }
 
     fn freeze_plan(&self) -> PyResult<()> {
@@ -203,6 +251,20 @@ impl Reducer {
         self.shared.blocking(py, |reducer| reducer.broadcast(what, root, &mut buffers))
     }
 
+    /// The same for tensors on the device of that `number`.
+    fn broadcast_on_device(
+        &self,
+        py: Python<'_>,
+        what: &str,
+        root: usize,
+        number: usize,
+        tensors: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let slices =
+            self.shared.devices.get(number).ok_or_else(|| PyIndexError::new_err(number))?.plain_list(&tensors)?;
+        self.shared.blocking(py, |reducer| reducer.broadcast_on_device(what, root, number, &slices))
+    }
+
     fn plan_json(&self) -> PyResult<String> {
         serde_json::to_string(&self.monitor.plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
@@ -212,6 +274,9 @@ impl Reducer {
     }
 
     fn shut_down(&self, py: Python<'_>) {
-        py.detach(|| self.lane.shut_down(PARTING_GRACE));
+        py.detach(|| {
+            self.gpus.iter().for_each(|gpu| gpu.shut_down(false));
+            self.lane.shut_down(PARTING_GRACE);
+        });
     }
 }

@@ -26,13 +26,9 @@ impl SparseParts {
         if bytemuck::try_cast_slice::<u8, i64>(indices.as_slice()).is_err() {
             return Err(PyRuntimeError::new_err("a sparse tensor's indices are not aligned"));
         }
-        Ok(Self {
-            shape: tensor.getattr(intern!(py, "shape"))?.extract()?,
-            sparse_dims: tensor.call_method0(intern!(py, "sparse_dim"))?.extract()?,
-            count: tensor.call_method0(intern!(py, "_nnz"))?.extract()?,
-            values: Tensor::readable(&tensor.call_method0(intern!(py, "_values"))?)?,
-            indices,
-        })
+        let (shape, sparse_dims, count) = dimensions(tensor)?;
+        let values = Tensor::readable(&tensor.call_method0(intern!(py, "_values"))?)?;
+        Ok(Self { shape, sparse_dims, count, indices, values })
     }
 
     pub fn coo(&self) -> Coo<'_> {
@@ -53,8 +49,27 @@ pub fn to_torch<'py>(
     let part = |buffer, dtype, shape: &[usize]| {
         dlpack::tensor(py, Memory::Owned(buffer), dtype, shape, &dlpack::contiguous(shape))
     };
-    let indices = part(indices, DType::I64, &[sparse_dims, count])?;
-    let values = part(values, dtype, &[&[count], &shape[sparse_dims..]].concat())?;
+    let [of_indices, of_values] = part_shapes(shape, sparse_dims, count);
+    assemble(part(indices, DType::I64, &of_indices)?, part(values, dtype, &of_values)?, shape)
+}
+
+/// Its shape, how many leading dimensions are sparse, and its number of entries.
+pub fn dimensions(tensor: &Bound<'_, PyAny>) -> PyResult<(Vec<usize>, usize, usize)> {
+    let (py, ask) = (tensor.py(), |question| tensor.call_method0(question)?.extract());
+    Ok((tensor.getattr(intern!(py, "shape"))?.extract()?, ask(intern!(py, "sparse_dim"))?, ask(intern!(py, "_nnz"))?))
+}
+
+/// Those of the indices and of the values.
+pub fn part_shapes(shape: &[usize], sparse_dims: usize, count: usize) -> [Vec<usize>; 2] {
+    [vec![sparse_dims, count], [&[count], &shape[sparse_dims..]].concat()]
+}
+
+/// A coalesced tensor of these parts.
+pub fn assemble<'py>(
+    indices: Bound<'py, PyAny>,
+    values: Bound<'py, PyAny>,
+    shape: &[usize],
+) -> PyResult<Bound<'py, PyAny>> {
     static ASSEMBLE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    ASSEMBLE.import(py, "bucketline._tensors", "coalesced_tensor")?.call1((indices, values, shape))
+    ASSEMBLE.import(values.py(), "bucketline._tensors", "coalesced_tensor")?.call1((indices, values, shape))
 }

@@ -23,6 +23,38 @@ pub fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
     found.map(|&(_, ours)| ours).ok_or_else(|| PyTypeError::new_err(format!("bucketline cannot compute with {dtype}")))
 }
 
+/// The bytes of a tensor on any device.
+pub struct Extent {
+    pub address: usize,
+    pub len: usize,
+    pub dtype: DType,
+}
+
+impl Extent {
+    /// Nothing if the values of `tensor` are not simply its bytes in order.
+    pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let (py, holds) = (tensor.py(), |question| tensor.call_method0(question)?.is_truthy());
+        if !holds(intern!(py, "is_contiguous"))? || holds(intern!(py, "is_conj"))? || holds(intern!(py, "is_neg"))? {
+            return Ok(None);
+        }
+        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        if address == 0 && len > 0 {
+            return Err(PyRuntimeError::new_err(format!(
+                "this {} has no memory of its own",
+                tensor.get_type().name()?
+            )));
+        }
+        Ok(Some(Self { address, len, dtype }))
+    }
+}
+
+/// A tensor with the values of one that has no [`Extent`].
+pub fn plain_copy<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    tensor.call_method0("resolve_conj")?.call_method0("resolve_neg")?.call_method0("contiguous")
+}
+
 /// A contiguous CPU tensor, kept alive.
 ///
 /// As with any of PyTorch's operations, it is the user's part not to change or resize a tensor while a collective uses
@@ -43,35 +75,16 @@ impl Tensor {
         let py = tensor.py();
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             let device = tensor.getattr("device")?;
-            return Err(PyRuntimeError::new_err(format!(
-                "bucketline works on CPU tensors only, but this one is on {device}"
-            )));
+            return Err(PyRuntimeError::new_err(format!("expected a tensor on the CPU, but this one is on {device}")));
         }
-        let holds = |question| tensor.call_method0(question)?.is_truthy();
-        if !holds(intern!(py, "is_contiguous"))? || holds(intern!(py, "is_conj"))? || holds(intern!(py, "is_neg"))? {
-            return Ok(None);
-        }
-        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
-        let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let start = match NonNull::new(address as *mut u8) {
-            _ if len == 0 => NonNull::<u128>::dangling().cast(),
-            Some(start) => start,
-            None => {
-                return Err(PyRuntimeError::new_err(format!(
-                    "this {} has no memory of its own",
-                    tensor.get_type().name()?
-                )));
-            }
-        };
+        let Some(Extent { address, len, dtype }) = Extent::of(tensor)? else { return Ok(None) };
+        let start = NonNull::new(address as *mut u8).filter(|_| len > 0).unwrap_or(NonNull::<u128>::dangling().cast());
         Ok(Some(Self { _owner: tensor.clone().unbind(), start, len, dtype }))
     }
 
     /// `tensor`, or a plain copy of it, for reading.
     pub fn readable(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let copy =
-            || tensor.call_method0("resolve_conj")?.call_method0("resolve_neg")?.call_method0("contiguous")?.extract();
-        Self::if_plain(tensor)?.map_or_else(copy, Ok)
+        Self::if_plain(tensor)?.map_or_else(|| plain_copy(tensor)?.extract(), Ok)
     }
 
     pub fn as_slice(&self) -> &[u8] {

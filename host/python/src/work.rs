@@ -7,6 +7,7 @@ use bucketline::internal::kernels::DType;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
+use crate::device_group::DeviceWork;
 use crate::sparse;
 use crate::waiting::{blocking, duration};
 
@@ -28,6 +29,7 @@ impl Output {
 pub enum Progress {
     Collective(Pending<Output>),
     Message(Transfer),
+    Device(DeviceWork),
 }
 
 #[pyclass(frozen, module = "bucketline._native")]
@@ -35,20 +37,27 @@ pub struct Work(pub Progress);
 
 #[pymethods]
 impl Work {
+    #[getter]
+    fn is_on_device(&self) -> bool {
+        matches!(self.0, Progress::Device(_))
+    }
+
     fn is_done(&self) -> bool {
         match &self.0 {
             Progress::Collective(pending) => pending.is_done(),
             Progress::Message(transfer) => transfer.pending.is_done(),
+            Progress::Device(work) => work.is_done(),
         }
     }
 
     /// Waits for the end, and says whether it came in time. A message that does not raises instead.
     fn wait(&self, py: Python<'_>, timeout_s: Option<f64>) -> PyResult<bool> {
         let timeout = timeout_s.map(duration).transpose()?;
-        blocking(py, || match &self.0 {
-            Progress::Collective(pending) => pending.wait(timeout.unwrap_or(Duration::MAX)),
-            Progress::Message(transfer) => transfer.wait(timeout).map(|()| true),
-        })
+        match &self.0 {
+            Progress::Collective(pending) => blocking(py, || pending.wait(timeout.unwrap_or(Duration::MAX))),
+            Progress::Message(transfer) => blocking(py, || transfer.wait(timeout).map(|()| true)),
+            Progress::Device(work) => work.wait(py, timeout),
+        }
     }
 
     /// Once only, when done: a sparse result, a message's other rank, or None. Raises if the work failed.
@@ -59,6 +68,7 @@ impl Work {
         match &self.0 {
             Progress::Collective(pending) => blocking(py, || pending.take().map_err(as_failure))?.into_object(py),
             Progress::Message(transfer) => blocking(py, || transfer.pending.take())?.into_py_any(py),
+            Progress::Device(work) => blocking(py, || work.take().map_err(as_failure)).map(|()| py.None()),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! How gradients pass between the trainer and the reducer.
 
 use bucketline_collectives::{Lease, SparseTensor};
+use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceSlice, Portion};
 use bucketline_kernels::Coo;
 
 use crate::{Layout, Result};
@@ -12,13 +13,17 @@ pub enum Gradient<'a> {
     Dense(&'a [u8]),
     /// Some rows.
     Sparse(Coo<'a>),
+    /// Every element, on the parameter's CUDA device. It is read only when its bucket is launched.
+    DeviceDense(&'a DeviceSlice),
+    /// Some rows, likewise.
+    DeviceSparse(&'a DeviceCoo),
 }
 
 impl Gradient<'_> {
     pub(crate) fn layout(&self) -> Layout {
         match self {
-            Self::Dense(_) => Layout::Dense,
-            Self::Sparse(_) => Layout::Sparse,
+            Self::Dense(_) | Self::DeviceDense(_) => Layout::Dense,
+            Self::Sparse(_) | Self::DeviceSparse(_) => Layout::Sparse,
         }
     }
 }
@@ -29,6 +34,10 @@ pub enum Reduced {
     Dense(Lease),
     /// The rows that some rank touched.
     Sparse(SparseTensor),
+    /// Its place in a bucket on a device, to be [delivered](bucketline_cuda::deliver).
+    DeviceDense(Portion),
+    /// The rows that some rank touched, on a device.
+    DeviceSparse(DeviceRows),
 }
 
 /// Is shown a parameter's index and its gradient, if it has one.

@@ -20,6 +20,7 @@ mod records;
 mod reducer;
 mod stepping;
 mod swaps;
+mod timekeeper;
 
 pub use bucketline_collectives::{Lookout, RankState, Sighting, SparseStrategy};
 pub use bucketline_kernels::DType;
@@ -35,6 +36,6 @@ pub use policy::{
 };
 pub use recipe::{Fallback, Recipe, Total};
 pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};
-pub use reducer::{Reducer, StepOptions};
+pub use reducer::{Reducer, Setup, StepOptions};
 pub use stepping::Buffers;
 pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub enum Device {
     /// Main memory.
     Cpu,
+    /// One of the model's CUDA devices, numbered from 0 alike on all ranks, whatever each rank's own ordinal for it.
+    Cuda(usize),
 }
 
 /// Shown as PyTorch spells it.
@@ -17,6 +19,8 @@ impl fmt::Display for Device {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => formatter.write_str("cpu"),
+            Self::Cuda(0) => formatter.write_str("cuda"),
+            Self::Cuda(number) => write!(formatter, "cuda:{number}"),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bucketline_kernels::DType;
 
-use crate::{Layout, Parameter, Recipe};
+use crate::{Device, Layout, Parameter, Recipe};
 
 /// A gradient starts on a cache line, which is also how PyTorch aligns a tensor.
 const ALIGNMENT: usize = 64;
@@ -21,6 +21,7 @@ pub struct Member {
 pub struct Bucket {
     /// Such as "bucket 3 (layer4.conv2.weight and 5 more)".
     pub label: String,
+    pub device: Device,
     pub dtype: DType,
     pub layout: Layout,
     pub recipe: Recipe,
@@ -43,7 +44,20 @@ impl Bucket {
             bytes = start + if layout == Layout::Dense { parameters[parameter].bytes() } else { 0 };
             Member { parameter, name: parameters[parameter].name.clone(), range: start..bytes }
         };
-        Self { members: group.iter().map(place).collect(), label, dtype: first.dtype, layout, recipe, bytes }
+        Self {
+            members: group.iter().map(place).collect(),
+            label,
+            device: first.device,
+            dtype: first.dtype,
+            layout,
+            recipe,
+            bytes,
+        }
+    }
+
+    /// Whether reducing it makes the host wait for a device, for counts of rows or for a guest's input.
+    pub fn waits_for_device(&self) -> bool {
+        self.device != Device::Cpu && (self.layout == Layout::Sparse || self.recipe.custom.is_some())
     }
 
     pub fn parameters(&self) -> Vec<usize> {
@@ -76,9 +90,10 @@ impl Plan {
         self.places.get(parameter).copied().flatten()
     }
 
-    /// Whether a guest reduces `parameter`.
-    pub fn is_custom(&self, parameter: usize) -> bool {
-        self.place_of(parameter).is_some_and(|(bucket, _)| self.buckets[bucket].recipe.custom.is_some())
+    /// Whether `parameter` is reduced in a copy even when buffers are used in place: by a guest, or on a device.
+    pub fn is_copied(&self, parameter: usize) -> bool {
+        let bucket = self.place_of(parameter).map(|(bucket, _)| &self.buckets[bucket]);
+        bucket.is_some_and(|bucket| bucket.recipe.custom.is_some() || bucket.device != Device::Cpu)
     }
 
     /// Whether the buffers of one plan fit the other.

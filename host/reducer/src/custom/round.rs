@@ -20,6 +20,8 @@ pub struct CustomReport {
     fault: Option<String>,
     /// Of all that `combine` has returned.
     digest: u64,
+    /// A device knows only of its own rank's gradients.
+    overflowed: bool,
     log: Vec<LogLine>,
 }
 
@@ -137,11 +139,12 @@ impl CustomStep {
     pub fn report(&self) -> CustomReport {
         let log = self.guest.inner.lock().0.take_log();
         let progress = self.progress.lock();
-        CustomReport { fault: progress.fault.clone(), digest: progress.digest, log }
+        CustomReport { fault: progress.fault.clone(), digest: progress.digest, overflowed: progress.overflowed, log }
     }
 
     /// The fault that every rank's `reports` show, if any. Their logs go to `journal`, where one is given.
     pub fn verdict(&self, reports: Vec<CustomReport>, journal: Option<&Journal>) -> Option<FaultRecord> {
+        self.progress.lock().overflowed |= reports.iter().any(|report| report.overflowed);
         let failed = reports.iter().enumerate().find_map(|(rank, report)| Some((rank, report.fault.clone()?)));
         let differs = reports.iter().position(|report| report.digest != reports[0].digest);
         for (rank, report) in reports.into_iter().enumerate() {

@@ -1,7 +1,7 @@
 //! Checks what policies answer.
 
 use super::blueprint::Groups;
-use crate::{Parameter, Recipe};
+use crate::{Device, Layout, Parameter, Recipe};
 
 const NAMES_IN_AN_ERROR: usize = 8;
 
@@ -42,7 +42,11 @@ pub fn groups(answer: Groups, offered: &[usize], parameters: &[Parameter]) -> Re
         }
     }
     let filled = answer.into_iter().filter(|group| !group.is_empty());
-    Ok(filled.map(|group| group.into_iter().map(|position| offered[position]).collect()).collect())
+    let mut groups: Groups =
+        filled.map(|group| group.into_iter().map(|position| offered[position]).collect()).collect();
+    // On a device a sparse bucket is reduced after backward, and would hold up all buckets behind it.
+    groups.sort_by_key(|group| matches!(parameters[group[0]].kind(), (Device::Cuda(_), _, Layout::Sparse)));
+    Ok(groups)
 }
 
 /// Checks that there is a fitting recipe for each of `groups`.

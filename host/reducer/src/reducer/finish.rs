@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel};
+use bucketline_cuda::StreamId;
 
 use super::Reducer;
 use crate::custom::CustomReport;
 use crate::planning::{Arrival, Planner};
-use crate::stepping::{Closed, Context, Report, Tail, verdict};
+use crate::stepping::{Closed, Context, Marks, Report, Tail, verdict};
+use crate::timekeeper::StepMarks;
 use crate::{Error, Event, Fallback, FaultRecord, Gradients, Hook, RankTiming, Reduced, Result, StepRecord};
 
 /// A step after its close.
@@ -16,6 +18,8 @@ struct Ending {
     arrivals: Vec<Option<Arrival>>,
     plan_version: u64,
     timings: Vec<RankTiming>,
+    /// For each of this rank's bucket timings.
+    marks: Vec<Option<Marks>>,
     /// Parameters still to be reduced, in order.
     strays: Vec<usize>,
     /// Of the custom guest.
@@ -25,50 +29,70 @@ struct Ending {
 
 impl Reducer {
     /// Ends the step, and returns the reduced gradient of each parameter that some rank has a new one for. With a
-    /// `hook`, that does the reducing instead, the plan only ever grows, and nothing is returned.
+    /// `hook`, that does the reducing instead, the plan only ever grows, and nothing is returned. `streams` has
+    /// the trainer's current one for each device.
     pub fn finish(
         &mut self,
         gradients: &mut dyn Gradients,
         hook: Option<&mut dyn Hook>,
+        streams: &[StreamId],
     ) -> Result<Vec<(usize, Reduced)>> {
         let mut step = self.step.take().ok_or_else(|| Error::Misuse("no step has begun".into()))?;
         let (context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
-        let flushed = gradients.read(&step.missing(), false, &mut |index, gradient| {
-            step.put(index, &self.planner.known.parameters[index], gradient, self.touched[index]).map(drop)
-        });
-        if let Err(error) = flushed {
-            self.step = Some(step);
-            return self.abandon().and(Err(error));
-        }
+        let mut flush = || -> Result<Vec<_>> {
+            let marks =
+                self.gpus.iter().zip(streams).map(|(gpu, &stream)| gpu.mark(stream)).collect::<Result<_, _>>()?;
+            gradients.read(&step.missing(), false, &mut |index, gradient| {
+                step.put(index, &self.planner.known.parameters[index], gradient, self.touched[index]).map(drop)
+            })?;
+            Ok(marks)
+        };
+        let backward = match flush() {
+            Ok(marks) => marks,
+            Err(error) => {
+                self.step = Some(step);
+                return self.abandon().and(Err(error));
+            }
+        };
 
         let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news());
-        let report = Report { in_place, swap, ..step.report(&self.touched, &self.planner.known.parameters) };
+        let report = Report {
+            in_place,
+            swap,
+            readings: self.timekeeper.take_readings(),
+            ..step.report(&self.touched, &self.planner.known.parameters)
+        };
         let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
+        let completed = self.timekeeper.complete(reports.iter().map(|report| &report.readings[..]));
+        completed.into_iter().for_each(|record| self.publish(record));
         let strays = verdict(context.step, &reports, &self.planner.known.parameters)?;
-        let mut reduced = Vec::new();
+        let (mut reduced, mut marks) = (Vec::new(), Vec::new());
         for (index, outcome) in outcomes.into_iter().enumerate() {
             let outcome = outcome?;
             self.pool.give_back(index, outcome.segment);
             reduced.extend(outcome.reduced);
+            marks.push(outcome.marks);
         }
         let (timings, (custom, news)): (_, (_, Vec<_>)) =
             reports.into_iter().map(|r| (r.timing, (r.custom, r.swap))).unzip();
         let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
-        let mut ending = Ending { context, arrivals, plan_version, timings, strays, fault, reduced };
+        let mut ending = Ending { context, arrivals, plan_version, timings, marks, strays, fault, reduced };
 
-        let outcome = if !ending.strays.is_empty() || ending.fault.is_some() || hook.is_some() {
+        let is_hooked = hook.is_some();
+        let outcome = if !ending.strays.is_empty() || ending.fault.is_some() || is_hooked {
             self.on_the_channel(|reducer, channel| reducer.run_tail(channel, &mut ending, gradients, hook))
         } else {
             Ok(())
         };
         if outcome.is_ok() {
-            let (step, ranks) = (ending.context.step, ending.timings);
-            self.monitor().publish(Event::Step(Arc::new(StepRecord {
-                step,
-                plan_version: ending.plan_version,
-                loss_scale: ending.context.loss_scale,
-                ranks,
-            })));
+            let Context { step, loss_scale, ref devices, .. } = ending.context;
+            let record = StepRecord { step, plan_version: ending.plan_version, loss_scale, ranks: ending.timings };
+            if devices.is_empty() || is_hooked {
+                self.publish(record);
+            } else {
+                self.timekeeper
+                    .expect(record, StepMarks { step, devices: devices.to_vec(), backward, buckets: ending.marks });
+            }
         }
         self.planner.announce();
         // Also after a step that fails on all ranks, since the swap may be what mends that.
@@ -81,6 +105,10 @@ impl Reducer {
         self.touched.fill(false);
         self.uncommitted = ending.context.custom;
         Ok(ending.reduced)
+    }
+
+    fn publish(&self, record: StepRecord) {
+        self.monitor().publish(Event::Step(Arc::new(record)));
     }
 
     /// Goes round once, or twice if the guest fails in the tail itself.
@@ -121,15 +149,15 @@ impl Reducer {
             self.follow_guest(&mut ending.context);
             tail.context = ending.context.clone();
 
-            let buckets = if let Some(hook) = hook.as_deref_mut() {
+            let (buckets, marks) = if let Some(hook) = hook.as_deref_mut() {
                 self.pool.clear();
-                tail.run_hook(hook, &self.plan, &used)?
+                (tail.run_hook(hook, &self.plan, &used)?, Vec::new())
             } else {
                 let plan = (&*self.plan, &self.planner.known.parameters[..]);
-                tail.reduce_used(&used, plan, (&mut self.pool, &self.lane), &mut ending.reduced)?
+                tail.reduce_used(&used, plan, (&mut self.pool, &self.lane), &mut ending.reduced)?.into_iter().unzip()
             };
             if is_whole {
-                timing.buckets = buckets;
+                (timing.buckets, ending.marks) = (buckets, marks);
             }
             timing.exposed_us = ending.context.now_us() - timing.backward_us;
             let (name, own) = (

@@ -6,23 +6,40 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Lookout};
+use bucketline_cuda::{DeviceSlice, Gpu, StreamId};
 
 use crate::agreement::check_same;
 use crate::custom::CustomStep;
 use crate::plan::{Bucket, Plan};
 use crate::planning::Planner;
-use crate::stepping::{Context, Filling, Pool, Report, Step, in_step};
-use crate::{Buffers, Error, Event, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
+use crate::stepping::{Context, DeviceStep, Filling, Pool, Report, Step, in_step};
+use crate::timekeeper::Timekeeper;
+use crate::{Buffers, Device, Error, Event, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
+
+/// What the trainer says once.
+pub struct Setup {
+    /// The model's parameters.
+    pub parameters: Vec<Parameter>,
+    /// How the buffers of dense buckets on the CPU are used.
+    pub buffers: Buffers,
+    /// This process's ordinal for each [`Device::Cuda`].
+    pub ordinals: Vec<usize>,
+    /// Whether buckets on a device are launched during backward. They must not be if backward has NCCL collectives
+    /// of its own and may use other parameters on other ranks: the ranks' devices could wait for each other.
+    pub overlaps_on_device: bool,
+}
 
 /// What the trainer says at the start of a step.
 #[derive(Clone, Copy, Debug)]
-pub struct StepOptions {
+pub struct StepOptions<'a> {
     /// Whether this rank is in the mean's divisor.
     pub counts: bool,
     /// Whether [`Reducer::finish`] will be given a hook. If so, no bucket is launched during backward.
     pub hooked: bool,
     /// The factor that the loss was scaled by, where it is known.
     pub loss_scale: Option<f32>,
+    /// The trainer's current stream on each device.
+    pub streams: &'a [StreamId],
 }
 
 /// Reduces a model's gradients over the ranks.
@@ -31,6 +48,9 @@ pub struct Reducer {
     planner: Planner,
     plan: Arc<Plan>,
     pool: Pool,
+    gpus: Vec<Arc<Gpu>>,
+    overlaps_on_device: bool,
+    timekeeper: Timekeeper,
     /// Marks the parameters that have had a gradient since the last finished step.
     touched: Vec<bool>,
     /// For each parameter, the most times that its gradient has arrived in one backward.
@@ -48,22 +68,30 @@ impl Reducer {
     /// both policies; its failure, or theirs, is raised on every rank.
     pub fn new(
         lane: Arc<Lane>,
-        parameters: Vec<Parameter>,
-        buffers: Buffers,
+        Setup { parameters, buffers, ordinals, overlaps_on_device }: Setup,
         library: Arc<dyn Library>,
         choose: impl FnOnce() -> Result<Selection, String>,
     ) -> Result<Self> {
         let count = parameters.len();
-        let described = parameters.iter().map(|p| (p.name.clone(), format!("{}{:?}", p.dtype, p.shape))).collect();
+        let describe = |Parameter { name, shape, dtype, device, .. }: &Parameter| {
+            let place = if *device == Device::Cpu { String::new() } else { format!(" on {device}") };
+            (name.clone(), format!("{dtype}{shape:?}{place}"))
+        };
+        let described = parameters.iter().map(describe).collect();
         let planner = lane.run(|channel| {
             Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
         })??;
         let lookout = lane.run(|channel| Ok(channel.lookout()))?;
+        let gpus =
+            lane.run(|channel| ordinals.iter().map(|&ordinal| Gpu::connect(channel, ordinal).map(Arc::new)).collect())?;
         let mut reducer = Self {
             lane,
             planner,
             plan: Arc::default(),
             pool: Pool::new(buffers),
+            gpus,
+            overlaps_on_device,
+            timekeeper: Timekeeper::default(),
             touched: vec![false; count],
             expected: vec![1; count],
             next_step: 0,
@@ -79,6 +107,11 @@ impl Reducer {
     /// The plan, the timings, and on rank 0 the history of swaps and the guests' log.
     pub fn monitor(&self) -> &Arc<Monitor> {
         &self.planner.journal.monitor
+    }
+
+    /// The model's devices, in the order of their numbers.
+    pub fn gpus(&self) -> &[Arc<Gpu>] {
+        &self.gpus
     }
 
     /// Where each rank is now.
@@ -116,6 +149,20 @@ impl Reducer {
         Ok(self.lane.run(|channel| in_step(channel, |channel| channel.broadcast(Call::named(&name), root, buffers)))?)
     }
 
+    /// The same for `tensors` on the device of that `number`. It only queues the work.
+    pub fn broadcast_on_device(&self, what: &str, root: usize, number: usize, tensors: &[DeviceSlice]) -> Result<()> {
+        let gpu = self.gpus.get(number).ok_or_else(|| Error::Misuse(format!("the model has no device {number}")))?;
+        let name = format!("step {}, broadcast of {what}", self.next_step);
+        let about = format!(
+            "on CUDA, from rank {root}, {:?} bytes",
+            tensors.iter().map(DeviceSlice::bytes).collect::<Vec<_>>()
+        );
+        Ok(self.lane.run(|channel| {
+            in_step(channel, |channel| channel.barrier(Call { name: &name, about: &about }))?;
+            gpu.broadcast(&name, root, tensors).map_err(|error| channel.fail(error))
+        })?)
+    }
+
     /// Notes that `parameter` has a new gradient, which the next finished step must reduce, without reading it now.
     pub fn touch(&mut self, parameter: usize) {
         self.touched[parameter] = true;
@@ -133,17 +180,28 @@ impl Reducer {
     }
 
     /// Starts a step.
-    pub fn begin(&mut self, StepOptions { counts, hooked, loss_scale }: StepOptions) -> Result<()> {
+    pub fn begin(&mut self, StepOptions { counts, hooked, loss_scale, streams }: StepOptions<'_>) -> Result<()> {
         self.abandon()?;
+        let devices = self.gpus.iter().zip(streams).map(|(gpu, &stream)| DeviceStep::new(gpu, stream));
+        let (devices, overlaps_on_device) = (devices.collect::<Result<_, _>>()?, self.overlaps_on_device);
         self.uncommitted.take().inspect(|custom| custom.commit());
         self.planner.note_step(self.next_step, hooked);
         let started = Instant::now();
         let interval_us = self.last_started.replace(started).map(|last| (started - last).as_micros() as u64);
-        let mut context = Context { step: self.next_step, started, interval_us, counts, loss_scale, custom: None };
+        let mut context = Context {
+            step: self.next_step,
+            started,
+            interval_us,
+            counts,
+            loss_scale,
+            custom: None,
+            devices,
+            overlaps_on_device,
+        };
         self.follow_guest(&mut context);
         let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
         let filling = |(index, bucket): (usize, &Arc<Bucket>)| {
-            Filling::new(bucket, &self.planner.known.parameters, || self.pool.take(index, bucket, &self.lane))
+            Filling::new(bucket, &self.planner.known.parameters, &context, || self.pool.take(index, bucket, &self.lane))
         };
         let open = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
         self.lane.trim();
@@ -152,8 +210,8 @@ impl Reducer {
         Ok(())
     }
 
-    /// Takes `parameter`'s gradient so far, and launches the buckets that are full. When buffers are used in place,
-    /// it may return the gradient's place, which is to be the gradient from now on.
+    /// Takes `parameter`'s gradient so far. When buffers are used in place, it may return the gradient's place, which
+    /// is to be the gradient from now on.
     pub fn arrive(&mut self, parameter: usize, gradient: Option<Gradient<'_>>) -> Result<Option<Lease>> {
         self.touched[parameter] |= gradient.is_some();
         let Some(step) = &mut self.step else { return Ok(None) };
@@ -163,19 +221,30 @@ impl Reducer {
         }
         self.expected[parameter] = times;
         let went_in = step.put(parameter, &self.planner.known.parameters[parameter], gradient, true)?;
-        let place =
-            (self.pool.buffers.in_place && went_in && gradient.is_some()).then(|| step.lease(parameter)).flatten();
-        step.launch_full(&self.lane)?;
-        Ok(place)
+        Ok((self.pool.buffers.in_place && went_in && gradient.is_some()).then(|| step.lease(parameter)).flatten())
+    }
+
+    /// Whether [`Self::launch_due`] has anything to do.
+    pub fn has_bucket_due(&self) -> bool {
+        self.step.as_ref().is_some_and(Step::has_bucket_due)
+    }
+
+    /// Launches the buckets that are full. On a device that can wait for other ranks, while NCCL connects to them.
+    pub fn launch_due(&mut self) -> Result<()> {
+        self.step.as_mut().map_or(Ok(()), |step| step.launch_due(&self.lane))
     }
 
     /// Ends a step whose backward failed. The other ranks' step ends with [`Error::Abandoned`]. It does not wait for
     /// them, except for buckets that are being reduced in place.
     pub fn abandon(&mut self) -> Result<()> {
-        let Some(step) = self.step.take() else { return Ok(()) };
+        let Some(mut step) = self.step.take() else { return Ok(()) };
         let waited = if self.pool.buffers.in_place { step.await_launched() } else { Ok(()) };
         let (report, backward_us) = (Report { abandoned: true, ..Report::default() }, step.context.now_us());
-        self.lane.submit(move |channel| step.withheld().close(channel, report, backward_us).map(drop))?;
+        let launched = step.withhold();
+        self.lane.submit(move |channel| {
+            launched.map_err(|error| channel.fail(error))?;
+            step.close(channel, report, backward_us).map(drop)
+        })?;
         waited
     }
 

@@ -7,13 +7,15 @@ use bucketline_kernels::all_finite;
 
 use super::context::Context;
 use super::dense::Dense;
+use super::device::{DeviceLoad, Marks};
 use super::usage::{Note, Status, Usage};
 use crate::plan::Bucket;
-use crate::{BucketTiming, Error, Gradient, Layout, Parameter, Reduced, Result};
+use crate::{BucketTiming, Device, Error, Gradient, Layout, Parameter, Reduced, Result};
 
 enum Load {
     Dense(Segment),
     Sparse(Vec<Coalesced>),
+    Device(Box<DeviceLoad>),
 }
 
 pub struct Filling {
@@ -26,6 +28,8 @@ pub struct Filling {
 
 pub struct Outcome {
     pub timing: BucketTiming,
+    /// On a device, what will give its times.
+    pub marks: Option<Marks>,
     pub segment: Option<Segment>,
     pub reduced: Vec<(usize, Reduced)>,
 }
@@ -34,12 +38,18 @@ impl Filling {
     pub fn new(
         bucket: &Arc<Bucket>,
         parameters: &[Parameter],
+        context: &Context,
         allocate: impl FnOnce() -> collectives::Result<Segment>,
     ) -> Result<Self> {
         let shapes = bucket.members.iter().map(|member| &parameters[member.parameter].shape);
-        let load = match bucket.layout {
-            Layout::Dense => Load::Dense(allocate()?),
-            Layout::Sparse => Load::Sparse(shapes.map(|shape| Coalesced::empty(bucket.dtype, shape)).collect()),
+        let load = match (bucket.device, bucket.layout) {
+            (Device::Cuda(number), _) => {
+                Load::Device(DeviceLoad::new(&context.devices[number], bucket, parameters).into())
+            }
+            (Device::Cpu, Layout::Dense) => Load::Dense(allocate()?),
+            (Device::Cpu, Layout::Sparse) => {
+                Load::Sparse(shapes.map(|shape| Coalesced::empty(bucket.dtype, shape)).collect())
+            }
         };
         let missing = bucket.members.len();
         Ok(Self {
@@ -51,8 +61,11 @@ impl Filling {
         })
     }
 
-    pub fn is_full(&self) -> bool {
-        self.missing == 0
+    /// Whether it is full, and may be reduced while backward goes on.
+    pub fn is_due(&self, context: &Context) -> bool {
+        let may_overlap =
+            self.bucket.device == Device::Cpu || context.overlaps_on_device && !self.bucket.waits_for_device();
+        self.missing == 0 && may_overlap
     }
 
     /// The parameters that have not been put in.
@@ -90,6 +103,19 @@ impl Filling {
                 }
                 tables[position] = Coalesced::new(&format!("the gradient of {}", parameter.name), &rows);
             }
+            (Load::Device(load), None) => load.put_nothing(position),
+            (Load::Device(load), Some(Gradient::DeviceDense(slice))) => {
+                if slice.bytes() != parameter.bytes() {
+                    return Err(misfit());
+                }
+                status = if load.put_dense(position, slice)? { status } else { Status::Withheld };
+            }
+            (Load::Device(load), Some(Gradient::DeviceSparse(rows))) => {
+                if (rows.dtype, &rows.shape) != (parameter.dtype, &parameter.shape) {
+                    return Err(misfit());
+                }
+                status = if load.put_sparse(position, rows)? { status } else { Status::Withheld };
+            }
             _ => status = Status::Withheld,
         }
         if self.missing == self.statuses.len() {
@@ -113,12 +139,19 @@ impl Filling {
         Some(segment.lease(self.bucket.members[position].range.clone()))
     }
 
-    /// The collective.
-    pub fn reduce(self, channel: &mut Channel, context: &Context) -> collectives::Result<Outcome> {
+    /// Queues what a device can do for it without hearing from the other ranks. It must be the trainer's thread.
+    pub fn launch(&mut self, context: &Context) -> collectives::Result<()> {
+        let Load::Device(load) = &mut self.load else { return Ok(()) };
+        load.launch(&self.bucket, &call_name(&self.bucket, context))
+    }
+
+    /// The collective. Off the trainer's thread, it must have been launched.
+    pub fn reduce(mut self, channel: &mut Channel, context: &Context) -> collectives::Result<Outcome> {
+        self.launch(context).map_err(|error| channel.fail(error))?;
         let Self { bucket, load, statuses, mut timing, .. } = self;
         let sent_before = channel.bytes_sent();
         timing.start_us = context.now_us();
-        let name = format!("step {}, {}, reduction", context.step, bucket.label);
+        let name = call_name(&bucket, context);
         let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
         let (call, note) =
             (Call::named(&name), Note { statuses, counts: context.counts, loss_scale: context.loss_scale });
@@ -130,6 +163,7 @@ impl Filling {
                 .for_each(|custom| custom.note_overflow());
         };
 
+        let mut marks = None;
         let (usage, segment, results): (_, _, Vec<Reduced>) = match load {
             Load::Dense(mut segment) => {
                 let usage = Dense { channel, call, bucket: &bucket, segment: &mut segment }.reduce(note, context)?;
@@ -152,11 +186,20 @@ impl Filling {
                 timing.strategy = results.first().map(|result| result.strategy);
                 (usage, None, results.into_iter().map(Reduced::Sparse).collect())
             }
+            Load::Device(load) => {
+                let (usage, results, events) = load.reduce((channel, call), (&bucket, &note), context, &mut timing)?;
+                marks = Some(events);
+                (usage, None, results)
+            }
         };
         let reduced = usage.members(&bucket).map(|member| member.parameter).zip(results).collect();
         timing.met_us = context.us_at(usage.agreed_at);
         timing.end_us = context.now_us();
-        timing.bytes_sent = channel.bytes_sent() - sent_before;
-        Ok(Outcome { timing, segment, reduced })
+        timing.bytes_sent += channel.bytes_sent() - sent_before;
+        Ok(Outcome { timing, marks, segment, reduced })
     }
+}
+
+fn call_name(bucket: &Bucket, context: &Context) -> String {
+    format!("step {}, {}, reduction", context.step, bucket.label)
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::custom::CustomReport;
 use crate::planning::SwapNews;
+use crate::timekeeper::Reading;
 use crate::{Error, Parameter, RankTiming, Result};
 
 /// What one rank says at the close.
@@ -16,9 +17,11 @@ pub struct Report {
     pub in_place: bool,
     /// Parameters with a gradient that no bucket took.
     pub strays: Vec<usize>,
-    /// Parameters whose gradient changed after their bucket was launched, unless a guest reduces them.
+    /// Parameters whose gradient changed after their bucket was launched, unless that holds a copy.
     pub again: Vec<usize>,
     pub timing: RankTiming,
+    /// Of earlier steps, from its devices.
+    pub readings: Vec<Reading>,
     pub custom: CustomReport,
     pub swap: SwapNews,
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::device::DeviceStep;
 use crate::custom::{CustomReport, CustomStep};
 
 #[derive(Clone)]
@@ -16,6 +17,9 @@ pub struct Context {
     pub loss_scale: Option<f32>,
     /// Given if the plan has custom recipes.
     pub custom: Option<Arc<CustomStep>>,
+    pub devices: Arc<[DeviceStep]>,
+    /// Whether buckets on a device are launched during backward.
+    pub overlaps_on_device: bool,
 }
 
 impl Context {
@@ -28,6 +32,10 @@ impl Context {
     }
 
     pub fn custom_report(&self) -> CustomReport {
-        self.custom.as_ref().map(|custom| custom.report()).unwrap_or_default()
+        let Some(custom) = &self.custom else { return CustomReport::default() };
+        if self.devices.iter().any(|device| device.gpu.wait_for_all().is_err() || device.overflow.is_set()) {
+            custom.note_overflow();
+        }
+        custom.report()
     }
 }

@@ -21,18 +21,11 @@ pub struct Dense<'a> {
 impl Dense<'_> {
     pub fn reduce(mut self, note: Note, context: &Context) -> Result<Usage> {
         let recipe = self.bucket.recipe;
-        if let Some(custom) = context.custom.as_ref().filter(|_| recipe.custom.is_some()) {
+        if recipe.custom.is_some() {
             let usage = Usage::agreed(&self.channel.gather_messages(self.call, &note)?);
-            let (dtype, members) = (self.bucket.dtype, usage.members(self.bucket).collect::<Vec<_>>());
-            let finite =
-                members.iter().all(|member| is_finite_as_f32(dtype, &self.segment.bytes()[member.range.clone()]));
-            // An overflow bypasses the guest, so that it reaches the loss scaler whatever the guest would do.
-            if self.channel.gather_messages(self.call, &finite)?.contains(&false) {
-                return self.natively(note);
-            }
-            let (buffer, loss_scale) = (self.segment.bytes_mut(), context.loss_scale.or(usage.loss_scale));
-            custom.reduce(self.channel, self.call, (dtype, buffer), &members, loss_scale)?;
-            Ok(usage)
+            let is_done =
+                reduce_by_guest(self.channel, self.call, (self.bucket, self.segment.bytes_mut()), &usage, context)?;
+            if is_done { Ok(usage) } else { self.natively(note) }
         } else if recipe.wire.is_some() || recipe.predivide != 1.0 {
             self.converted(&note)
         } else {
@@ -79,6 +72,25 @@ impl Dense<'_> {
         }
         Ok(usage)
     }
+}
+
+/// Has the guest reduce `buffer`, and says whether it did. An overflow bypasses the guest, so that it reaches the
+/// loss scaler whatever the guest would do.
+pub fn reduce_by_guest(
+    channel: &mut Channel,
+    call: Call<'_>,
+    (bucket, buffer): (&Bucket, &mut [u8]),
+    usage: &Usage,
+    context: &Context,
+) -> Result<bool> {
+    let Some(custom) = &context.custom else { return Ok(false) };
+    let members: Vec<_> = usage.members(bucket).collect();
+    let finite = members.iter().all(|member| is_finite_as_f32(bucket.dtype, &buffer[member.range.clone()]));
+    if channel.gather_messages(call, &finite)?.contains(&false) {
+        return Ok(false);
+    }
+    custom.reduce(channel, call, (bucket.dtype, buffer), &members, context.loss_scale.or(usage.loss_scale))?;
+    Ok(true)
 }
 
 fn is_finite_as_f32(dtype: DType, values: &[u8]) -> bool {

@@ -87,8 +87,8 @@ impl Step {
         let Some((bucket, position)) = self.plan.place_of(index) else { return Ok(false) };
         let progress = &mut self.progress[index];
         let Some(open) = bucket.checked_sub(self.launched.len()) else {
-            // A stray was withheld from its bucket and a guest works on a copy, so neither is overwritten in place.
-            let is_intact = progress.fate == Fate::Stray || self.plan.is_custom(index);
+            // A stray was withheld from its bucket, so like a copied one it is not overwritten in place.
+            let is_intact = progress.fate == Fate::Stray || self.plan.is_copied(index);
             progress.fate = if is_intact { Fate::Stray } else { Fate::ArrivedAgain };
             return Ok(false);
         };
@@ -99,13 +99,20 @@ impl Step {
 
     /// The place of `parameter` in a dense bucket that is still open, if it may be reduced there in place.
     pub fn lease(&self, parameter: usize) -> Option<Lease> {
-        let (bucket, position) = self.plan.place_of(parameter).filter(|_| !self.plan.is_custom(parameter))?;
+        let (bucket, position) = self.plan.place_of(parameter).filter(|_| !self.plan.is_copied(parameter))?;
         self.open.get(bucket.checked_sub(self.launched.len())?)?.lease(position)
     }
 
-    /// Hands full buckets to the progress thread, in the plan's order.
-    pub fn launch_full(&mut self, lane: &Lane) -> Result<()> {
-        while let Some(filling) = self.open.pop_front_if(|filling| filling.is_full()) {
+    pub fn has_bucket_due(&self) -> bool {
+        self.open.front().is_some_and(|filling| filling.is_due(&self.context))
+    }
+
+    /// Hands the buckets that are due to their device and to the progress thread, in the plan's order.
+    pub fn launch_due(&mut self, lane: &Lane) -> Result<()> {
+        while self.has_bucket_due() {
+            // One that fails here stays open, since the other ranks still expect it.
+            self.open[0].launch(&self.context)?;
+            let Some(filling) = self.open.pop_front() else { break };
             let context = self.context.clone();
             self.launched
                 .push(lane.submit(move |channel| in_step(channel, |channel| filling.reduce(channel, &context)))?);
@@ -118,10 +125,11 @@ impl Step {
         Ok(self.launched.last().map_or(Ok(true), |last| last.wait(Duration::MAX)).map(drop)?)
     }
 
-    /// Withholds all that is in the open buckets, so that no rank's memory is written for them.
-    pub fn withheld(mut self) -> Self {
+    /// Withholds all that is in the open buckets, so that no rank's memory is written for them. The other ranks'
+    /// devices sum theirs regardless, so those are launched here too.
+    pub fn withhold(&mut self) -> collectives::Result<()> {
         self.open.iter_mut().for_each(Filling::withhold);
-        self
+        self.open.iter_mut().try_for_each(|filling| filling.launch(&self.context))
     }
 
     /// The parameters that the open buckets still lack.

@@ -6,6 +6,7 @@ use bucketline_collectives::{Backing, Call, Channel, Lane};
 
 use super::bucket::{Filling, Outcome};
 use super::context::Context;
+use super::device::Marks;
 use super::pool::Pool;
 use crate::plan::{Bucket, Plan};
 use crate::{BucketTiming, Gradients, Hook, HookBucket, Layout, Parameter, Reduced, Result};
@@ -42,22 +43,23 @@ impl Tail<'_> {
         (plan, parameters): (&Plan, &[Parameter]),
         (pool, lane): (&mut Pool, &Lane),
         reduced: &mut Vec<(usize, Reduced)>,
-    ) -> Result<Vec<BucketTiming>> {
+    ) -> Result<Vec<(BucketTiming, Option<Marks>)>> {
         let mut timings = Vec::new();
         for (index, bucket) in plan.buckets.iter().enumerate() {
             for layout in [Layout::Dense, Layout::Sparse] {
                 let mut group = bucket.parameters();
                 group.retain(|&parameter| used.binary_search(&(parameter, layout)).is_ok());
                 if (group.len(), layout) == (bucket.members.len(), bucket.layout) {
-                    let filling = Filling::new(bucket, parameters, || pool.take(index, bucket, lane))?;
+                    let filling = Filling::new(bucket, parameters, &self.context, || pool.take(index, bucket, lane))?;
                     let outcome = self.reduce(filling, parameters)?;
                     pool.give_back(index, outcome.segment);
-                    timings.push(outcome.timing);
+                    timings.push((outcome.timing, outcome.marks));
                     reduced.extend(outcome.reduced);
                 } else if !group.is_empty() {
                     let recipe = if layout == bucket.layout { bucket.recipe } else { bucket.recipe.lossless() };
                     let part = Arc::new(Bucket::new("tail", &group, layout, recipe, parameters));
-                    let filling = Filling::new(&part, parameters, || lane.allocate(part.bytes, Backing::AtOnce))?;
+                    let filling =
+                        Filling::new(&part, parameters, &self.context, || lane.allocate(part.bytes, Backing::AtOnce))?;
                     reduced.extend(self.reduce(filling, parameters)?.reduced);
                 }
             }

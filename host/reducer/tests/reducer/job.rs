@@ -41,12 +41,13 @@ pub struct Rank {
 impl Rank {
     #[allow(unsafe_code)]
     pub fn step(&mut self, gradients: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
-        self.reducer.begin(StepOptions { counts: true, hooked: false, loss_scale: None })?;
+        self.reducer.begin(Setup, StepOptions { counts: true, hooked: false, loss_scale: None, streams: &[] })?;
         for (at, gradient) in gradients.iter().enumerate().rev() {
             self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
+            self.reducer.launch_due()?;
         }
         let mut results = vec![Vec::new(); gradients.len()];
-        for (at, reduced) in self.reducer.finish(&mut Vectors(gradients), None)? {
+        for (at, reduced) in self.reducer.finish(&mut Vectors(gradients), None, &[])? {
             let Reduced::Dense(lease) = reduced else { panic!("parameter {at} came back sparse") };
             // SAFETY: the step has ended, so nothing writes to the lease.
             results[at] = bytemuck::pod_collect_to_vec(unsafe { &*lease.as_raw() });
@@ -86,7 +87,8 @@ pub fn on_ranks(
         };
         let (lane, buffers) = (Arc::new(Lane::new(channel.unwrap())), Buffers { in_place: false, retained: true });
         let parameters = lengths.iter().enumerate().map(parameter).collect();
-        let reducer = Reducer::new(lane, parameters, buffers, Arc::new(FakeLibrary { rank }), choose).unwrap();
+        let setup = Setup { parameters, buffers, ordinals: Vec::new(), overlaps_on_device: true };
+        let reducer = Reducer::new(lane, setup, Arc::new(FakeLibrary { rank }), choose).unwrap();
         let mut me = Rank { rank, reducer };
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&mut me)));
         // A process's locks go with the first of its channels to close, which would make the others look dead.

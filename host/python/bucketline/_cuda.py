@@ -1,0 +1,64 @@
+"""All that the package asks of `torch.cuda`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """A CUDA device, as the native module is told of it."""
+
+    torch_device: torch.device
+    ordinal: int
+    current_stream: Callable[[], int]
+
+
+def device_of(tensor: Tensor) -> Device | None:
+    """None for the CPU."""
+    if tensor.is_cpu:
+        return None
+    if not tensor.is_cuda:
+        raise RuntimeError(f"bucketline works on the CPU and on CUDA, but this tensor is on {tensor.device}")
+    return _device(tensor.get_device())
+
+
+@functools.cache
+def _device(ordinal: int) -> Device:
+    return Device(
+        torch.device("cuda", ordinal), ordinal, functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
+    )
+
+
+def future_on(device: Device) -> Future[Any]:
+    """Whoever takes its result has their stream wait for the one that was current when it was set."""
+    return Future(devices=[device.torch_device])
+
+
+@contextlib.contextmanager
+def side_stream(device: Device) -> Iterator[None]:
+    """Makes a stream current that the trainer's work is not on."""
+    with torch.cuda.stream(_side_stream(device)):
+        yield
+
+
+@functools.cache
+def _side_stream(device: Device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device.torch_device)
+
+
+def read_later(scalar: Tensor) -> Callable[[], float]:
+    """Gives the value that `scalar` has now, and then waits only for the work that was queued before now."""
+    copy, copied = scalar.to("cpu", non_blocking=True), torch.cuda.current_stream(scalar.device).record_event()
+
+    def read() -> float:
+        copied.synchronize()
+        return copy.item()
+
+    return read

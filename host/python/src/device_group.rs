@@ -1,0 +1,181 @@
+//! The collectives behind the `torch.distributed` backend, for the tensors of one CUDA device.
+//!
+//! They are queued on the device by the calling thread. The ranks compare their calls on the CPU channel: a blocking
+//! call before it is queued, and a background one after, since it must not wait for the other ranks.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bucketline::internal::collectives::{self, Channel, Lane, Pending};
+use bucketline::internal::cuda::{Collective, Event, Gpu};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::device::Device;
+use crate::errors::IntoException;
+use crate::request::{Request, op_named};
+use crate::waiting::{blocking, duration};
+use crate::work::{Progress, Work};
+
+type Tensor<'py> = Bound<'py, PyAny>;
+
+/// Has the methods of `Group` that take tensors, and returns what they do.
+#[pyclass(frozen, module = "bucketline._native")]
+pub struct DeviceGroup {
+    lane: Arc<Lane>,
+    gpu: Arc<Gpu>,
+    device: Arc<Device>,
+}
+
+impl DeviceGroup {
+    /// A collective call.
+    pub fn connect(py: Python<'_>, lane: &Arc<Lane>, device: Device) -> PyResult<Self> {
+        let gpu = blocking(py, || lane.run(|channel| Gpu::connect(channel, device.ordinal)))?;
+        Ok(Self { lane: Arc::clone(lane), gpu: Arc::new(gpu), device: Arc::new(device) })
+    }
+
+    fn start(&self, py: Python<'_>, request: Request, collective: Collective) -> PyResult<Py<PyAny>> {
+        let (gpu, stream) = (&*self.gpu, self.device.stream(py)?);
+        let terms = collective.terms(gpu).map_err(|error| error.into_exception(py))?;
+        let (name, is_background) = (request.name.clone(), request.is_background);
+        let agree = request.job(move |channel, call| terms.agree(channel, call))?;
+        if !is_background {
+            let launch = |channel: &mut Channel| {
+                agree(channel)?;
+                collective.launch(gpu, &name).map_err(|error| channel.fail(error))
+            };
+            blocking(py, || gpu.order_after(stream, &self.lane.run(launch)?))?;
+            return Ok(py.None());
+        }
+        // By the time that a difference shows, the devices are out of step.
+        let agree = move |channel: &mut Channel| agree(channel).map_err(|error| channel.fail(error));
+        let (agreed, done) = blocking(py, || {
+            let agreed = self.lane.submit(agree)?;
+            match collective.launch(gpu, &name) {
+                Ok(done) => Ok((agreed, done)),
+                Err(error) if agreed.is_done() => agreed.take().and(Err(error)),
+                Err(error) => Err(error),
+            }
+        })?;
+        let work = DeviceWork { agreed, done, gpu: Arc::clone(&self.gpu), device: Arc::clone(&self.device) };
+        Work(Progress::Device(work)).into_py_any(py)
+    }
+}
+
+#[pymethods]
+impl DeviceGroup {
+    fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, tensor: Tensor<'_>) -> PyResult<Py<PyAny>> {
+        let (op, (data, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&tensor)?);
+        self.start(py, request, Collective::AllReduce { op, dtype, data })
+    }
+
+    /// The host needs the counts of rows, so this never runs in the background.
+    fn all_reduce_sparse<'py>(
+        &self,
+        py: Python<'py>,
+        request: Request,
+        op: &str,
+        tensor: Tensor<'py>,
+    ) -> PyResult<Tensor<'py>> {
+        let (op, table) = (op_named(op, self.lane.size())?, self.device.coo(&tensor)?);
+        let job = request.job(|channel, call| {
+            self.gpu.all_reduce_sparse((channel, call), (op, None), &[("the tensor", &table)], None)
+        })?;
+        let (mut results, _) = blocking(py, || self.lane.run(job))?;
+        self.device.sparse_tensor(py, results.remove(0), table.dtype, &table.shape)
+    }
+
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        op: &str,
+        root: usize,
+        tensor: Tensor<'_>,
+    ) -> PyResult<Py<PyAny>> {
+        let (op, (data, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&tensor)?);
+        self.start(py, request, Collective::Reduce { op, dtype, root, data })
+    }
+
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        op: &str,
+        inputs: Vec<Tensor<'_>>,
+        output: Tensor<'_>,
+    ) -> PyResult<Py<PyAny>> {
+        let (op, (output, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&output)?);
+        self.start(
+            py,
+            request,
+            Collective::ReduceScatter { op, dtype, inputs: self.device.plain_list(&inputs)?, output },
+        )
+    }
+
+    fn broadcast(&self, py: Python<'_>, request: Request, root: usize, tensor: Tensor<'_>) -> PyResult<Py<PyAny>> {
+        self.start(py, request, Collective::Broadcast { root, data: self.device.plain(&tensor)?.0 })
+    }
+
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        input: Tensor<'_>,
+        outputs: Vec<Tensor<'_>>,
+    ) -> PyResult<Py<PyAny>> {
+        let (input, outputs) = (self.device.plain(&input)?.0, self.device.plain_list(&outputs)?);
+        self.start(py, request, Collective::AllGather { input, outputs })
+    }
+
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        inputs: Vec<Tensor<'_>>,
+        outputs: Vec<Tensor<'_>>,
+    ) -> PyResult<Py<PyAny>> {
+        let (inputs, outputs) = (self.device.plain_list(&inputs)?, self.device.plain_list(&outputs)?);
+        self.start(py, request, Collective::AllToAll { inputs, outputs })
+    }
+
+    fn set_timeout(&self, timeout_s: f64) -> PyResult<()> {
+        duration(timeout_s).map(|timeout| self.gpu.set_timeout(timeout))
+    }
+
+    fn shut_down(&self, py: Python<'_>, at_once: bool) {
+        py.detach(|| self.gpu.shut_down(at_once));
+    }
+}
+
+/// A collective that is queued on a device.
+pub struct DeviceWork {
+    agreed: Pending<()>,
+    done: Event,
+    gpu: Arc<Gpu>,
+    device: Arc<Device>,
+}
+
+impl DeviceWork {
+    pub fn is_done(&self) -> bool {
+        self.agreed.is_done() && self.done.is_done().unwrap_or(true)
+    }
+
+    /// Waits until all ranks have made the call, and makes the current stream wait for its end. With a `timeout` the
+    /// host waits for that too, as with PyTorch's NCCL groups. Says whether it came in time.
+    pub fn wait(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<bool> {
+        let (stream, start) = (self.device.stream(py)?, Instant::now());
+        blocking(py, || -> collectives::Result<bool> {
+            self.gpu.order_after(stream, &self.done)?;
+            let in_time = self.agreed.wait(timeout.unwrap_or(Duration::MAX))?;
+            timeout.filter(|_| in_time).map_or(Ok(in_time), |timeout| {
+                self.gpu.wait_at_most(&self.done, timeout.saturating_sub(start.elapsed()))
+            })
+        })
+    }
+
+    /// Once only.
+    pub fn take(&self) -> collectives::Result<()> {
+        self.agreed.take().and_then(|()| self.gpu.check_for(&self.done))
+    }
+}

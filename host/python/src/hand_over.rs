@@ -1,0 +1,116 @@
+//! Makes a step's results the parameters' gradients.
+
+use bucketline::internal::collectives::Lease;
+use bucketline::internal::cuda::{DeviceSlice, Portion, deliver};
+use bucketline::internal::reducer::Reduced;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use crate::device::Device;
+use crate::dlpack::{self, Memory};
+use crate::errors::IntoException;
+use crate::gradients::{Slot, is_sparse};
+use crate::sparse;
+use crate::tensor::Tensor;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Writes each result into its parameter's gradient. Those marked `fresh` may become new tensors instead.
+pub fn hand_over(py: Python<'_>, slots: &[Slot], fresh: &[bool], results: Vec<(usize, Reduced)>) -> PyResult<()> {
+    let (mut portions, mut stand_ins): (Vec<(Portion, DeviceSlice)>, Vec<_>) = Default::default();
+    for (index, result) in results {
+        let slot = &slots[index];
+        let device = || slot.device.as_ref().ok_or_else(|| PyRuntimeError::new_err("a result is on the wrong device"));
+        match result {
+            Reduced::Dense(lease) => slot.write(py, lease, fresh[index])?,
+            Reduced::Sparse(rows) => slot.set_sparse(sparse::to_torch(py, rows, slot.dtype, &slot.shape)?)?,
+            Reduced::DeviceSparse(rows) => {
+                slot.set_sparse(device()?.sparse_tensor(py, rows, slot.dtype, &slot.shape)?)?
+            }
+            Reduced::DeviceDense(portion) => {
+                let (target, stand_in) = slot.target(py, device()?)?;
+                portions.push((portion, target));
+                stand_ins.extend(stand_in.map(|tensor| (slot, tensor)));
+            }
+        }
+    }
+    deliver(&portions).map_err(|error| error.into_exception(py))?;
+    stand_ins.into_iter().try_for_each(|(slot, tensor)| match slot.dense_grad(py)? {
+        Some(grad) => copy_into(&grad, tensor),
+        None => slot.set_dense(tensor),
+    })
+}
+
+fn copy_into(grad: &Object<'_>, values: Object<'_>) -> PyResult<()> {
+    grad.call_method0("detach")?.call_method1("copy_", (values,)).map(drop)
+}
+
+impl Slot {
+    fn dense_grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        let Some(grad) = self.grad(py)? else { return Ok(None) };
+        Ok((!is_sparse(&grad)?).then_some(grad))
+    }
+
+    fn set_dense(&self, mut grad: Object<'_>) -> PyResult<()> {
+        let (py, parameter) = (grad.py(), self.tensor.bind(grad.py()));
+        // A fused optimizer needs a gradient with its parameter's strides, and those may have changed since wrapping.
+        if !self.in_memory_order(parameter)?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            let dtype = [("dtype", grad.getattr("dtype")?)].into_py_dict(py)?;
+            grad = py
+                .import("torch")?
+                .call_method("empty_like", (parameter,), Some(&dtype))?
+                .call_method1("copy_", (grad,))?;
+        }
+        parameter.setattr(intern!(py, "grad"), grad)
+    }
+
+    /// Keeps the gradient's identity if it is sparse already.
+    fn set_sparse(&self, result: Object<'_>) -> PyResult<()> {
+        let py = result.py();
+        match self.grad(py)? {
+            Some(grad) if is_sparse(&grad)? => grad.setattr(intern!(py, "data"), result),
+            _ => self.tensor.bind(py).setattr(intern!(py, "grad"), result),
+        }
+    }
+
+    fn view_of<'py>(&self, py: Python<'py>, lease: Lease) -> PyResult<Object<'py>> {
+        dlpack::tensor(py, Memory::Leased(lease), self.dtype, &self.shape, &self.strides)
+    }
+
+    /// Makes `lease` the gradient, unless it is already.
+    pub fn rebind(&self, py: Python<'_>, lease: Lease) -> PyResult<()> {
+        if let Some(grad) = self.dense_grad(py)?
+            && grad.call_method0(intern!(py, "data_ptr"))?.extract::<usize>()? == lease.as_raw().addr()
+        {
+            return Ok(());
+        }
+        self.set_dense(self.view_of(py, lease)?)
+    }
+
+    /// Makes `lease` the gradient: in the existing tensor, unless `may_rebind` or there is no dense one.
+    fn write(&self, py: Python<'_>, lease: Lease, may_rebind: bool) -> PyResult<()> {
+        let Some(grad) = self.dense_grad(py)? else { return self.rebind(py, lease) };
+        // Under `create_graph` a gradient has a history, which a new tensor would lose.
+        if may_rebind && !grad.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+            return self.rebind(py, lease);
+        }
+        if Tensor::if_plain(&self.in_memory_order(&grad)?)?.is_some_and(|mut plain| plain.copy_from(&lease)) {
+            return Ok(());
+        }
+        copy_into(&grad, self.view_of(py, lease)?)
+    }
+
+    /// Where a result on `device` is to be written: the gradient itself, or else a new tensor that is also returned.
+    fn target<'py>(&self, py: Python<'py>, device: &Device) -> PyResult<(DeviceSlice, Option<Object<'py>>)> {
+        if let Some(grad) = self.dense_grad(py)?
+            && let Some((slice, dtype)) = device.if_plain(&self.in_memory_order(&grad)?)?
+            && dtype == self.dtype
+        {
+            return Ok((slice, None));
+        }
+        let tensor = device.empty(py, self.dtype, &self.shape, &self.strides)?;
+        Ok((device.plain(&self.in_memory_order(&tensor)?)?.0, Some(tensor)))
+    }
+}

@@ -1,0 +1,67 @@
+"""A rank that dies or stalls gives the others an error that names it, and never a plausible result."""
+
+import datetime
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from card import DEVICE, SEVERAL, claim
+from given import reduced, rows, wrap
+
+from ranks import on_ranks
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def await_device():
+    """It would hang if a kernel were still waiting for the lost rank."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+@on_ranks(SEVERAL, dies=[1])
+def test_a_rank_dies_between_steps(me):
+    claim(me)
+    wrapped = wrap([(100,), (20, 4)], bucket_cap_mb=1e-6)
+    gradients = [torch.ones(100), rows(me.rank, 0, (20, 4), 5)]
+    for _ in range(3):
+        reduced(wrapped, gradients)
+    if me.rank == 1:
+        time.sleep(0.5)
+        die()
+    with pytest.raises(RuntimeError, match=r"step 3, .*rank 1 died"):
+        reduced(wrapped, gradients)
+    await_device()
+
+
+@on_ranks(SEVERAL, dies=[1])
+def test_a_rank_dies_while_a_collective_is_on_the_device(me):
+    claim(me)
+    tensor = torch.ones(1000, device=DEVICE)
+    dist.all_reduce(tensor)
+    await_device()
+    if me.rank == 1:
+        time.sleep(0.5)
+        die()
+    with pytest.raises(RuntimeError, match="rank 1 died"):
+        dist.all_reduce(tensor, async_op=True).wait()
+    await_device()
+    assert tensor.isnan().all()
+
+
+@on_ranks(SEVERAL)
+def test_a_rank_that_never_comes_is_named_after_the_timeout(me):
+    claim(me)
+    dist.all_reduce(tensor := torch.ones(8, device=DEVICE))
+    await_device()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+    if me.rank != 1:
+        with pytest.raises(RuntimeError, match=r"rank 1 did not arrive"):
+            dist.all_reduce(tensor, async_op=True).wait()
+        await_device()
+        assert tensor.isnan().all()

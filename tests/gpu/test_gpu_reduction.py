@@ -1,0 +1,171 @@
+"""Given gradients through every recipe, against f64 and against the CPU's kernels."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from card import SEVERAL, assert_same_on_all_cards, bytes_of, cases_on_cards
+from given import SHAPES, assert_near, dense, exact_mean, recipe, reduced, rows, wrap
+
+from bucketline import Policy
+from ranks import TEST_GUESTS
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+STRATEGIES = ["all-gather", "by-owner", "dense"]
+
+
+def tolerance_of(*dtypes):
+    return 4 * max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def assert_same_bits(results, others):
+    assert all(bytes_of(result).equal(bytes_of(other)) for result, other in zip(results, others, strict=True))
+
+
+@cases_on_cards()
+class TestDense:
+    def test_every_type_gives_the_mean(me):
+        for dtype in [*FLOATS, torch.complex64]:
+            wrapped = wrap(SHAPES, dtype)
+            for step in range(2):
+                results = reduced(wrapped, dense(me.rank, step, SHAPES, dtype))
+                expected = exact_mean([dense(rank, step, SHAPES, dtype) for rank in range(me.size)])
+                assert_near(results, expected, tolerance_of(dtype))
+                assert_same_on_all_cards(results)
+
+    def test_16_bit_types_have_the_bits_of_the_cpu(me):
+        for dtype, keys in [(torch.float16, {}), (torch.bfloat16, {}), (torch.float32, {"wire": "bfloat16"})]:
+            on_device, on_cpu = (wrap(dtype=dtype, on_cpu=flag, reduction=recipe(**keys)) for flag in (False, True))
+            gradients = dense(me.rank, 0, dtype=dtype)
+            # Subnormal in f16, and a sum that overflows it where the mean does not.
+            gradients[1][:2] = torch.tensor([3e-7, 60000.0])
+            assert_same_bits(reduced(on_device, gradients), reduced(on_cpu, gradients))
+
+    def test_sum_predivide_and_rounding_each(me):
+        wrapped = wrap()
+        for total, wire, in_f32, predivide in itertools.product(
+            ["mean", "sum"], [None, "float16"], [True, False], [1, 3]
+        ):
+            wrapped.set_policy(reduction=recipe(total=total, wire=wire, accumulate_f32=in_f32, predivide=predivide))
+            factor = me.size if total == "sum" else 1
+            expected = [mean * factor for mean in exact_mean([dense(rank, 0) for rank in range(me.size)])]
+            assert_near(reduced(wrapped, dense(me.rank, 0)), expected, 2e-2 if wire else 2e-6)
+
+    def test_a_parameter_that_some_or_all_ranks_leave_out(me):
+        def gradients(rank, step):
+            left_out = {1} if step == 2 else set()
+            return [
+                None if at in left_out | {2 + (rank + step) % 4} else each for at, each in enumerate(dense(rank, step))
+            ]
+
+        wrapped = wrap(bucket_cap_mb=1e-6)
+        for step in range(4):
+            results, of_ranks = (
+                reduced(wrapped, gradients(me.rank, step)),
+                [gradients(rank, step) for rank in range(me.size)],
+            )
+            for result, parts, mean in zip(results, zip(*of_ranks, strict=True), exact_mean(of_ranks), strict=True):
+                if all(part is None for part in parts):
+                    assert result is None
+                else:
+                    assert_near([result], [mean], 1e-6)
+
+    def test_gradients_that_are_views_at_odd_addresses_are_written_in_place(me):
+        wrapped = wrap()
+        weights = list(wrapped.parameters())
+        flat = weights[0].new_zeros(1 + sum(weight.numel() for weight in weights))
+        for weight, part in zip(weights, flat[1:].split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = part.view(weight.shape)
+        for step in range(2):
+            flat.zero_()
+            wrapped(dense(me.rank, step)).backward()
+            expected = exact_mean([dense(rank, step) for rank in range(me.size)])
+            assert_near([flat[1:].cpu()], [torch.cat([each.flatten() for each in expected])], 1e-6)
+
+
+@cases_on_cards(1)
+class TestKernels:
+    def test_every_type_on_every_wire_rounds_as_pytorch_does(me):
+        for dtype in FLOATS:
+            wrapped, gradients = wrap(dtype=dtype), dense(0, 0, dtype=dtype)
+            gradients[1][:] = torch.tensor([math.inf, -math.inf, math.nan, 65520.0, 1e-8, 2.0**-24, 1 + 2.0**-8])
+            for wire in FLOATS:
+                wrapped.set_policy(reduction=recipe(wire=str(wire).removeprefix("torch.")))
+                for result, given in zip(reduced(wrapped, gradients), gradients, strict=True):
+                    # Between f64 and 16 bits, the way is through f32.
+                    through = given if torch.float64 == dtype == wire else given.float()
+                    torch.testing.assert_close(result, through.to(wire).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@cases_on_cards()
+class TestSparse:
+    def test_every_strategy_has_the_bits_of_the_cpu(me):
+        shapes, counts = [(1000, 9), (40, 3), (500,)], [700, 3 * me.rank, 17]
+        for dtype in FLOATS:
+            on_device, on_cpu = (wrap(shapes, dtype, on_cpu=flag, bucket_cap_mb=100) for flag in (False, True))
+            for step, strategy in enumerate(STRATEGIES):
+                on_device.set_policy(reduction=recipe(sparse=strategy))
+                gradients = [
+                    rows(me.rank, step, shape, count, dtype) for shape, count in zip(shapes, counts, strict=True)
+                ]
+                results = reduced(on_device, gradients)
+                assert all(result.is_coalesced() for result in results)
+                assert_same_bits(results, reduced(on_cpu, gradients))
+
+    def test_rows_are_those_that_some_rank_touched(me):
+        def gradient(rank):
+            return None if rank == 1 else rows(rank, 0, shape, 5000, sparse_dims=2)
+
+        shape = (300, 70, 2)
+        wrapped = wrap([shape, (3,)])
+        for strategy in [None, *STRATEGIES]:
+            wrapped.set_policy(reduction=recipe(sparse=strategy))
+            result, _ = reduced(wrapped, [gradient(me.rank), torch.ones(3)])
+            (expected,) = exact_mean([[gradient(rank)] for rank in range(me.size)])
+            assert result.indices().equal(expected.to_sparse(2).indices())
+            assert_near([result], [expected], 1e-6)
+
+    def test_dense_wins_over_sparse(me):
+        def gradient(rank, step):
+            return dense(rank, step, [(20, 4)]) if (rank, step) == (0, 1) else [rows(rank, step, (20, 4), 6)]
+
+        wrapped = wrap([(20, 4)])
+        for step in range(2):
+            results = reduced(wrapped, gradient(me.rank, step))
+            assert results[0].is_sparse == (step == 0)
+            assert_near(results, exact_mean([gradient(rank, step) for rank in range(me.size)]), 1e-6)
+
+    def test_a_bad_index_raises_on_all_ranks_and_the_next_step_works(me):
+        wrapped, good = wrap([(20, 4)]), rows(0, 0, (20, 4), 6)
+        reduced(wrapped, [good])
+        for index in (20, -1):
+            bad = torch.sparse_coo_tensor([[3, index]], torch.ones(2, 4), (20, 4), check_invariants=False)
+            with pytest.raises(RuntimeError, match=r"on rank 0, the gradient of weights\.0: an index is out of range"):
+                reduced(wrapped, [good if me.rank else bad])
+        assert_near(reduced(wrapped, [good]), exact_mean([[good]]), 1e-6)
+
+
+@cases_on_cards(SEVERAL)
+class TestGuests:
+    def test_custom_reductions_have_the_bits_of_the_cpu(me):
+        for policy in ["median", Policy("top-k", fraction=0.25)]:
+            on_device, on_cpu = (wrap(on_cpu=flag, reduction=policy, bucket_cap_mb=0.01) for flag in (False, True))
+            for step in range(3):
+                assert_same_bits(reduced(on_device, dense(me.rank, step)), reduced(on_cpu, dense(me.rank, step)))
+
+    def test_an_overflow_bypasses_the_guest_and_leaves_its_state(me):
+        top_k = Policy("top-k", fraction=0.25)
+        disturbed, calm = (wrap(reduction=top_k, bucket_cap_mb=1e-6) for _ in range(2))
+        for step in range(3):
+            overflowing = dense(me.rank, 9)
+            overflowing[3][0, 0] = math.inf if me.rank == 1 else 0
+            assert not reduced(disturbed, overflowing)[3].isfinite().all()
+            assert_same_bits(reduced(disturbed, dense(me.rank, step)), reduced(calm, dense(me.rank, step)))
+
+    def test_a_step_in_which_the_guest_fails_is_redone_as_a_mean(me):
+        wrapped = wrap(reduction=Policy(str(TEST_GUESTS / "rogue.wasm"), behaviour="trap", rank=1, step=2))
+        for step in range(3):
+            results = reduced(wrapped, dense(me.rank, step))
+        assert wrapped.plan().reduction != "rogue"
+        assert_near(results, exact_mean([dense(rank, 2) for rank in range(me.size)]), 1e-6)

@@ -1,0 +1,152 @@
+"""What only the stand-in can show: who waits for whom, and what is left behind."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from card import cases_on_cards, claim, needs_the_stand_in
+from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, wrap
+from torch import nn
+
+import bucketline
+from ranks import on_ranks
+
+pytestmark = needs_the_stand_in
+
+
+class Streams:
+    """Streams for the trainer that, unlike the stand-in's default one, let the host run ahead."""
+
+    def __init__(self, me, count):
+        self.stand_in, self.handles = claim(me), []
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), 0)
+        self.call("cuCtxPushCurrent_v2", context)
+        for _ in range(count):
+            self.call("cuStreamCreateWithPriority", ctypes.byref(handle := ctypes.c_void_p()), 1, 0)
+            self.handles.append(handle.value)
+
+    def call(self, name, *arguments):
+        assert getattr(self.stand_in.library, name)(*arguments) == 0
+
+    def use(self, number):
+        self.stand_in.stream = self.handles[number]
+
+    def synchronize(self):
+        self.call("cuStreamSynchronize", ctypes.c_void_p(self.stand_in.stream))
+
+    @contextlib.contextmanager
+    def held(self):
+        """No work is done on the device meanwhile, so a host that waited for it would hang."""
+        # PyTorch would not give memory that one stream has used to another, as the CPU's allocator does.
+        self.synchronize()
+        self.use(0)
+        self.stand_in.library.stand_in_hold(1)
+        try:
+            yield
+        finally:
+            self.stand_in.library.stand_in_hold(0)
+        self.synchronize()
+        self.stand_in.stream = 0
+
+
+def calls_before_the_last_gradient(me, model, **options):
+    stand_in, counts = claim(me), []
+    wrapped = bucketline.DistributedDataParallel(model, bucket_cap_mb=1e-6, **options)
+    model.weights[0].register_hook(lambda _: counts.append(stand_in.count("nccl calls")))
+    for step in range(2):
+        before = stand_in.count("nccl calls")
+        reduced(wrapped, dense(me.rank, step))
+    return counts[-1] - before
+
+
+@cases_on_cards(3)
+class TestStreams:
+    def test_a_dense_step_never_makes_the_host_wait_and_orders_several_streams(me):
+        for dtype in (torch.float32, torch.bfloat16):
+            wrapped = wrap(dtype=dtype, bucket_cap_mb=0.001)
+            reduced(wrapped, dense(me.rank, 0, dtype=dtype))
+            streams, (first, *others) = Streams(me, 3), wrapped.parameters()
+            for number, weight in enumerate(others):
+                weight.register_hook(lambda _, number=number, streams=streams: streams.use(number % 3))
+            # As autograd does, when backward ends.
+            first.register_hook(lambda _, streams=streams: streams.use(0))
+            with streams.held():
+                results = reduced(wrapped, dense(me.rank, 1, dtype=dtype))
+            assert_near(results, exact_mean([dense(rank, 1, dtype=dtype) for rank in range(me.size)]), 2e-2)
+
+    def test_a_wait_orders_the_stream_that_is_current_then(me):
+        dist.all_reduce(torch.ones(1))
+        streams, tensor = Streams(me, 2), torch.ones(100)
+        with streams.held():
+            dist.all_reduce(tensor)
+            work = dist.all_reduce(tensor, async_op=True)
+            work.wait()
+            assert not work.is_completed()
+            streams.use(1)
+            work.wait()
+            streams.call(
+                "cuMemsetD8Async",
+                ctypes.c_void_p(tensor.data_ptr()),
+                0,
+                ctypes.c_size_t(4),
+                ctypes.c_void_p(streams.handles[1]),
+            )
+        assert tensor.tolist() == [0, *[me.size**2] * 99]
+
+    def test_buckets_wait_for_the_end_of_a_backward_that_may_have_collectives(me):
+        def with_batch_norm():
+            model = Given(FEW_SHAPES, torch.float32)
+            model.norm = nn.SyncBatchNorm(1, affine=False, track_running_stats=False)
+            return model
+
+        with pytest.MonkeyPatch.context() as patch:
+            # PyTorch sees that the tensors are on the CPU, and would refuse the layer.
+            patch.setattr(bucketline.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+            assert calls_before_the_last_gradient(me, Given(FEW_SHAPES, torch.float32)) > 0
+            assert (
+                calls_before_the_last_gradient(me, Given(FEW_SHAPES, torch.float32), find_unused_parameters=True) == 0
+            )
+            assert calls_before_the_last_gradient(me, with_batch_norm()) == 0
+            assert calls_before_the_last_gradient(me, with_batch_norm(), static_graph=True) > 0
+
+
+@on_ranks(3)
+def test_steps_and_wrappers_leave_nothing_behind(me):
+    def live():
+        return [stand_in.count(f"live {what}") for what in ("bytes", "events", "streams", "communicators")]
+
+    def train(steps):
+        wrapped = wrap(bucket_cap_mb=1e-6)
+        for step in range(steps):
+            reduced(wrapped, dense(me.rank, step))
+        return live()
+
+    def at_rest():
+        gc.collect()
+        time.sleep(0.2)
+        return live()
+
+    stand_in = claim(me)
+    few, before = train(3), at_rest()
+    many, after = train(40), at_rest()
+    assert after == before and after[1:] == [0, 0, 0]
+    assert many[1] <= 2 * few[1]
+
+
+@on_ranks(3, dies=[1])
+def test_gradients_that_were_queued_when_a_rank_died_become_nan(me):
+    wrapped = (claim(me), wrap())[1]
+    reduced(wrapped, dense(me.rank, 0))
+    with Streams(me, 1).held():
+        results = reduced(wrapped, dense(me.rank, 1))
+        if me.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+    assert all(result.isnan().all() for result in results)
+    with pytest.raises(RuntimeError, match=r"step 1, bucket 0 .*rank 1 died"):
+        reduced(wrapped, dense(me.rank, 2))

@@ -1,0 +1,84 @@
+"""What happens where CUDA is missing or broken, and that every kernel compiles."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import bucketline
+from bucketline import _cuda
+from ranks import on_ranks
+
+KERNELS = Path(__file__).parents[1] / "host" / "cuda" / "kernels"
+
+
+def has_driver():
+    return (
+        subprocess.run(
+            [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"], capture_output=True
+        ).returncode
+        == 0
+    )
+
+
+without_a_driver = pytest.mark.skipif(has_driver(), reason="this machine has an NVIDIA driver")
+
+
+@without_a_driver
+@on_ranks()
+def test_a_cuda_tensor_gets_a_plain_error_and_the_cpu_still_works(me):
+    device = _cuda.Device(torch.device("cpu"), 0, lambda: 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cuda, "device_of", lambda _: device)
+        for use in (
+            lambda: dist.all_reduce(torch.ones(1)),
+            lambda: bucketline.DistributedDataParallel(nn.Linear(2, 2)),
+        ):
+            with pytest.raises(RuntimeError, match=r"rank 0 cannot use CUDA: no NVIDIA driver .*bucketline doctor"):
+                use()
+    dist.all_reduce(total := torch.ones(1))
+    assert total == me.size
+
+
+@without_a_driver
+def test_the_doctor_says_what_was_found():
+    environment = {**os.environ, "BUCKETLINE_NCCL_LIBRARY": "/no/such/library"}
+    report = subprocess.check_output([sys.executable, "-m", "bucketline", "doctor"], env=environment, text=True)
+    assert re.search(r"^ok +PyTorch +2\.", report, re.MULTILINE) and re.search(
+        r"^ok +NVRTC +1\d\.", report, re.MULTILINE
+    )
+    assert re.search(r"^no +NCCL +BUCKETLINE_NCCL_LIBRARY names /no/such/library", report, re.MULTILINE)
+    assert report.endswith("Training on the CPU: ready.\nTraining on CUDA: needs driver, NCCL.\n")
+
+
+@on_ranks(1, backend=None)
+def test_every_kernel_compiles_and_packing_moves_16_bytes_at_a_time(me):
+    """In a process of its own, as NVRTC starts the driver. The other tests compile for sm_90; this is the oldest."""
+    source = b"".join(path.read_bytes() for path in [KERNELS / "common.cuh", *sorted(KERNELS.glob("*.cu"))])
+    listing = subprocess.check_output(["g++", "-E", "-x", "c++", "-DKERNEL(name,_)=@name", "-"], input=source)
+    names = re.findall(rb"@(\w+)", listing)
+    assert {b"move_f64_bf16", b"find_cuts"} <= {*names}
+
+    nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}"), ctypes.c_void_p()
+    source += b"".join(b"ENTRY(%s)\n" % name for name in names)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"all.cu", 0, None, None)
+    options = (ctypes.c_char_p * 3)(b"-arch=sm_75", b"--std=c++17", b"--diag-suppress=177")
+    status, text = nvrtc.nvrtcCompileProgram(program, len(options), options), ctypes.create_string_buffer(16 << 20)
+    nvrtc.nvrtcGetProgramLog(program, text)
+    assert (status, text.value) == (0, b"")
+
+    nvrtc.nvrtcGetPTX(program, text)
+    entries = dict(entry.split("(", 1) for entry in text.value.decode().split(".entry ")[1:])
+    assert sorted(entries) == sorted(name.decode() for name in names)
+    for name, body in entries.items():
+        assert ".local" not in body, f"{name} spills"
+        if name.startswith(("move_", "sum_parts_")):
+            for access in ("ld", "st"):
+                assert re.search(rf"{access}\.global\.(v4\.\w32|v2\.\w64)", body), f"{name} has no wide {access}"
