@@ -1,10 +1,11 @@
 //! The process's one dashboard, and the numbers of its models.
 
 use std::env;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bucketline_dashboard::{Config, Dashboard};
+use bucketline_dashboard::{Config, Dashboard, Record, StartError};
 use bucketline_reducer::Reducer;
 use parking_lot::Mutex;
 
@@ -20,20 +21,28 @@ pub fn start_dashboard(address: &str) -> Result<Arc<Dashboard>, String> {
     if let Some((_, dashboard)) = running.as_ref().filter(|(owner, _)| *owner == std::process::id()) {
         return Ok(Arc::clone(dashboard));
     }
-    let token = |variable| env::var(variable).ok().filter(|token| !token.is_empty());
-    let config = Config {
-        address: address.into(),
-        token: token("BUCKETLINE_TOKEN"),
-        view_token: token("BUCKETLINE_VIEW_TOKEN"),
-    };
-    let dashboard =
-        Dashboard::start(config, library()).map_err(|error| format!("cannot start the dashboard: {error}"))?;
+    let dashboard = Dashboard::start(config(address), library()).map_err(cannot_start)?;
     Ok(Arc::clone(&running.insert((std::process::id(), Arc::new(dashboard))).1))
+}
+
+/// Starts a dashboard of its own for the run record at `path`.
+pub fn view_record(path: &Path, address: &str) -> Result<Dashboard, String> {
+    Dashboard::view(config(address), Record::open(path).map_err(|error| error.to_string())?).map_err(cannot_start)
+}
+
+fn config(address: &str) -> Config {
+    let token = |variable| env::var(variable).ok().filter(|token| !token.is_empty());
+    Config { address: address.into(), token: token("BUCKETLINE_TOKEN"), view_token: token("BUCKETLINE_VIEW_TOKEN") }
+}
+
+fn cannot_start(error: StartError) -> String {
+    format!("cannot start the dashboard: {error}")
 }
 
 /// Gives a new model the next number, whether it is shown or not. Returns the page's address if it is.
 pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
     let number = MODELS.fetch_add(1, Ordering::Relaxed);
-    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?);
+    let lookout = reducer.lookout();
+    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?, move || lookout.sightings());
     dashboard.map(Dashboard::url)
 }

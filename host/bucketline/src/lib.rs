@@ -22,7 +22,8 @@ pub mod internal {
         bucketline_reducer as reducer,
     };
 
-    pub use crate::dashboards::{enrol_model, start_dashboard};
+    pub use crate::dashboards::{enrol_model, start_dashboard, view_record};
     pub use crate::policy::{library, select, set_compiler};
+    pub use bucketline_dashboard::{Dashboard, Recorder, recorded_parameters};
     pub use bucketline_sandbox::compiler_main;
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Library, Monitor, Steering};
+use bucketline_reducer::{Library, Monitor, Sighting, Steering};
 
 use crate::fork::ProcessBound;
 use crate::models::Models;
 use crate::server::{Server, StopSignal};
 use crate::tokens::Tokens;
-use crate::{StartError, address, routes};
+use crate::{Record, StartError, address, routes};
 
 /// Where a dashboard listens and whom it lets in. It is not `Debug`, to keep the tokens out of logs.
 #[derive(Clone)]
@@ -34,10 +34,19 @@ pub struct Dashboard {
 impl Dashboard {
     /// Starts serving. If the port is taken, it logs a warning and takes a free one.
     pub fn start(config: Config, library: Arc<dyn Library>) -> Result<Self, StartError> {
+        Self::serve(config, Models::default(), Some(library))
+    }
+
+    /// Starts serving `record` as model 0, read-only.
+    pub fn view(config: Config, record: Record) -> Result<Self, StartError> {
+        Self::serve(config, Models::of_record(record), None)
+    }
+
+    fn serve(config: Config, models: Models, library: Option<Arc<dyn Library>>) -> Result<Self, StartError> {
         let tokens = Tokens::new(config.token, config.view_token)?;
         let listener = address::listen(&config.address)?;
         let url = address::page_url(listener.local_addr()?, tokens.full());
-        let models = Arc::new(Models::default());
+        let models = Arc::new(models);
         let stop = StopSignal::default();
         let router = routes::router(Arc::clone(&models), library, tokens, stop.clone());
         Ok(Self { url, models, _server: ProcessBound::new(Server::start(listener, router, stop)?) })
@@ -45,10 +54,18 @@ impl Dashboard {
 
     /// Serves `monitor` as model `number`, in place of any earlier model of that number.
     ///
-    /// Both are held weakly: once the monitor is dropped, the model leaves the list and its event streams end.
+    /// Both are held weakly: once the monitor is dropped, the model is listed as ended and its event streams end.
     /// A preview or a proposal holds `steering` only for the length of that call, and never holds the monitor.
-    pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
-        self.models.add(number, name, monitor, steering);
+    /// `look` says where each rank is now, and must not wait for any.
+    pub fn add_model(
+        &self,
+        number: usize,
+        name: &str,
+        monitor: &Arc<Monitor>,
+        steering: &Arc<dyn Steering>,
+        look: impl Fn() -> Vec<Sighting> + Send + Sync + 'static,
+    ) {
+        self.models.add(number, name, monitor, steering, Arc::new(look));
     }
 
     /// The page's address, with the token in its fragment. If the server listens everywhere, it names the loopback.

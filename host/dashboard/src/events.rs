@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::response::sse::{self, KeepAlive, Sse};
@@ -26,18 +27,29 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 pub(crate) struct EventStreams {
     places: Arc<Semaphore>,
     stop: StopSignal,
+    lost: Arc<AtomicU64>,
 }
 
 impl EventStreams {
     pub(crate) fn new(stop: StopSignal) -> Self {
-        Self { places: Arc::new(Semaphore::new(MAX_CLIENTS)), stop }
+        Self { places: Arc::new(Semaphore::new(MAX_CLIENTS)), stop, lost: Arc::default() }
     }
 
-    /// A stream of `plan`, then `updates`, then `end`.
-    pub(crate) fn open(&self, plan: &PlanRecord, updates: Subscription) -> Result<Response, Refusal> {
+    pub(crate) fn clients(&self) -> usize {
+        MAX_CLIENTS - self.places.available_permits()
+    }
+
+    /// The events that clients have been told they lost.
+    pub(crate) fn lost(&self) -> u64 {
+        self.lost.load(Relaxed)
+    }
+
+    /// A stream of `plan`, then `updates`, then `end`. A `brief` one has ticks in place of steps.
+    pub(crate) fn open(&self, plan: &PlanRecord, updates: Subscription, brief: bool) -> Result<Response, Refusal> {
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| Refusal::TooManyEventClients(MAX_CLIENTS))?;
-        let client = Client { updates, plan_version: plan.version, stop: self.stop.clone(), _place: place };
+        let (stop, lost) = (self.stop.clone(), Arc::clone(&self.lost));
+        let client = Client { updates, brief, plan_version: plan.version, stop, lost, _place: place };
         let live = stream::unfold(client, |mut client| async move {
             let events = client.next_events().await?;
             Some((stream::iter(events), client))
@@ -54,9 +66,11 @@ impl EventStreams {
 
 struct Client {
     updates: Subscription,
+    brief: bool,
     /// The last plan that this client was sent.
     plan_version: u64,
     stop: StopSignal,
+    lost: Arc<AtomicU64>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -71,6 +85,7 @@ impl Client {
             received = self.updates.next() => received?,
             () = self.stop.raised() => return None,
         };
+        self.lost.fetch_add(lost, Relaxed);
         let loss = (lost > 0).then(|| named("lost", &json!({ "events": lost })));
         Some(loss.into_iter().chain(self.events_for(&update)).collect())
     }
@@ -84,11 +99,15 @@ impl Client {
                 events.push(named("plan", plan));
             }
         }
+        if let Some(tick) = update.tick.filter(|_| self.brief) {
+            events.push(named("tick", &tick));
+            return events;
+        }
         let serialised = update.serialised.get_or_init(|| match &update.event {
             Event::Plan(plan) => named("plan", plan),
             Event::Step(step) => named("step", step),
             Event::Swap(swap) => named("swap", swap),
-            Event::Skipped(step) => named("skipped", &serde_json::json!({ "step": step })),
+            Event::Skipped(step) => named("skipped", &json!({ "step": step })),
             Event::Fault(fault) => named("fault", fault),
             Event::Log(line) => named("log", line),
         });

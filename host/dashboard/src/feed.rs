@@ -8,7 +8,9 @@ use bucketline_reducer::{Event, Monitor, PlanRecord};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::analysis::Tick;
 use crate::fork::ProcessBound;
+use crate::live::Past;
 
 /// How many events of each kind a client may fall behind before it loses the oldest.
 const STEPS_AND_PLANS_KEPT: usize = 64;
@@ -20,6 +22,8 @@ pub(crate) struct Update {
     /// Counts the model's events of all kinds.
     number: u64,
     pub(crate) event: Event,
+    /// A step's.
+    pub(crate) tick: Option<Tick>,
     /// The last plan announced up to and including this event, for a client that lost the announcement.
     pub(crate) latest_plan: Option<Arc<PlanRecord>>,
     /// Filled on the server's thread by the first client to get here, for all of them.
@@ -37,7 +41,7 @@ struct Rings {
 }
 
 impl Rings {
-    fn push(&mut self, event: Event) {
+    fn push(&mut self, event: Event, tick: Option<Tick>) {
         if let Event::Plan(plan) = &event {
             self.latest_plan = Some(Arc::clone(plan));
         }
@@ -50,7 +54,13 @@ impl Rings {
             ring.pop_front();
         }
         let latest_plan = self.latest_plan.clone();
-        ring.push_back(Arc::new(Update { number: self.next_number, event, latest_plan, serialised: OnceLock::new() }));
+        ring.push_back(Arc::new(Update {
+            number: self.next_number,
+            event,
+            tick,
+            latest_plan,
+            serialised: OnceLock::new(),
+        }));
         self.next_number += 1;
     }
 
@@ -68,16 +78,19 @@ impl Rings {
 pub(crate) struct Feed {
     rings: Arc<Mutex<Rings>>,
     bell: watch::Sender<()>,
+    pub(crate) past: Arc<Mutex<Past>>,
 }
 
 impl Feed {
     /// A feed of `monitor`'s later events.
     pub(crate) fn attach(monitor: &Monitor) -> Arc<Self> {
         let feed = Arc::new(Self::default());
+        feed.past.lock().note(&Event::Plan(monitor.plan()));
         let owned = ProcessBound::new(Arc::clone(&feed));
         monitor.listen(move |event| {
             if let Some(feed) = owned.get() {
-                feed.rings.lock().push(event.clone());
+                let tick = feed.past.lock().note(event);
+                feed.rings.lock().push(event.clone(), tick);
                 // This fails only when nobody is watching.
                 let _ = feed.bell.send(());
             }

@@ -9,6 +9,8 @@ use axum::response::{IntoResponse, Response};
 use bucketline_reducer::Refusal as PolicyRefusal;
 use serde_json::json;
 
+use crate::RecordError;
+
 const SWAP_EXAMPLE: &str =
     r#"send one such as {"bucketing": {"name": "size-cap", "config": {"cap_mb": 5}}, "reduction": "mean"}"#;
 
@@ -29,8 +31,20 @@ pub(crate) enum Refusal {
     BadModelNumber,
     #[error("there is no model {0}, or the job is done with it; GET /api/v1/models lists the models")]
     NoSuchModel(usize),
-    #[error("the query {0:?} is not last=N, with N a whole number from 0")]
-    BadStepsQuery(String),
+    #[error("the query {query:?} does not fit this route, which takes {takes}")]
+    BadQuery { query: String, takes: &'static str },
+    #[error("there is no plan {0}, or it is no longer kept")]
+    NoSuchPlan(u64),
+    #[error("there is no step {0}, or it is no longer kept; GET /api/v1/models gives the first and the last")]
+    NoSuchStep(u64),
+    #[error("there is no rank {0} in this job")]
+    NoSuchRank(usize),
+    #[error("this is the record of a run, not a running job, so nothing can be changed")]
+    OnlyARecord,
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error("{0} MiB of long answers are still being read by clients, which is the limit; ask for less, or later")]
+    TooMuchUnread(usize),
     #[error("{0} clients already follow events, which is the limit; close one or try again later")]
     TooManyEventClients(usize),
     #[error("the policy's name in the path is not UTF-8")]
@@ -64,23 +78,28 @@ impl IntoResponse for Refusal {
         let status = match self {
             Self::NoToken | Self::WrongToken => StatusCode::UNAUTHORIZED,
             Self::ViewOnly => StatusCode::FORBIDDEN,
-            Self::NoSuchPath(_) | Self::NoSuchModel(_) | Self::Policy(PolicyRefusal::Unknown(_)) => {
-                StatusCode::NOT_FOUND
-            }
+            Self::NoSuchPath(_)
+            | Self::NoSuchModel(_)
+            | Self::NoSuchPlan(_)
+            | Self::NoSuchStep(_)
+            | Self::NoSuchRank(_)
+            | Self::Policy(PolicyRefusal::Unknown(_)) => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::BadModelNumber
-            | Self::BadStepsQuery(_)
+            | Self::BadQuery { .. }
             | Self::BadPolicyName
             | Self::BodyBroken
             | Self::NotJson(_)
             | Self::JsonTooDeep(_)
             | Self::NotASwap(_) => StatusCode::BAD_REQUEST,
             Self::BodyTooSlow { .. } => StatusCode::REQUEST_TIMEOUT,
-            Self::Policy(PolicyRefusal::Conflict(_)) => StatusCode::CONFLICT,
+            Self::OnlyARecord | Self::Policy(PolicyRefusal::Conflict(_)) => StatusCode::CONFLICT,
             Self::BodyTooLong { .. } | Self::Policy(PolicyRefusal::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Policy(PolicyRefusal::Invalid(_)) => StatusCode::UNPROCESSABLE_ENTITY,
-            Self::TooManyPending { .. } | Self::Policy(PolicyRefusal::Busy(_)) => StatusCode::TOO_MANY_REQUESTS,
-            Self::NoThread(_) | Self::Panicked | Self::Policy(PolicyRefusal::Host(_)) => {
+            Self::TooManyPending { .. } | Self::TooMuchUnread(_) | Self::Policy(PolicyRefusal::Busy(_)) => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
+            Self::NoThread(_) | Self::Panicked | Self::Record(_) | Self::Policy(PolicyRefusal::Host(_)) => {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
             Self::TooManyEventClients(_) | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,

@@ -36,19 +36,29 @@ impl Tokens {
     }
 }
 
+/// Which token a request came with. [`require`] adds it to the request.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Full,
+    View,
+}
+
 /// Middleware that lets a request through only if its token allows it.
 pub(crate) async fn require(
     State(tokens): State<Arc<Tokens>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
     let offered = bearer_token(request.headers()).ok_or(Refusal::NoToken)?;
     let is_offered = |token: &str| bool::from(token.as_bytes().ct_eq(offered));
-    match (is_offered(&tokens.full), tokens.view.as_deref().is_some_and(is_offered)) {
-        (false, false) => Err(Refusal::WrongToken),
-        (false, true) if !request.method().is_safe() => Err(Refusal::ViewOnly),
-        _ => Ok(next.run(request).await),
-    }
+    let access = match (is_offered(&tokens.full), tokens.view.as_deref().is_some_and(is_offered)) {
+        (true, _) => Access::Full,
+        (false, true) if request.method().is_safe() => Access::View,
+        (false, true) => return Err(Refusal::ViewOnly),
+        (false, false) => return Err(Refusal::WrongToken),
+    };
+    request.extensions_mut().insert(access);
+    Ok(next.run(request).await)
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {

@@ -31,6 +31,12 @@ impl Workers {
         let place = place.map_err(|_| Refusal::TooManyPending { what: self.what, limit: self.limit })?;
         Ok(Worker { place, stop: self.stop.clone() })
     }
+
+    /// Waits for a place, in turn, where [`Self::reserve`] would refuse.
+    pub(crate) async fn wait(&self) -> Result<Worker, Refusal> {
+        let place = Arc::clone(&self.places).acquire_owned().await.map_err(|_| Refusal::Stopping)?;
+        Ok(Worker { place, stop: self.stop.clone() })
+    }
 }
 
 /// The right to make one call.

@@ -9,13 +9,14 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import _authoring, _demo, _doctor
+from . import _authoring, _demo, _view
 from ._native import __version__
 
 _EXAMPLES = """\
 examples:
   bucketline demo                             train a small model on 2 ranks, with a live dashboard
   bucketline demo --ranks 4 --text book.txt   the same on 4 ranks and your own text
+  bucketline view run.jsonl                   show a recorded run in the dashboard
   bucketline policy new mine --lang python    start a policy of your own
   bucketline demo --help                      a command's own options
 """
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bucketline {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _demo.add_commands(subparsers)
-    _doctor.add_commands(subparsers)
+    _view.add_commands(subparsers)
     _authoring.add_commands(subparsers)
     return parser
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -57,6 +58,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         reduction: the policy that combines a bucket over the ranks, given likewise. The default is the lossless "mean".
         dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
             BUCKETLINE_DASHBOARD, and is otherwise off.
+        record: a file in which rank 0 records the run, for `bucketline view`. If it exists it is left alone, and the
+            record gets a numbered name beside it.
     """
 
     reducer: Reducer  # type: ignore[assignment]
@@ -70,12 +73,13 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         bucketing: PolicyLike | None = None,
         reduction: PolicyLike | None = None,
         dashboard: bool | str | None = None,
+        record: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = dict(_STOCK_SIGNATURE.bind(self, module, *args, **kwargs).arguments)
         del arguments["self"]
         _check_supported(arguments)
-        self._settings = settle(arguments, bucketing, reduction, dashboard)
+        self._settings = settle(arguments, bucketing, reduction, dashboard, record)
         # PyTorch would reduce these apart from its reducer, and never wait for the result.
         self._delayed = [parameter for _, parameter in arguments.pop("delay_all_reduce_named_params", None) or ()]
         arguments.pop("param_to_hook_all_reduce", None)
@@ -85,6 +89,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self.bucket_bytes_cap = max(self.bucket_bytes_cap, torch._C._distributed_c10d._DEFAULT_FIRST_BUCKET_BYTES)
         if url := self.reducer.native.dashboard_url:
             print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
+        if path := self.reducer.native.record_path:
+            print(f"bucketline record: {path}", file=sys.stderr, flush=True)
         if arguments.get("init_sync", True):
             self._copy_state_from_rank_0(self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
 
@@ -176,7 +182,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         state: dict[str, Any] = super().__getstate__()
         del state["_replacement_check"]
         # As with PyTorch's wrapper, a copy has no communication hook.
-        return {**state, "_settings": dataclasses.replace(self._settings, dashboard=None), "_comm_hooks": []}
+        settings = dataclasses.replace(self._settings, dashboard=None, record=None)
+        return {**state, "_settings": settings, "_comm_hooks": []}
 
     # Forward. Dynamo skips PyTorch's wrapper by its file name, and must be told to skip these too.
 

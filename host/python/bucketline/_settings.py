@@ -19,13 +19,18 @@ class Settings:
     reduction: Policy
     reduction_was_chosen: bool
     dashboard: str | None
+    record: str | None
     in_place: bool
     retain_buffers: bool
     overlaps_on_device: bool
 
 
 def settle(
-    stock: Mapping[str, Any], bucketing: PolicyLike | None, reduction: PolicyLike | None, dashboard: bool | str | None
+    stock: Mapping[str, Any],
+    bucketing: PolicyLike | None,
+    reduction: PolicyLike | None,
+    dashboard: bool | str | None,
+    record: str | os.PathLike[str] | None,
 ) -> Settings:
     """`stock` holds the arguments that the wrapper shares with PyTorch's."""
     return Settings(
@@ -34,6 +39,7 @@ def settle(
         reduction=as_policy("mean" if reduction is None else reduction),
         reduction_was_chosen=reduction is not None,
         dashboard=_dashboard_address(dashboard),
+        record=_record_path(record),
         in_place=bool(stock.get("gradient_as_bucket_view")),
         retain_buffers=not stock.get("lazy_bucket_allocation"),
         overlaps_on_device=_may_overlap_on_device(stock),
@@ -73,3 +79,13 @@ def _dashboard_address(dashboard: bool | str | None) -> str | None:
     if not isinstance(dashboard, str):
         raise TypeError(f"dashboard must be True, False or an address such as {DEFAULT_DASHBOARD!r}, not {dashboard!r}")
     return dashboard
+
+
+def _record_path(record: str | os.PathLike[str] | None) -> str | None:
+    if record is None:
+        return None
+    if not isinstance(record, str | os.PathLike):
+        raise TypeError(f"record must be a path such as 'run.jsonl', or None, not {record!r}")
+    if not os.fspath(record):
+        raise ValueError("record is empty; give a path such as 'run.jsonl', or None")
+    return os.path.expanduser(os.fsdecode(record))

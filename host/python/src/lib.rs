@@ -14,6 +14,7 @@ mod request;
 mod sparse;
 mod store;
 mod tensor;
+mod viewer;
 mod waiting;
 mod work;
 
@@ -31,6 +32,8 @@ mod _native {
     use crate::policies::{check_policy, compiler_main, set_compiler};
     #[pymodule_export]
     use crate::reducer::Reducer;
+    #[pymodule_export]
+    use crate::viewer::{Viewer, recorded_parameters};
     #[pymodule_export]
     use crate::work::Work;
 

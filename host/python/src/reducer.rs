@@ -1,14 +1,14 @@
 //! The reducer, and the hook that autograd calls for each gradient.
 
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
-use bucketline::internal::cuda::{Gpu, StreamId};
-use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, Setup, StepOptions};
-use bucketline::internal::{enrol_model, library, start_dashboard};
-use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
+use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, StepOptions};
+use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
+use parking_lot::{Mutex, MutexGuard};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -31,6 +31,7 @@ struct Settings {
     bucketing: Policy,
     reduction: Policy,
     dashboard: Option<String>,
+    record: Option<PathBuf>,
     in_place: bool,
     retain_buffers: bool,
     overlaps_on_device: bool,
@@ -128,6 +129,7 @@ pub struct Reducer {
     lane: Arc<Lane>,
     gpus: Vec<Arc<Gpu>>,
     monitor: Arc<Monitor>,
+    recorder: Option<Recorder>,
     in_place: bool,
     #[pyo3(get)]
     dashboard_url: Option<String>,
@@ -148,15 +150,18 @@ impl Reducer {
         let ordinals: Vec<usize> = devices.iter().map(|device| device.ordinal).collect();
         let parameters = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
-        let setup = Setup { parameters, buffers, ordinals, overlaps_on_device: settings.overlaps_on_device };
-        let mut dashboard = None;
+        let (mut dashboard, mut recorder) = (None, None);
+        let record = |path| Recorder::create(path, &settings.model_name, slots.iter().map(Slot::parameter));
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
+            recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
             selection(Some(&settings.bucketing), Some(&settings.reduction))
         };
-        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), setup, library(), set_up))?;
-        let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
+        let reducer =
+            blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, library(), set_up))?;
+        let monitor = Arc::clone(reducer.monitor());
+        recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
         let state = Mutex::new(State { reducer, fresh: Vec::new() });
         Ok(Self {
@@ -174,6 +179,7 @@ impl Reducer {
             lane,
             gpus,
             monitor,
+            recorder,
             in_place: settings.in_place,
         })
     }
@@ -273,10 +279,16 @@ impl Reducer {
         serde_json::to_string(&self.monitor.steps(last)).map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
 
-    fn shut_down(&self, py: Python<'_>) {
-        py.detach(|| {
-            self.gpus.iter().for_each(|gpu| gpu.shut_down(false));
-            self.lane.shut_down(PARTING_GRACE);
-        });
+    #[getter]
+    fn record_path(&self) -> Option<&Path> {
+        self.recorder.as_ref().map(Recorder::path)
+    }
+
+    fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.lane.shut_down(PARTING_GRACE));
+        self.recorder.as_ref().map_or(Ok(()), |recorder| {
+            py.detach(|| recorder.close());
+            crate::logs::forward(py)
+        })
     }
 }

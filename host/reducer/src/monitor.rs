@@ -9,7 +9,7 @@ use crate::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 
 /// The most steps that a monitor keeps.
 const MAX_STEPS_KEPT: usize = 1024;
-/// The most bucket timings kept over all steps and ranks (32 MiB), so that a large job keeps fewer steps.
+/// The most bucket timings kept over all steps and ranks (80 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
 pub(crate) const MAX_SWAPS_KEPT: usize = 4096;
 const MAX_LOG_LINES_KEPT: usize = 256;
@@ -115,16 +115,12 @@ impl Monitor {
 
 impl State {
     fn keep(&mut self, step: Arc<StepRecord>) {
-        self.timings_kept += timing_count(&step);
+        self.timings_kept += step.timing_count();
         while (self.steps.len() >= MAX_STEPS_KEPT || self.timings_kept > MAX_TIMINGS_KEPT)
             && let Some(oldest) = self.steps.pop_front()
         {
-            self.timings_kept -= timing_count(&oldest);
+            self.timings_kept -= oldest.timing_count();
         }
         self.steps.push_back(step);
     }
-}
-
-fn timing_count(step: &StepRecord) -> usize {
-    step.ranks.iter().map(|rank| rank.buckets.len()).sum()
 }

@@ -48,6 +48,13 @@ pub struct StepRecord {
     pub ranks: Vec<RankTiming>,
 }
 
+impl StepRecord {
+    /// The number of its bucket timings over all ranks, which is what its size depends on.
+    pub fn timing_count(&self) -> usize {
+        self.ranks.iter().map(|rank| rank.buckets.len()).sum()
+    }
+}
+
 /// One rank's part of a step. Times count from the start of that rank's backward.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankTiming {

@@ -34,7 +34,7 @@ pub struct SwapRequest {
 }
 
 /// How far a swap has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SwapState {
     /// Accepted, and waiting for the end of a step at which every rank is prepared.
@@ -46,7 +46,7 @@ pub enum SwapState {
 }
 
 /// An entry in a model's history. Entry 0 has the policies that it was wrapped with.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SwapRecord {
     /// Counts from 0.
     pub id: u64,

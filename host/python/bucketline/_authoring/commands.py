@@ -63,8 +63,8 @@ def _add_check(commands: Subparsers) -> None:
     parser.add_argument(
         "--model",
         default="transformer",
-        help=f"a sample ({', '.join(SAMPLES)}; default: %(default)s), or a JSON file that lists a model's "
-        'parameters as {"name", "shape", "dtype", "layout"}',
+        help=f"a sample ({', '.join(SAMPLES)}; default: %(default)s), a run record, or a JSON file that lists a "
+        'model\'s parameters as {"name", "shape", "dtype", "layout"}',
     )
     parser.add_argument(
         "--ranks", metavar="N", type=_whole_number(1, _MOST_RANKS), default=4, help="the job's size (default: 4)"

@@ -1,15 +1,19 @@
 """The models that a policy is checked against, as lists of parameters in model order."""
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import _native
 from .config import parse_json
 from .errors import UserError
 
 Parameter = dict[str, Any]
 
 _LONGEST_FILE = 64 << 20
+_RECORD_OPENING = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"bucketline_record"')
 
 
 def _parameter(name: str, *shape: int, dtype: str = "float32", layout: str = "dense") -> Parameter:
@@ -50,7 +54,7 @@ SAMPLES: dict[str, Callable[[], Iterator[Parameter]]] = {
 
 
 def read_model(source: str) -> list[Any]:
-    """A sample by its name, or a saved model by its path. The host checks the entries."""
+    """A sample by its name, or a saved model or a run record by its path. The host checks the entries."""
     if source in SAMPLES:
         return list(SAMPLES[source]())
     try:
@@ -58,13 +62,23 @@ def read_model(source: str) -> list[Any]:
             saved = file.read(_LONGEST_FILE + 1)
     except FileNotFoundError:
         raise UserError(f"--model {source} is neither a file nor one of {', '.join(SAMPLES)}") from None
+    if _RECORD_OPENING.match(saved):
+        return _recorded(source)
     if len(saved) > _LONGEST_FILE:
         raise UserError(f"{source} is longer than {_LONGEST_FILE >> 20} MiB; save the parameters' shapes, not values")
-    expected = 'a JSON list of {"name", "shape", "dtype", "layout"}, one for each parameter'
+    expected = 'a JSON list of {"name", "shape", "dtype", "layout"}, one for each parameter, or be a run record'
     try:
         parameters = parse_json(saved)
     except ValueError as error:
         raise UserError(f"{source} is not JSON ({error}); it must hold {expected}") from None
     if not isinstance(parameters, list) or not parameters:
         raise UserError(f"{source} must hold {expected}")
+    return parameters
+
+
+def _recorded(path: str) -> list[Any]:
+    try:
+        parameters: list[Any] = json.loads(_native.recorded_parameters(path))
+    except RuntimeError as error:
+        raise UserError(str(error)) from None
     return parameters

@@ -49,6 +49,7 @@ def add_commands(subparsers: Any) -> None:
         "--bucketing", metavar="POLICY", help="a policy's name or .wasm file (default: size-cap with a cap of 1 MiB)"
     )
     parser.add_argument("--reduction", metavar="POLICY", help="a policy's name or .wasm file (default: mean)")
+    parser.add_argument("--record", metavar="FILE", help="record the run there, for `bucketline view FILE`")
     parser.set_defaults(run=_run)
 
 
@@ -68,7 +69,14 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         corpus = text.python_topics() if arguments.text is None else text.read(arguments.text)
         print(f"Text: {corpus.description}", flush=True)
-        job = Job(arguments.steps, arguments.bucketing, arguments.reduction, corpus.words, corpus.vocabulary_size)
+        job = Job(
+            arguments.steps,
+            arguments.bucketing,
+            arguments.reduction,
+            corpus.words,
+            corpus.vocabulary_size,
+            arguments.record,
+        )
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
         from .launch import launch
 

@@ -16,6 +16,7 @@ class Job:
     reduction: str | None
     words: list[int]
     vocabulary_size: int
+    record: str | None = None
 
 
 def save_job(folder: Path, job: Job) -> None:

@@ -24,7 +24,7 @@ def train(job: Job) -> None:
     bucketing = Policy("size-cap", cap_mb=1) if job.bucketing is None else job.bucketing
     # The wrapper announces the dashboard on stderr, but here that line belongs to the output.
     with contextlib.redirect_stderr(sys.stdout):
-        model = DistributedDataParallel(module, bucketing=bucketing, reduction=job.reduction)
+        model = DistributedDataParallel(module, bucketing=bucketing, reduction=job.reduction, record=job.record)
     rates = schedules(module, job.steps)
     report = Report(job)
 

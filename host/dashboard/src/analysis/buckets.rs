@@ -1,0 +1,61 @@
+//! What each bucket costs, over some steps of one plan.
+
+use std::sync::Arc;
+
+use bucketline_reducer::{BucketRecord, BucketTiming, PlanRecord, RankTiming, SparseStrategy, StepRecord};
+use serde::Serialize;
+
+use super::spread::{Spread, commonest, mean, median};
+use super::tick::{exposed_transfer_us, transfer_us};
+
+#[derive(Debug, Serialize)]
+pub(super) struct BucketRow {
+    pub(super) bucket: usize,
+    transfer_us: Spread,
+    wait_us: f64,
+    pub(super) exposed_us: f64,
+    bytes_sent: f64,
+    bytes_per_second: Option<f64>,
+    pub(super) last_parameter: Option<String>,
+    rows: Option<f64>,
+    strategy: Option<SparseStrategy>,
+    #[serde(skip)]
+    pub(super) ready_us: f64,
+}
+
+/// A row for each bucket that has timings.
+pub(super) fn rows(plan: &PlanRecord, steps: &[Arc<StepRecord>]) -> Vec<BucketRow> {
+    plan.buckets.iter().enumerate().filter_map(|(number, bucket)| row(number, bucket, steps)).collect()
+}
+
+fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Option<BucketRow> {
+    // Gathered once, since in a large job each timing is a cache miss.
+    let on_ranks = |step| on_ranks(step, number);
+    let by_step: Vec<Vec<_>> = steps.iter().map(Arc::as_ref).map(on_ranks).collect();
+    let spread = |figure: fn(&BucketTiming) -> u64| {
+        Spread::of(by_step.iter().filter_map(|ranks| mean(ranks.iter().map(|(_, timing)| figure(timing)))))
+    };
+    let timings = || by_step.iter().flatten().map(|(_, timing)| timing);
+    // The least is that of the rank that ended backward last. More than that is its lateness, not this bucket's cost.
+    let exposed = by_step.iter().filter_map(|ranks| ranks.iter().map(|(r, t)| exposed_transfer_us(r, t)).min());
+    let (transfer_us, bytes_sent) = (spread(transfer_us)?, spread(|timing| timing.bytes_sent)?.p50);
+    let last_position = commonest(timings().filter_map(|timing| timing.last_parameter));
+    let strategies = || timings().filter_map(|timing| timing.strategy);
+    let strategy = commonest(strategies().map(|strategy| strategy as u8));
+    Some(BucketRow {
+        bucket: number,
+        transfer_us,
+        wait_us: spread(|timing| timing.met_us.saturating_sub(timing.start_us))?.p50,
+        exposed_us: median(exposed.map(|us| us as f64))?,
+        bytes_sent,
+        bytes_per_second: (transfer_us.p50 > 0.0).then(|| (1e6 * bytes_sent / transfer_us.p50).round()),
+        last_parameter: last_position.and_then(|position| bucket.parameters.get(position as usize)).cloned(),
+        rows: median(timings().filter_map(|timing| Some(timing.rows? as f64))),
+        strategy: strategy.and_then(|commonest| strategies().find(|&strategy| strategy as u8 == commonest)),
+        ready_us: spread(|timing| timing.ready_us)?.p50,
+    })
+}
+
+fn on_ranks(step: &StepRecord, bucket: usize) -> Vec<(&RankTiming, BucketTiming)> {
+    step.ranks.iter().filter_map(|rank| Some((rank, *rank.buckets.get(bucket)?))).collect()
+}

@@ -1,0 +1,128 @@
+//! Steps in Chrome's trace format, which Perfetto opens: a process a rank, a thread for backward and one a bucket.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bucketline_reducer::{PlanRecord, RankTiming, StepRecord};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+
+use super::ranks::starts_us;
+
+/// It is turned into events only while it is serialised.
+pub(crate) struct Trace {
+    pub(crate) steps: Vec<Arc<StepRecord>>,
+    /// By version; those that are still kept.
+    pub(crate) plans: BTreeMap<u64, Arc<PlanRecord>>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "ph")]
+enum TraceEvent<'a> {
+    #[serde(rename = "M")]
+    Name { name: &'static str, pid: usize, tid: usize, args: Name },
+    #[serde(rename = "X")]
+    Slice { name: &'static str, pid: usize, tid: usize, ts: u64, dur: u64, args: Details<'a> },
+}
+
+#[derive(Serialize)]
+struct Name {
+    name: String,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Details<'a> {
+    step: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_parameter: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes_sent: Option<u64>,
+}
+
+impl Serialize for Trace {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        struct Events<'a>(&'a Trace);
+
+        impl Serialize for Events<'_> {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                let slices = self.0.placed().flat_map(|(step, rank, start)| self.0.slices(step, rank, start));
+                serializer.collect_seq(self.0.names().chain(slices))
+            }
+        }
+
+        let mut object = serializer.serialize_map(Some(1))?;
+        object.serialize_entry("traceEvents", &Events(self))?;
+        object.end()
+    }
+}
+
+/// Ids count from 1, here and for threads, since Perfetto takes 0 for the kernel's idle task.
+fn process_id(rank: usize) -> usize {
+    rank.saturating_add(1)
+}
+
+impl Trace {
+    fn names<'a>(&self) -> impl Iterator<Item = TraceEvent<'a>> {
+        let mut buckets_by_rank = BTreeMap::new();
+        for rank in self.steps.iter().flat_map(|step| &step.ranks) {
+            let most = buckets_by_rank.entry(rank.rank).or_insert(0);
+            *most = rank.buckets.len().max(*most);
+        }
+        buckets_by_rank.into_iter().flat_map(|(rank, buckets)| {
+            let named =
+                move |what, tid, name| TraceEvent::Name { name: what, pid: process_id(rank), tid, args: Name { name } };
+            let own = [named("process_name", 1, format!("rank {rank}")), named("thread_name", 1, "backward".into())];
+            own.into_iter().chain((0..buckets).map(move |at| named("thread_name", at + 2, format!("bucket {at}"))))
+        })
+    }
+
+    /// Each rank's part of each step, with the time at which its backward began.
+    fn placed(&self) -> impl Iterator<Item = (&StepRecord, &RankTiming, u64)> {
+        // Of the step before: when each rank began it, and when it ended there.
+        let mut before: Vec<(u64, u64)> = Vec::new();
+        self.steps.iter().flat_map(move |step| {
+            let offsets = starts_us(step);
+            // The earliest rank follows its own interval; no rank may overlap its step before.
+            let origin = (step.ranks.iter().zip(&offsets).zip(&before))
+                .map(|((rank, &offset), &(began, ended))| {
+                    let interval = rank.interval_us.filter(|_| offset == 0).unwrap_or(0);
+                    began.saturating_add(interval).max(ended).saturating_sub(offset)
+                })
+                .max()
+                .unwrap_or(0);
+            let placed =
+                step.ranks.iter().zip(offsets).map(|(rank, offset)| (&**step, rank, origin.saturating_add(offset)));
+            let placed = Vec::from_iter(placed);
+            let span = |&(_, rank, start): &(_, &RankTiming, u64)| {
+                (start, start.saturating_add(rank.backward_us).saturating_add(rank.exposed_us))
+            };
+            before = placed.iter().map(span).collect();
+            placed
+        })
+    }
+
+    fn slices<'a>(&'a self, step: &StepRecord, rank: &RankTiming, start: u64) -> Vec<TraceEvent<'a>> {
+        let mut slices = Vec::new();
+        let mut add = |name, tid, from: u64, to: u64, args| {
+            if to > from {
+                let (pid, ts) = (process_id(rank.rank), start.saturating_add(from));
+                slices.push(TraceEvent::Slice { name, pid, tid, ts, dur: to - from, args });
+            }
+        };
+        let plain = Details { step: step.step, last_parameter: None, bytes_sent: None };
+        add("backward", 1, 0, rank.backward_us, plain);
+        add("exposed", 1, rank.backward_us, rank.backward_us.saturating_add(rank.exposed_us), plain);
+        for (at, timing) in rank.buckets.iter().enumerate() {
+            let bucket = self.plans.get(&step.plan_version).and_then(|plan| plan.buckets.get(at));
+            let last =
+                bucket.zip(timing.last_parameter).and_then(|(bucket, last)| bucket.parameters.get(last as usize));
+            let filling = Details { last_parameter: last.map(String::as_str), ..plain };
+            let transferring = Details { bytes_sent: Some(timing.bytes_sent), ..plain };
+            add("filling", at + 2, timing.first_us, timing.ready_us, filling);
+            add("queued", at + 2, timing.ready_us, timing.start_us, plain);
+            add("waiting", at + 2, timing.start_us, timing.met_us, plain);
+            add("transferring", at + 2, timing.met_us, timing.end_us, transferring);
+        }
+        slices
+    }
+}

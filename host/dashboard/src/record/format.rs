@@ -1,0 +1,143 @@
+//! The lines of a record. Files of every released version must open, so fields may only be added.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bucketline_reducer::{
+    BucketTiming, DType, Event, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, SparseStrategy,
+    StepRecord, SwapRecord,
+};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+pub(super) const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Header {
+    version: u64,
+    pub(super) model: String,
+    pub(super) parameters: Vec<Declared>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Declared {
+    pub(super) name: String,
+    shape: Vec<usize>,
+    dtype: DType,
+    pub(super) layout: Layout,
+}
+
+impl Header {
+    pub(super) fn new(model: &str, parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        let declared = |Parameter { name, shape, dtype, layout, .. }| Declared { name, shape, dtype, layout };
+        Self { version: VERSION, model: model.into(), parameters: parameters.into_iter().map(declared).collect() }
+    }
+}
+
+/// Written as an object with one key.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Line {
+    BucketlineRecord(Header),
+    Plan(Arc<PlanRecord>),
+    Step(StepLine),
+    Swap(Arc<SwapRecord>),
+    Fault(Arc<FaultRecord>),
+    Log(Arc<LogRecord>),
+    Skipped { step: u64 },
+    Lost { events: u64 },
+    End {},
+}
+
+impl Line {
+    /// `None` for a line that a later release added.
+    pub(super) fn parse(text: &[u8]) -> serde_json::Result<Option<Self>> {
+        #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+        #[serde(field_identifier, rename_all = "snake_case")]
+        enum Key {
+            BucketlineRecord,
+            Plan,
+            Step,
+            Swap,
+            Fault,
+            Log,
+            Skipped,
+            Lost,
+            End,
+            #[serde(other)]
+            Unknown,
+        }
+
+        serde_json::from_slice(text).map(Some).or_else(|error| {
+            let keys = serde_json::from_slice::<BTreeMap<Key, IgnoredAny>>(text);
+            if keys.is_ok_and(|keys| keys.keys().eq([&Key::Unknown])) { Ok(None) } else { Err(error) }
+        })
+    }
+}
+
+impl From<Event> for Line {
+    fn from(event: Event) -> Self {
+        match event {
+            Event::Plan(plan) => Self::Plan(plan),
+            Event::Step(step) => Self::Step(StepLine::from(&*step)),
+            Event::Swap(swap) => Self::Swap(swap),
+            Event::Skipped(step) => Self::Skipped { step },
+            Event::Fault(fault) => Self::Fault(fault),
+            Event::Log(line) => Self::Log(line),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StepLine {
+    step: u64,
+    plan_version: u64,
+    loss_scale: Option<f32>,
+    ranks: Vec<RankLine>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RankLine {
+    rank: usize,
+    interval_us: Option<u64>,
+    backward_us: u64,
+    exposed_us: u64,
+    longest_gap: Option<Gap>,
+    overflowed: bool,
+    buckets: Vec<Row>,
+}
+
+/// A bucket's timing without the names of its fields, which would be two thirds of the file.
+type Row = (u64, u64, u64, u64, u64, u64, Option<u32>, Option<u64>, Option<SparseStrategy>);
+
+impl From<&StepRecord> for StepLine {
+    fn from(step: &StepRecord) -> Self {
+        let row = |t: &BucketTiming| {
+            (t.first_us, t.ready_us, t.start_us, t.met_us, t.end_us, t.bytes_sent, t.last_parameter, t.rows, t.strategy)
+        };
+        let rank = |rank: &RankTiming| RankLine {
+            rank: rank.rank,
+            interval_us: rank.interval_us,
+            backward_us: rank.backward_us,
+            exposed_us: rank.exposed_us,
+            longest_gap: rank.longest_gap.clone(),
+            overflowed: rank.overflowed,
+            buckets: rank.buckets.iter().map(row).collect(),
+        };
+        let ranks = step.ranks.iter().map(rank).collect();
+        Self { step: step.step, plan_version: step.plan_version, loss_scale: step.loss_scale, ranks }
+    }
+}
+
+impl From<StepLine> for StepRecord {
+    fn from(StepLine { step, plan_version, loss_scale, ranks }: StepLine) -> Self {
+        let timing = |(first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy)| {
+            BucketTiming { first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy }
+        };
+        let rank = |RankLine { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }| {
+            let buckets = buckets.into_iter().map(timing).collect();
+            RankTiming { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }
+        };
+        Self { step, plan_version, loss_scale, ranks: ranks.into_iter().map(rank).collect() }
+    }
+}

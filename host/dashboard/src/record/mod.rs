@@ -1,0 +1,13 @@
+//! The run record: a file of JSON lines, which a job writes and the viewer serves.
+
+mod error;
+mod file;
+mod format;
+mod index;
+mod lines;
+mod reader;
+mod writer;
+
+pub use error::RecordError;
+pub use reader::{Record, recorded_parameters};
+pub use writer::Recorder;

@@ -1,0 +1,110 @@
+//! Which request gets which answer. `openapi.json` describes the same routes, and a test holds it to them.
+
+mod queries;
+mod reading;
+mod steering;
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Path};
+use axum::http::request::Parts;
+use axum::http::{Method, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post, put};
+use axum::{Router, middleware};
+use bucketline_reducer::Library;
+
+use crate::answers::Answers;
+use crate::events::EventStreams;
+use crate::models::{Model, Models};
+use crate::refusal::Refusal;
+use crate::server::StopSignal;
+use crate::tokens::{self, Tokens};
+use crate::workers::Workers;
+use crate::{bodies, page};
+
+/// Each holds up to 64 MiB, from its first byte on.
+const MAX_UPLOADS: usize = 4;
+const MAX_TRIALS: usize = 8;
+/// Counted apart, so that the view token cannot keep the full one from changing anything.
+const MAX_LISTINGS: usize = 8;
+
+/// The page's own files and the API, and nothing inline.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+struct Api {
+    models: Arc<Models>,
+    /// A viewer of a record has none.
+    library: Option<Arc<dyn Library>>,
+    answers: Answers,
+    streams: EventStreams,
+    uploads: Workers,
+    trials: Workers,
+    listings: Workers,
+}
+
+pub(crate) fn router(
+    models: Arc<Models>,
+    library: Option<Arc<dyn Library>>,
+    tokens: Tokens,
+    stop: StopSignal,
+) -> Router {
+    let api = Api {
+        models,
+        library,
+        answers: Answers::new(stop.clone()),
+        uploads: Workers::new("uploads", MAX_UPLOADS, stop.clone()),
+        trials: Workers::new("previews and swaps", MAX_TRIALS, stop.clone()),
+        listings: Workers::new("listings of policies", MAX_LISTINGS, stop.clone()),
+        streams: EventStreams::new(stop),
+    };
+    Router::new()
+        .route("/api/v1/models", get(reading::models))
+        .route("/api/v1/models/{number}/plan", get(reading::plan))
+        .route("/api/v1/models/{number}/steps", get(reading::steps))
+        .route("/api/v1/models/{number}/history", get(reading::history))
+        .route("/api/v1/models/{number}/summary", get(reading::summary))
+        .route("/api/v1/models/{number}/status", get(reading::status))
+        .route("/api/v1/models/{number}/events", get(reading::events))
+        .route("/api/v1/models/{number}/trace", get(reading::trace))
+        .route("/api/v1/models/{number}/swaps", get(reading::swaps))
+        .route("/api/v1/models/{number}/log", get(reading::log))
+        .route("/api/v1/models/{number}/preview", post(steering::preview))
+        .route("/api/v1/models/{number}/policy", put(steering::propose))
+        .route("/api/v1/policies", get(steering::list_policies))
+        .route("/api/v1/policies/{name}", put(steering::upload))
+        .route("/api/v1/openapi.json", get(description))
+        .route("/metrics", get(reading::metrics))
+        .method_not_allowed_fallback(async |method: Method| Refusal::WrongMethod(method))
+        .route_layer(middleware::from_fn_with_state(Arc::new(tokens), tokens::require))
+        .fallback(page::serve)
+        .layer(middleware::from_fn(bodies::close_if_refused))
+        .layer(middleware::map_response(add_protective_headers))
+        .with_state(Arc::new(api))
+}
+
+async fn description() -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))
+}
+
+async fn add_protective_headers(response: Response) -> impl IntoResponse {
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+        // The next job on this port may run another version of the page.
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (headers, response)
+}
+
+/// The model that a route's `{number}` names.
+impl FromRequestParts<Arc<Api>> for Model {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
+        let Path(number) = Path::from_request_parts(parts, api).await.map_err(|_| Refusal::BadModelNumber)?;
+        api.models.get(number).ok_or(Refusal::NoSuchModel(number))
+    }
+}

@@ -1,0 +1,36 @@
+//! Run records without a job, and so without PyTorch.
+
+use std::path::PathBuf;
+
+use bucketline::internal::collectives::Pending;
+use bucketline::internal::{self, Dashboard};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::waiting::blocking;
+
+/// Serves a record for as long as it lives.
+#[pyclass(frozen, module = "bucketline._native")]
+pub struct Viewer(Dashboard);
+
+#[pymethods]
+impl Viewer {
+    #[new]
+    fn new(py: Python<'_>, record: PathBuf, address: String) -> PyResult<Self> {
+        // On a thread of its own, so that Ctrl-C gets through while a long record is read.
+        let started = blocking(py, || Pending::spawn(move || internal::view_record(&record, &address))?.take())?;
+        started.map(Self).map_err(PyRuntimeError::new_err)
+    }
+
+    #[getter]
+    fn url(&self) -> String {
+        self.0.url()
+    }
+}
+
+/// The recorded model's parameters, as JSON.
+#[pyfunction]
+pub fn recorded_parameters(record: PathBuf) -> PyResult<String> {
+    let parameters = internal::recorded_parameters(&record);
+    parameters.map(|list| list.to_string()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
+}
