@@ -8,8 +8,8 @@ import urllib.request
 
 class Client:
     def __init__(self, url):
-        address, _, token = url.partition("#token=")
-        self.base = f"{address}api/v1/"
+        self.address, _, token = url.partition("#token=")
+        self.base = f"{self.address}api/v1/"
         self.headers = {"Authorization": f"Bearer {urllib.parse.unquote(token)}"}
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self.model = f"models/{self.get('models')[-1]['number']}"
@@ -45,9 +45,13 @@ class Client:
     def swaps(self):
         return self.get(f"{self.model}/swaps")
 
-    def events(self):
+    def metrics(self):
+        with self.opener.open(urllib.request.Request(f"{self.address}metrics", None, self.headers)) as answer:
+            return answer.read().decode()
+
+    def events(self, query=""):
         """Subscribes now, and yields each event's name and data."""
-        stream = self.open("GET", f"{self.model}/events")
+        stream = self.open("GET", f"{self.model}/events{query}")
 
         def read():
             name = None

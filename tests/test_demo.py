@@ -150,9 +150,12 @@ def test_a_run_learns_and_repeats_itself_under_another_bucketing():
     assert figure(again, "Final loss") == figure(output, "Final loss")
 
 
-def test_one_rank_takes_one_step_on_a_given_text(tmp_path):
-    status, output, errors = finished("--ranks", 1, "--steps", 1, "--text", saved(tmp_path, PROSE.encode("utf-16")))
+def test_one_rank_takes_one_step_on_a_given_text_and_records_it(tmp_path):
+    given, record = saved(tmp_path, PROSE.encode("utf-16")), tmp_path / "run.jsonl"
+    status, output, errors = finished("--ranks", 1, "--steps", 1, "--text", given, "--record", record)
     assert (status, errors) == (0, "")
+    assert f"bucketline record: {record}\n" in output
+    assert [line.split('"')[1] for line in record.read_text().splitlines()[-2:]] == ["step", "end"]
     assert "Rows touched: 10 of the embedding's 10 " in output
 
 

@@ -90,7 +90,7 @@ impl Client {
         Some(loss.into_iter().chain(self.events_for(&update)).collect())
     }
 
-    /// A step always follows its plan, even when the client lost that plan's own event.
+    /// The latest plan goes first if the client lost that plan's own event.
     fn events_for(&mut self, update: &Update) -> Vec<sse::Event> {
         let mut events = Vec::new();
         if let Some(plan) = update.latest_plan.as_ref().filter(|plan| plan.version != self.plan_version) {

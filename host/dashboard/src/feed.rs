@@ -15,7 +15,10 @@ use crate::live::Past;
 /// How many events of each kind a client may fall behind before it loses the oldest.
 const STEPS_AND_PLANS_KEPT: usize = 64;
 const SWAPS_AND_FAULTS_KEPT: usize = 1024;
+const SKIPS_KEPT: usize = 256;
 const LOG_LINES_KEPT: usize = 256;
+/// Bucket timings, so that a large job keeps fewer steps. The monitor holds as many, so these cost nothing more.
+const TIMINGS_KEPT: usize = 1 << 20;
 
 /// An event on its way to the clients.
 pub(crate) struct Update {
@@ -37,6 +40,7 @@ struct Rings {
     latest_plan: Option<Arc<PlanRecord>>,
     steps_and_plans: VecDeque<Arc<Update>>,
     swaps_and_faults: VecDeque<Arc<Update>>,
+    skips: VecDeque<Arc<Update>>,
     log_lines: VecDeque<Arc<Update>>,
 }
 
@@ -45,12 +49,16 @@ impl Rings {
         if let Event::Plan(plan) = &event {
             self.latest_plan = Some(Arc::clone(plan));
         }
-        let (ring, length) = match event {
-            Event::Plan(_) | Event::Step(_) => (&mut self.steps_and_plans, STEPS_AND_PLANS_KEPT),
-            Event::Swap(_) | Event::Fault(_) | Event::Skipped(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
+        let (ring, length) = match &event {
+            Event::Step(step) => {
+                (&mut self.steps_and_plans, (TIMINGS_KEPT / step.timing_count().max(1)).clamp(2, STEPS_AND_PLANS_KEPT))
+            }
+            Event::Plan(_) => (&mut self.steps_and_plans, STEPS_AND_PLANS_KEPT),
+            Event::Skipped(_) => (&mut self.skips, SKIPS_KEPT),
+            Event::Swap(_) | Event::Fault(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
             Event::Log(_) => (&mut self.log_lines, LOG_LINES_KEPT),
         };
-        if ring.len() == length {
+        while ring.len() >= length {
             ring.pop_front();
         }
         let latest_plan = self.latest_plan.clone();
@@ -65,7 +73,7 @@ impl Rings {
     }
 
     fn oldest_from(&self, number: u64) -> Option<Arc<Update>> {
-        [&self.steps_and_plans, &self.swaps_and_faults, &self.log_lines]
+        [&self.steps_and_plans, &self.swaps_and_faults, &self.skips, &self.log_lines]
             .into_iter()
             .filter_map(|ring| ring.get(ring.partition_point(|update| update.number < number)))
             .min_by_key(|update| update.number)

@@ -27,7 +27,7 @@ impl Past {
         match event {
             Event::Step(step) => return Some(self.note_step(step)),
             Event::Plan(plan) => {
-                self.plans.insert(plan.version, (Arc::clone(plan), VecDeque::new()));
+                self.plans.entry(plan.version).or_default().0 = Arc::clone(plan);
                 if self.plans.len() > MAX_PLANS_KEPT {
                     self.plans.pop_first();
                 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::notable_us;
 use super::spread::{commonest, median};
 
-const LATE_SHARE_OF_STEP: f64 = 0.05;
+const LATE_SHARE_OF_STEP: f64 = 0.03;
 /// A gap is *long* from this time and this share of backward on, and *usual* if it is in this share of the steps.
 const LONG_GAP: (u64, f64) = (5000, 0.4);
 const USUAL_SHARE: f64 = 0.75;

@@ -20,7 +20,7 @@ use crate::tokens::Access;
 const DEFAULT_LAST_STEPS: usize = 100;
 const DEFAULT_LAST_TICKS: usize = 300;
 const MAX_STEPS: usize = 1024;
-/// Bucket timings in one answer. Either gives about 40 MB.
+/// Bucket timings in one answer. Either gives about 50 MB.
 const MAX_STEPS_TIMINGS: usize = 1 << 18;
 const MAX_TRACE_TIMINGS: usize = 1 << 17;
 

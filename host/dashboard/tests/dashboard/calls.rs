@@ -132,6 +132,6 @@ fn a_request_in_progress_does_not_keep_an_ended_model() {
     still_sending.await_continue();
 
     drop(monitor);
-    assert_eq!(json_of(client.get("/api/v1/models"), 200), json!([]));
+    assert_eq!(json_of(client.get("/api/v1/models"), 200)[0]["ended"], true);
     assert_eq!(Vec::from_iter(events.map(|(name, _)| name)), ["end"]);
 }

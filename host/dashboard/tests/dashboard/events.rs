@@ -95,7 +95,7 @@ fn swaps_faults_and_log_lines_come_in_order_with_the_steps() {
 }
 
 #[test]
-fn a_flood_of_steps_and_log_lines_pushes_out_no_swap_or_fault() {
+fn a_flood_of_steps_skips_and_log_lines_pushes_out_no_swap_or_fault() {
     const SWAPS: u64 = 200;
     const STEPS_A_SWAP: u64 = 300;
     let (_dashboard, monitor, client) = serve_one_model();
@@ -105,6 +105,7 @@ fn a_flood_of_steps_and_log_lines_pushes_out_no_swap_or_fault() {
         monitor.publish(Event::Swap(swap(id, SwapState::Applied)));
         for number in id * STEPS_A_SWAP..(id + 1) * STEPS_A_SWAP {
             monitor.publish(step(number, 0, 20));
+            monitor.publish(Event::Skipped(number));
             monitor.publish(log_line("chatter"));
         }
     }
@@ -116,11 +117,11 @@ fn a_flood_of_steps_and_log_lines_pushes_out_no_swap_or_fault() {
             "swap" => swaps.push(data["id"].as_u64().unwrap()),
             "fault" => faults += 1,
             "lost" => lost += data["events"].as_u64().unwrap(),
-            "step" | "log" => others += 1,
+            "step" | "skipped" | "log" => others += 1,
             other => assert_eq!(other, "end"),
         }
     }
     assert_eq!((swaps, faults), (Vec::from_iter(0..SWAPS), SWAPS));
     assert!(lost > 0);
-    assert_eq!(others + lost, 2 * SWAPS * STEPS_A_SWAP);
+    assert_eq!(others + lost, 3 * SWAPS * STEPS_A_SWAP);
 }

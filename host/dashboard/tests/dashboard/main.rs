@@ -3,8 +3,10 @@
 mod calls;
 mod events;
 mod fake;
+mod history;
 mod lifetime;
 mod limits;
+mod metrics;
 mod page;
 mod routes;
 mod support;

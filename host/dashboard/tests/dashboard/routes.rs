@@ -5,20 +5,42 @@ use std::sync::Arc;
 use bucketline_reducer::{Event, Monitor};
 use serde_json::json;
 
-use crate::support::{TOKEN, assert_refused, plan, serve_one_model, step};
+use crate::support::{TOKEN, VIEW_TOKEN, assert_refused, json_of, plan, serve_one_model, step};
 
 #[test]
-fn models_are_listed_by_number_until_their_monitors_are_dropped() {
+fn models_are_listed_by_number_and_end_when_their_monitors_are_dropped() {
     let (dashboard, first, client) = serve_one_model();
     let second = Arc::new(Monitor::new(plan(3)));
-    dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering());
-    let critic = json!({"number": 7, "name": "<b>\"Critic\""});
-    assert_eq!(client.json("/api/v1/models"), json!([{"number": 0, "name": "Net"}, critic]));
+    dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering(), Vec::new);
+    (4..9).for_each(|number| second.publish(step(number, 3, 1)));
+    let net = |ended: bool| {
+        json!({
+            "number": 0, "name": "Net", "record": false, "can_change": !ended, "ended": ended, "first_step": null,
+            "last_step": null
+        })
+    };
+    let critic = json!({
+        "number": 7, "name": "<b>\"Critic\"", "record": false, "can_change": true, "ended": false, "first_step": 4,
+        "last_step": 8
+    });
+    assert_eq!(client.json("/api/v1/models"), json!([net(false), critic]));
+    assert_eq!(json_of(client.send_as(VIEW_TOKEN, "GET", "/api/v1/models"), 200)[1]["can_change"], false);
     assert_eq!(client.json("/api/v1/models/7/plan")["version"], 3);
 
     drop(first);
-    assert_eq!(client.json("/api/v1/models"), json!([critic]));
+    assert_eq!(client.json("/api/v1/models"), json!([net(true), critic]));
     assert_refused(client.get("/api/v1/models/0/plan"), 404, "no model 0");
+}
+
+#[test]
+fn only_the_latest_ended_models_stay_listed() {
+    let (dashboard, _monitor, client) = serve_one_model();
+    for number in 1..=100 {
+        dashboard.add_model(number, "Brief", &Arc::new(Monitor::new(plan(0))), &client.steering(), Vec::new);
+    }
+    let listed = client.json("/api/v1/models");
+    let numbers = Vec::from_iter(listed.as_array().unwrap().iter().map(|model| model["number"].as_u64().unwrap()));
+    assert_eq!(numbers, Vec::from_iter([0].into_iter().chain(84..=100)));
 }
 
 #[test]
@@ -41,9 +63,16 @@ fn a_step_has_the_documented_fields() {
     let (_dashboard, monitor, client) = serve_one_model();
     assert_eq!(client.json("/api/v1/models/0/steps"), json!([]));
     monitor.publish(step(0, 0, 1));
-    let bucket = json!({"ready_us": 10, "start_us": 20, "end_us": 50, "bytes_sent": 64});
-    let rank = json!({"rank": 0, "backward_us": 30, "exposed_us": 20, "buckets": [bucket]});
-    assert_eq!(client.json("/api/v1/models/0/steps"), json!([{"step": 0, "plan_version": 0, "ranks": [rank]}]));
+    let bucket = json!({
+        "first_us": 0, "ready_us": 10, "start_us": 20, "met_us": 0, "end_us": 50, "bytes_sent": 64,
+        "last_parameter": null, "rows": null, "strategy": null
+    });
+    let rank = json!({
+        "rank": 0, "interval_us": null, "backward_us": 30, "exposed_us": 20, "longest_gap": null, "overflowed": false,
+        "buckets": [bucket]
+    });
+    let expected = json!([{"step": 0, "plan_version": 0, "loss_scale": null, "ranks": [rank]}]);
+    assert_eq!(client.json("/api/v1/models/0/steps"), expected);
 }
 
 #[test]
@@ -68,7 +97,7 @@ fn a_bad_query_is_refused() {
 #[test]
 fn a_bad_or_unknown_model_number_is_refused() {
     let (_dashboard, _monitor, client) = serve_one_model();
-    for route in ["plan", "steps", "events", "swaps", "log"] {
+    for route in ["plan", "steps", "history", "summary", "status", "events", "trace", "swaps", "log"] {
         for number in ["-1", "Net", "%ff", "99999999999999999999999"] {
             assert_refused(client.get(&format!("/api/v1/models/{number}/{route}")), 400, "whole number");
         }

@@ -1,1 +1,212 @@
+//! Findings on simulated jobs, whose faults are known.
 
+use std::sync::Arc;
+
+use bucketline_reducer::{BucketRecord, BucketTiming, DType, Gap, Layout, PlanRecord, RankTiming, Recipe, StepRecord};
+
+use super::Finding;
+use crate::analysis::{Summary, Tick};
+
+const FORWARD_US: u64 = 50_000;
+
+#[derive(Clone)]
+struct Job {
+    ranks: usize,
+    steps: u64,
+    /// When each bucket fills. Backward ends with the latest.
+    ready_us: Vec<u64>,
+    transfer_us: u64,
+    bucket_bytes: u64,
+    /// By step and rank: how late backward starts, and by how much it is longer.
+    delay_us: fn(u64, usize) -> u64,
+    extra_us: fn(u64, usize) -> u64,
+    gap: fn(u64, usize) -> (&'static str, u64),
+    is_skipped: fn(u64) -> bool,
+}
+
+fn healthy() -> Job {
+    Job {
+        ranks: 3,
+        steps: 100,
+        ready_us: vec![10_000, 30_000, 50_000],
+        transfer_us: 2000,
+        bucket_bytes: 1 << 20,
+        delay_us: |_, _| 0,
+        extra_us: |_, _| 0,
+        gap: |_, _| ("b0.weight", 10_000),
+        is_skipped: |_| false,
+    }
+}
+
+impl Job {
+    fn step(&self, step: u64) -> Arc<StepRecord> {
+        let backward_us = |rank| self.ready_us.iter().max().unwrap() + (self.extra_us)(step, rank);
+        let mut ranks = Vec::from_iter((0..self.ranks).map(|rank| {
+            let (parameter, us) = (self.gap)(step, rank);
+            let longest_gap = Some(Gap { parameter: parameter.into(), us });
+            RankTiming { rank, backward_us: backward_us(rank), longest_gap, ..RankTiming::default() }
+        }));
+        let (began, mut free) = (|rank| (self.delay_us)(step, rank), 0);
+        for ready_us in &self.ready_us {
+            let ready = |rank| began(rank) + ready_us + (self.extra_us)(step, rank);
+            let met = (0..self.ranks).map(ready).max().unwrap().max(free);
+            for (rank, timing) in ranks.iter_mut().enumerate() {
+                let [ready_us, start_us, met_us, end_us] =
+                    [ready(rank), ready(rank).max(free), met, met + self.transfer_us].map(|time| time - began(rank));
+                let last_parameter = Some(1);
+                timing.buckets.push(BucketTiming {
+                    ready_us,
+                    start_us,
+                    met_us,
+                    end_us,
+                    last_parameter,
+                    ..Default::default()
+                });
+            }
+            free = met + self.transfer_us;
+        }
+        for timing in &mut ranks {
+            timing.exposed_us = free - began(timing.rank) - timing.backward_us;
+            timing.interval_us = Some(free + FORWARD_US);
+        }
+        Arc::new(StepRecord { step, ranks, ..StepRecord::default() })
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let bucket = |number| BucketRecord {
+            parameters: vec![format!("b{number}.bias"), format!("b{number}.weight")],
+            bytes: self.bucket_bytes,
+            dtype: DType::F32,
+            layout: Layout::Dense,
+            recipe: Recipe::default(),
+            tail: false,
+        };
+        let plan = PlanRecord { buckets: (0..self.ready_us.len()).map(bucket).collect(), ..PlanRecord::default() };
+        let steps = Vec::from_iter((0..self.steps).map(|step| self.step(step)));
+        let ticks = steps.iter().map(|step| Tick { skipped: (self.is_skipped)(step.step), ..Tick::of(step) });
+        Summary::of(&plan, &Vec::from_iter(ticks), &steps).findings
+    }
+
+    fn texts(&self) -> Vec<String> {
+        self.findings().into_iter().map(|finding| finding.text).collect()
+    }
+}
+
+/// From 0 to `below`, and the same for the same step and rank.
+fn noise(step: u64, rank: usize, below: u64) -> u64 {
+    let mix = |value: u64| (value ^ (value >> 29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mix(mix(mix(step + 1) + rank as u64)) >> 32) % below
+}
+
+#[test]
+fn a_healthy_job_has_no_findings() {
+    for ranks in [1, 2, 3, 64] {
+        assert_eq!(Job { ranks, ..healthy() }.texts(), [""; 0]);
+    }
+}
+
+#[test]
+fn noise_that_hits_all_ranks_alike_gives_none() {
+    for (ranks, steps) in [2, 3, 5, 64].into_iter().flat_map(|ranks| [12, 20, 32, 200].map(|steps| (ranks, steps))) {
+        let job = Job {
+            ranks,
+            steps,
+            delay_us: |step, rank| noise(step, rank, 30_000),
+            gap: |step, rank| {
+                (
+                    ["b0.weight", "b1.weight", "b2.weight"][noise(step, rank, 3) as usize],
+                    15_000 + noise(step + 999, rank, 10_000),
+                )
+            },
+            ..healthy()
+        };
+        assert_eq!(job.texts(), [""; 0], "{ranks} ranks, {steps} steps");
+    }
+}
+
+#[test]
+fn one_long_hiccup_or_too_few_steps_give_none() {
+    let hiccup = Job { delay_us: |step, rank| if (step, rank) == (50, 1) { 9_000_000 } else { 0 }, ..healthy() };
+    assert_eq!(hiccup.texts(), [""; 0]);
+    let late = Job { delay_us: |_, rank| 31_000 * u64::from(rank == 1), ..healthy() };
+    assert_eq!(Job { steps: 11, ..late.clone() }.texts(), [""; 0]);
+    assert_eq!(Job { steps: 12, ..late }.findings()[0].rank, Some(1));
+}
+
+#[test]
+fn a_late_rank_is_named_with_where_it_loses_the_time() {
+    let lateness = |step, rank| 31_000 * u64::from(rank == 2 && step >= 6);
+    assert_eq!(
+        Job { delay_us: lateness, ..healthy() }.texts(),
+        ["Rank 2 is last in 94% of steps, by 31 ms. It starts backward after the others."]
+    );
+    assert_eq!(
+        Job { extra_us: lateness, ..healthy() }.texts(),
+        ["Rank 2 is last in 94% of steps, by 31 ms. Its backward takes longer than the others'."]
+    );
+}
+
+#[test]
+fn a_rank_that_is_late_now_and_then_is_named() {
+    let job = Job { ranks: 2, delay_us: |step, rank| 80_000 * u64::from(rank == 0 && step % 4 == 0), ..healthy() };
+    assert_eq!(job.texts(), ["Rank 0 is last in 25% of steps, by 80 ms. It starts backward after the others."]);
+}
+
+#[test]
+fn several_late_ranks_are_named_worst_first() {
+    let findings = Job { ranks: 4, delay_us: |_, rank| [0, 20_000, 0, 40_000][rank], ..healthy() }.findings();
+    assert_eq!(Vec::from_iter(findings.iter().map(|finding| finding.rank)), [Some(3), Some(1)]);
+    assert!(findings[1].text.starts_with("Rank 1 is late in 100% of steps, by 20 ms."));
+}
+
+#[test]
+fn a_slow_layer_is_named_with_the_ranks_on_which_it_is_slow() {
+    let [finding] = &Job { gap: |_, _| ("b1.weight", 30_000), ..healthy() }.findings()[..] else { panic!() };
+    assert_eq!(finding.text, "Backward spends 30 ms, 60% of its time, just before the gradient of b1.weight.");
+    assert_eq!((finding.rank, finding.bucket, finding.parameter.as_deref()), (None, Some(1), Some("b1.weight")));
+
+    let job = Job { gap: |_, rank| ("b1.weight", if rank == 1 { 30_000 } else { 900 }), ..healthy() };
+    assert_eq!(job.findings()[0].rank, Some(1));
+    assert!(job.texts()[0].starts_with("Backward on rank 1 spends 30 ms"));
+}
+
+#[test]
+fn exposed_transfers_name_their_bucket_and_advice_that_fits() {
+    let one = Job { ready_us: vec![50_000], transfer_us: 25_000, ..healthy() };
+    let text =
+        "Transfers after backward take 25 ms, 20% of a step. The longest is bucket 0 (b0.bias and 1 more), at 25 ms.";
+    assert_eq!(one.texts(), [text]);
+    assert!(one.findings()[0].advice.contains("smaller cap"));
+
+    let many = Job { ready_us: (1..=50).map(|n| n * 1000).collect(), transfer_us: 2000, ..healthy() };
+    assert!(many.findings()[0].advice.contains("half"));
+    assert!(Job { bucket_bytes: 4096, ..many }.findings()[0].advice.contains("larger cap"));
+}
+
+#[test]
+fn a_late_rank_does_not_make_hidden_transfers_look_exposed() {
+    let job = Job { transfer_us: 9000, delay_us: |_, rank| 60_000 * u64::from(rank == 0), ..healthy() };
+    assert_eq!(Vec::from_iter(job.findings().iter().map(|finding| finding.kind)), ["late-rank"]);
+}
+
+#[test]
+fn a_bucket_that_holds_up_full_ones_is_named() {
+    let findings = Job { ready_us: vec![5000, 50_000, 10_000, 20_000], transfer_us: 9000, ..healthy() }.findings();
+    let finding = findings.iter().find(|finding| finding.kind == "blocking-bucket").unwrap();
+    assert_eq!(
+        finding.text,
+        "Bucket 1 (b1.bias and 1 more) fills late and holds up 2 full buckets, which exposes 18 ms."
+    );
+    assert_eq!(finding.parameter.as_deref(), Some("b1.weight"));
+    // With quick transfers the order costs nothing.
+    assert_eq!(Job { ready_us: vec![5000, 50_000, 10_000, 20_000], ..healthy() }.texts(), [""; 0]);
+}
+
+#[test]
+fn overflows_count_only_while_they_last() {
+    assert_eq!(Job { is_skipped: |step| step < 30, ..healthy() }.texts(), [""; 0]);
+    assert_eq!(
+        Job { is_skipped: |step| step % 2 == 0, ..healthy() }.texts(),
+        ["Gradients overflow in 50% of steps, which are then wasted."]
+    );
+}

@@ -1,0 +1,32 @@
+//! The metrics for Prometheus.
+
+use std::sync::Arc;
+
+use bucketline_reducer::{Event, Monitor, PlanRecord};
+
+use crate::support::{VIEW_TOKEN, fault, plan, serve_one_model, step};
+
+#[test]
+fn metrics_count_the_run_and_keep_names_inside_their_labels() {
+    let (dashboard, monitor, client) = serve_one_model();
+    let other = Arc::new(Monitor::new(PlanRecord { bucketing: "a\\\"} 1\nb".into(), ..plan(5) }));
+    dashboard.add_model(1, "x\"\n# EOF", &other, &client.steering(), Vec::new);
+    (0..4).for_each(|number| monitor.publish(step(number, 0, 1)));
+    [Event::Skipped(1), Event::Skipped(1), Event::Fault(Arc::new(fault()))]
+        .into_iter()
+        .for_each(|e| monitor.publish(e));
+    let _viewer = client.follow();
+
+    let text = client.send_as(VIEW_TOKEN, "GET", "/metrics").into_body().read_to_string().unwrap();
+    for line in [
+        r#"bucketline_steps_total{model="0",name="Net"} 4.0"#,
+        r#"bucketline_skipped_steps_total{model="0",name="Net"} 1.0"#,
+        r#"bucketline_policy_faults_total{model="0",name="Net"} 1.0"#,
+        r#"bucketline_exposed_seconds_total{model="0",name="Net"} 0.00008"#,
+        r#"bucketline_plan_version{model="1",name="x\"\n# EOF",bucketing="a\\\"} 1\nb",reduction="mean"} 5"#,
+        "bucketline_event_clients 1",
+    ] {
+        assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
+    }
+    assert_eq!(client.send("GET", "/metrics", None).unwrap().status(), 401);
+}
