@@ -24,13 +24,14 @@ LINES = REAL.splitlines(keepends=True)
 
 @pytest.fixture
 def view(tmp_path):
+    """Serves a record, in place of the one before."""
     viewers = []
 
     def start(content):
         path = tmp_path / "my run é.jsonl"
         path.write_bytes(content) if isinstance(content, bytes) else records.write(path, **content)
-        viewers.append(Viewer(str(path), "127.0.0.1:0"))
-        return Client(viewers[-1].url)
+        viewers[:] = [Viewer(str(path), "127.0.0.1:0")]
+        return Client(viewers[0].url)
 
     yield start
     viewers.clear()
@@ -87,8 +88,10 @@ def test_a_record_is_read_only(view):
 
 
 def with_later_additions(line):
+    """A new field in every object but the line's own and the empty ones, and a new kind of line."""
     ((kind, value),) = json.loads(line).items()
-    return json.dumps({kind: {"later": [1], **value}}).encode() + b'\n{"later": {"step": 1}}\n'
+    value = json.loads(json.dumps(value), object_hook=lambda fields: fields and {"later": [1], **fields})
+    return json.dumps({kind: value}).encode() + b'\n{"later": {"step": 1}}\n'
 
 
 @pytest.mark.parametrize(
@@ -109,12 +112,15 @@ def test_the_way_a_record_was_saved_changes_nothing(view, content):
     assert answers(view(REAL)) == answers(view(content))
 
 
-@pytest.mark.parametrize("ending", [b"", b"\n"])
-@pytest.mark.parametrize("kept", [1, 40, -2])
-def test_a_last_line_that_was_cut_off_is_ignored(view, kept, ending):
-    client = view(b"".join(LINES[:-2]) + LINES[-2][:kept] + ending)
-    assert numbers(client, "steps") == list(range(15))
-    assert not client.get("models")[0]["ended"]
+@pytest.mark.parametrize("ending", [b"", b"\n", bytes(100)], ids=["nothing", "newline", "zeros"])
+def test_a_last_line_is_ignored_wherever_it_was_cut_off(view, ending):
+    gap = {"parameter": 'é"\\\x01', "us": 5}
+    rank = {**json.loads(LINES[-2])["step"]["ranks"][0], "longest_gap": gap}
+    last = {"step": {"step": 15, "plan_version": 2, "loss_scale": 1.5e-7, "ranks": [rank]}}
+    last = json.dumps(last, ensure_ascii=False, separators=(",", ":")).encode()
+    for kept in range(len(last)):
+        (model,) = view(b"".join(LINES[:-2]) + last[:kept] + ending).get("models")
+        assert (model["last_step"], model["ended"]) == (14, False)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +135,7 @@ def test_a_last_line_that_was_cut_off_is_ignored(view, kept, ending):
         pytest.param(REAL.decode().encode("utf-16"), "plain UTF-8", id="utf-16"),
         pytest.param(b"".join([*LINES[:5], b"{oops\n", *LINES[5:]]), "line 6 is damaged", id="damaged"),
         pytest.param(b"".join([*LINES[:5], b'{"step": {}}\n', *LINES[5:]]), "missing field", id="incomplete"),
+        pytest.param(REAL.rstrip() + b",", f"line {len(LINES)} is damaged", id="damaged-at-the-end"),
         pytest.param(REAL + LINES[-2], "step 15 comes after step 15", id="out-of-order"),
         pytest.param(REAL + REAL, f"line {len(LINES) + 1} starts another record", id="two-records"),
         pytest.param(None, "No such file", id="missing"),

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import _authoring, _demo, _view
+from . import _authoring, _demo, _doctor, _view
 from ._native import __version__
 
 _EXAMPLES = """\
@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bucketline {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _demo.add_commands(subparsers)
+    _doctor.add_commands(subparsers)
     _view.add_commands(subparsers)
     _authoring.add_commands(subparsers)
     return parser

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
-use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, StepOptions};
+use bucketline::internal::cuda::{Gpu, StreamId};
+use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, Setup, StepOptions};
 use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -148,19 +149,24 @@ impl Reducer {
     ) -> PyResult<Self> {
         let lane = Arc::new(Lane::new(meeting.connect(py, "model")?));
         let ordinals: Vec<usize> = devices.iter().map(|device| device.ordinal).collect();
-        let parameters = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
+        let parameters: Vec<_> = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
         let (mut dashboard, mut recorder) = (None, None);
-        let record = |path| Recorder::create(path, &settings.model_name, slots.iter().map(Slot::parameter));
+        let record = |path| Recorder::create(path, &settings.model_name, parameters.iter().cloned());
+        let setup = Setup {
+            parameters: parameters.clone(),
+            buffers,
+            ordinals,
+            overlaps_on_device: settings.overlaps_on_device,
+        };
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
             recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
             selection(Some(&settings.bucketing), Some(&settings.reduction))
         };
-        let reducer =
-            blocking(py, || reducer::Reducer::new(Arc::clone(&lane), parameters, buffers, library(), set_up))?;
-        let monitor = Arc::clone(reducer.monitor());
+        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), setup, library(), set_up))?;
+        let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
         let state = Mutex::new(State { reducer, fresh: Vec::new() });
@@ -285,7 +291,10 @@ impl Reducer {
     }
 
     fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.lane.shut_down(PARTING_GRACE));
+        py.detach(|| {
+            self.gpus.iter().for_each(|gpu| gpu.shut_down(false));
+            self.lane.shut_down(PARTING_GRACE);
+        });
         self.recorder.as_ref().map_or(Ok(()), |recorder| {
             py.detach(|| recorder.close());
             crate::logs::forward(py)

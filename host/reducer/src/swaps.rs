@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::{LogLevel, PlanRecord, Refusal};
@@ -57,11 +57,29 @@ pub struct SwapRecord {
     /// Once applied, the first plan under it.
     pub plan_version: Option<u64>,
     /// Its bucketing policy; none where a faulty one was taken out.
+    #[serde(deserialize_with = "recorded_choice")]
     pub bucketing: Option<PolicyChoice>,
     /// Its reduction policy; none where a faulty one was taken out.
+    #[serde(deserialize_with = "recorded_choice")]
     pub reduction: Option<PolicyChoice>,
     /// Why it failed, or the fault for which the host made this swap.
     pub fault: Option<FaultRecord>,
+}
+
+/// Unlike a request, a record may come from a later release, and so have fields that this one does not know.
+fn recorded_choice<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PolicyChoice>, D::Error> {
+    #[derive(Deserialize)]
+    struct Recorded {
+        name: String,
+        sha256: Option<String>,
+        config: Value,
+    }
+
+    Ok(Option::deserialize(deserializer)?.map(|Recorded { name, sha256, config }| PolicyChoice {
+        name,
+        sha256,
+        config,
+    }))
 }
 
 /// A policy's failure in a running job.

@@ -21,6 +21,11 @@ pub(super) fn open(path: &Path) -> Result<File, Cause> {
     if path.metadata()?.is_file() { Ok(File::open(path)?) } else { Err(Cause::NotAFile) }
 }
 
+/// Whether `text` is the start of some JSON. After a power cut, zeros may stand for what was never written.
+fn is_cut_off(text: &[u8]) -> bool {
+    text.contains(&0) || serde_json::from_slice::<Value>(text.trim_ascii()).is_err_and(|error| error.is_eof())
+}
+
 /// Reads from a position of its own, so that several can share a file.
 struct Cursor<'a>(&'a File, u64);
 
@@ -77,7 +82,7 @@ impl<'a> Lines<'a> {
                 Err(error) => {
                     // serde takes each line for its first.
                     let damage = self.damage(error.to_string().replace(" at line 1 column ", " at column "));
-                    return if self.advance()? { Err(damage) } else { Ok(None) };
+                    return if is_cut_off(&self.text) && !self.advance()? { Ok(None) } else { Err(damage) };
                 }
             }
         }
