@@ -126,9 +126,8 @@ impl Memory {
         let memory = Self::new(stream, len)?;
         if len > 0 {
             // SAFETY: it was just allocated on this stream.
-            stream
-                .context
-                .call("clear memory", || unsafe { sys::cuMemsetD8Async(memory.address, 0, len, stream.raw()) })?;
+            let clear = || unsafe { sys::cuMemsetD8Async(memory.address, 0, len, stream.raw()) };
+            stream.context.call("clear memory", clear)?;
         }
         Ok(memory)
     }
