@@ -49,6 +49,7 @@ compare: install test-tools
 benchmark: install test-tools
 	"$(BIN)/python" tests/benchmark_against_gloo.py
 	"$(BIN)/python" tests/benchmark_swaps.py
+	"$(BIN)/python" tests/benchmark_dashboard.py
 	cargo bench --workspace --locked --bench codec_throughput
 
 # For tests/gpu/run, which may have to be carried to another machine.

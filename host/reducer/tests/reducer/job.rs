@@ -41,7 +41,7 @@ pub struct Rank {
 impl Rank {
     #[allow(unsafe_code)]
     pub fn step(&mut self, gradients: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
-        self.reducer.begin(Setup, StepOptions { counts: true, hooked: false, loss_scale: None, streams: &[] })?;
+        self.reducer.begin(StepOptions { counts: true, hooked: false, loss_scale: None, streams: &[] })?;
         for (at, gradient) in gradients.iter().enumerate().rev() {
             self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
             self.reducer.launch_due()?;
