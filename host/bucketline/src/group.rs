@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Error;
 
-/// This process's handle on the ranks of one host. Dropping it leaves the group.
+/// This process's handle on the ranks of a job. Dropping it leaves the group.
 pub struct Group {
     lane: Lane,
 }

@@ -3,14 +3,16 @@
 use std::fmt::{self, Write};
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::error::name_ranks;
+use crate::net::{Links, Switchboard, Uninherited};
 use crate::patience::Patience;
-use crate::shm::{self, Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
-use crate::whereabouts::{self, describe_gone, describe_late};
-use crate::{Error, Lookout, MAX_RANKS, Result, Store};
+use crate::shm::{Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
+use crate::wait::Wait;
+use crate::whereabouts::{self, describe_gone};
+use crate::{Error, Lookout, MAX_RANKS, Network, Result, Store, meeting};
 
 /// One process's place in a group.
 #[derive(Clone, Copy, Debug)]
@@ -42,13 +44,17 @@ impl<'a> Call<'a> {
 /// Carries collectives, one at a time, in the same order on every rank.
 pub struct Channel {
     slots: Slots,
+    /// Of a leader among several hosts. Dropped after the slots, so that its farewell says that this rank has left.
+    pub(crate) links: Option<Uninherited<Links>>,
+    /// Among several hosts, until a lane or a mailbox takes it.
+    pub(crate) switchboard: Option<Uninherited<Switchboard>>,
     pub(crate) peer_segments: PeerSegments,
     pub(crate) bytes_sent: u64,
     pub(crate) cancelled: Arc<AtomicBool>,
     timeout: Duration,
     sequence: u64,
     /// Describes the collective in progress.
-    signature: String,
+    pub(crate) signature: String,
     /// Whether the next round is that collective's first.
     unverified: bool,
     failure: Option<Error>,
@@ -57,16 +63,31 @@ pub struct Channel {
 impl Channel {
     /// Waits until every rank has called this with the same `name`. A name may be used again afterwards.
     pub fn connect(store: &dyn Store, name: &str, member: Membership) -> Result<Self> {
-        let Membership { rank, size, timeout } = member;
+        Self::connect_over(&Network::from_environment()?, store, name, member)
+    }
+
+    /// The same, with settings that do not come from the environment.
+    pub fn connect_over(network: &Network, store: &dyn Store, name: &str, member: Membership) -> Result<Self> {
+        let Membership { rank, size, .. } = member;
         if rank >= size || size > MAX_RANKS {
             return Err(Error::Invalid(format!(
                 "rank {rank} of {size} is not possible; the most ranks is {MAX_RANKS}"
             )));
         }
-        let slots = shm::meet(store, name, member)?;
+        meeting::meet(store, name, member, network)
+    }
+
+    pub(crate) fn start(
+        slots: Slots,
+        timeout: Duration,
+        links: Option<Uninherited<Links>>,
+        switchboard: Option<Uninherited<Switchboard>>,
+    ) -> Result<Self> {
         whereabouts::register(&slots.board);
         let mut channel = Self {
             slots,
+            links,
+            switchboard,
             peer_segments: PeerSegments::default(),
             bytes_sent: 0,
             cancelled: Arc::default(),
@@ -88,6 +109,11 @@ impl Channel {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.board().size
+    }
+
+    /// The number of hosts that the ranks are on.
+    pub fn hosts(&self) -> usize {
+        self.board().topology.hosts()
     }
 
     /// Replaces the time to wait for another rank, and returns the old one.
@@ -113,11 +139,15 @@ impl Channel {
     /// Returns once every rank has called it.
     pub fn barrier(&mut self, call: Call<'_>) -> Result<()> {
         self.begin(call, format_args!(""))?;
-        self.exchange()
+        if self.spans_hosts() { self.open_stage(&[]).map(drop) } else { self.exchange() }
     }
 
     pub(crate) fn board(&self) -> &Arc<Board> {
         &self.slots.board
+    }
+
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.board().spans_hosts()
     }
 
     /// The last round's slots, and this rank's slot for the next.
@@ -144,11 +174,14 @@ impl Channel {
         Ok(())
     }
 
-    /// One round: hands this rank's slot to the others, and waits for theirs.
+    /// One round: hands this rank's slot to the others on its host, and waits for theirs.
+    pub(crate) fn round(&mut self) -> Result<()> {
+        self.meet().map_err(|error| self.abandon_stage(error))
+    }
+
+    /// A round of a collective on one host. The first also compares the signatures.
     pub(crate) fn exchange(&mut self) -> Result<()> {
-        if let Err(error) = self.meet() {
-            return Err(self.fail(error));
-        }
+        self.round()?;
         if std::mem::take(&mut self.unverified)
             && let Some(signatures) = self.slots.differing_signatures()
         {
@@ -159,46 +192,57 @@ impl Channel {
 
     /// Gives up for good, and tells the other ranks at once. For errors that leave this rank out of step.
     pub fn fail(&mut self, error: Error) -> Error {
+        self.give_up(error, self.board().stage() + 1)
+    }
+
+    /// The same, for a rank that has not done its part in the present stage.
+    pub(crate) fn abandon_stage(&mut self, error: Error) -> Error {
+        self.give_up(error, self.board().stage())
+    }
+
+    fn give_up(&mut self, error: Error, doomed: u64) -> Error {
         self.slots.give_up();
+        if self.spans_hosts() {
+            self.board().doom(doomed);
+            self.links.as_deref().inspect(|links| links.say_farewell());
+        }
         self.failure.get_or_insert(error.clone());
         error
     }
 
     fn meet(&mut self) -> Result<()> {
         let board = Arc::clone(self.board());
-        let call = &self.signature;
-        let peer_error = |cause| Error::Peer { call: call.clone(), cause };
+        let wait = Wait { board: &board, call: &self.signature, cancelled: &self.cancelled };
         let mut patience = None;
         // Ranks that were missing and gone a slice ago. Waiting that slice spares one that arrived and then exited.
         let mut gone = Vec::new();
         let completed = self.slots.meet(|missing| {
             gone.retain(|rank| missing.contains(rank));
             if !gone.is_empty() {
-                return Err(peer_error(describe_gone(&board, &gone)));
-            }
-            if self.cancelled.load(Ordering::Relaxed) {
-                return Err(Error::Closed);
+                return Err(if board.spans_hosts() {
+                    wait.explain(missing)
+                } else {
+                    wait.error(describe_gone(&board, &gone))
+                });
             }
             gone.extend(missing.iter().filter(|&&rank| board.is_gone(rank)));
-            let patience = patience.get_or_insert_with(|| Patience::new(self.timeout));
-            patience.check(call, |within| describe_late(&board, missing, &format!("arrive {within}")))
+            wait.go_on(patience.get_or_insert_with(|| Patience::new(self.timeout)), missing)
         })?;
-        if completed { Ok(()) } else { Err(peer_error(self.explain_abandoned_round())) }
+        if completed { Ok(()) } else { Err(self.explain_failure()) }
     }
 
-    /// Names the first cause where it can be seen, and not merely the rank that noticed it first.
-    fn explain_abandoned_round(&self) -> String {
-        let (board, quitters) = (self.board(), self.board().quitters());
-        let missing = self.slots.missing().into_iter().filter(|rank| !quitters.contains(rank));
-        let (gone, late): (Vec<usize>, Vec<usize>) = missing.partition(|&rank| board.is_gone(rank));
-        let quitters = name_ranks(&quitters);
-        if !gone.is_empty() {
-            describe_gone(board, &gone)
-        } else if !late.is_empty() {
-            describe_late(board, &late, &format!("arrive before {quitters} gave up waiting"))
-        } else {
-            format!("{quitters} gave up on it, after a timeout, an interrupt or an error there")
-        }
+    fn wait(&self) -> Wait<'_> {
+        Wait { board: self.board(), call: &self.signature, cancelled: &self.cancelled }
+    }
+
+    /// To be called after each slice of waiting for the `missing` ranks.
+    pub(crate) fn keep_waiting(&self, patience: &mut Patience, missing: &[usize]) -> Result<()> {
+        self.wait().go_on(patience, missing)
+    }
+
+    /// For a round or a stage that another rank will never finish.
+    pub(crate) fn explain_failure(&self) -> Error {
+        self.wait().explain(&self.slots.missing())
     }
 }
 

@@ -4,6 +4,9 @@ use std::io;
 
 use bucketline_kernels::Unsupported;
 
+/// What errors call the meeting of the ranks.
+pub(crate) const FORMING: &str = "forming the group";
+
 /// The result of a collective.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

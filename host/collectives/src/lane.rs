@@ -43,7 +43,9 @@ pub struct Lane {
 
 impl Lane {
     /// Takes over `channel`.
-    pub fn new(channel: Channel) -> Self {
+    pub fn new(mut channel: Channel) -> Self {
+        // With no mailbox, nobody will call again.
+        channel.switchboard = None;
         let (board, cancelled) = (Arc::clone(channel.board()), Arc::clone(&channel.cancelled));
         let state = Mutex::new(State { channel: Some(Box::new(channel)), ..State::default() });
         Self { shared: Arc::new(Shared { state, ..Shared::default() }), board, cancelled }

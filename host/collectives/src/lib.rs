@@ -1,20 +1,27 @@
 //! Collectives between the processes of a training job.
 //!
-//! A [`Channel`] joins the ranks of one host through shared memory and carries one collective at a time. A [`Lane`]
-//! queues collectives for a progress thread, and a [`Mailbox`] carries point-to-point messages beside them.
+//! A [`Channel`] joins ranks, through shared memory within a host and TCP between hosts, and carries one collective at
+//! a time. A [`Lane`] queues collectives for a progress thread, and a [`Mailbox`] carries point-to-point messages
+//! beside them.
 
 mod algorithms;
 mod channel;
 mod error;
+mod hosts;
 mod lane;
 mod lookout;
+mod meeting;
+mod net;
 mod p2p;
 mod patience;
 mod pending;
+mod secret;
 mod shm;
 mod sparse;
 mod store;
 mod stream;
+mod topology;
+mod wait;
 mod whereabouts;
 
 pub use algorithms::SharedPlan;
@@ -22,6 +29,7 @@ pub use channel::{Call, Channel, Membership};
 pub use error::{Error, Result, name_ranks};
 pub use lane::Lane;
 pub use lookout::{Lookout, RankState, Sighting};
+pub use net::{Carrier, Network};
 pub use p2p::{Mailbox, Payload, Transfer};
 pub use patience::{check_interrupt, interruptible};
 pub use pending::Pending;

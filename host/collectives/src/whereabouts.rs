@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::error::name_ranks;
-use crate::shm::{self, Board};
+use crate::shm::{self, Board, Fate};
 
 static BOARDS: Mutex<Vec<Weak<Board>>> = Mutex::new(Vec::new());
 
@@ -26,9 +26,16 @@ pub fn describe_late(board: &Board, late: &[usize], did_not: &str) -> String {
     }
 }
 
-/// Names the `gone` ranks that died, if any did, since others may have left only because of that.
+/// Names the `gone` ranks that died or were cut off, if any were, since others may have left only because of that.
 pub fn describe_gone(board: &Board, gone: &[usize]) -> String {
-    let dead: Vec<usize> = gone.iter().copied().filter(|&rank| !board.has_left(rank)).collect();
+    let ended = |fate| gone.iter().copied().filter(|&rank| board.end_of(rank) == Some(fate)).collect::<Vec<_>>();
+    let (dead, unreachable) = (ended(Fate::Died), ended(Fate::Unreachable));
+    if !unreachable.is_empty() {
+        let ranks = name_ranks(&unreachable);
+        return format!(
+            "{ranks} cannot be reached; a host is down, or the network was cut for BUCKETLINE_LINK_TIMEOUT"
+        );
+    }
     let (ranks, fate) = if dead.is_empty() { (gone, "exited or left the group") } else { (&dead[..], "died") };
     format!(
         "{} {fate}; look for the cause in {} output",

@@ -48,7 +48,7 @@ impl Op {
         }
     }
 
-    pub(crate) fn divisor(self) -> u32 {
+    fn divisor(self) -> u32 {
         if let Self::Mean(count) = self { count.get() } else { 1 }
     }
 }
@@ -118,8 +118,51 @@ impl Reduction {
     pub fn apply(self, operands: &mut [Operand<'_>]) {
         let Some(len) = operands.first().map(Operand::len) else { return };
         assert!(operands.iter().all(|operand| operand.len() == len), "operands differ in length");
+        self.run(Stage::Whole, operands);
+    }
+
+    /// How many times as long as its inputs a subtotal is.
+    pub fn widening(self) -> usize {
+        match self.op {
+            Op::Mean(_) if !self.dtype.is_float() => size_of::<i128>() / self.dtype.size(),
+            Op::Sum | Op::Mean(_) if self.rounds_each => 1,
+            Op::Sum | Op::Mean(_) | Op::Product => self.dtype.accumulator().size() / self.dtype.size(),
+            Op::Min | Op::Max | Op::And | Op::Or | Op::Xor => 1,
+        }
+    }
+
+    /// Combines `inputs` in order, and neither divides nor rounds.
+    ///
+    /// # Panics
+    /// If the inputs differ in length.
+    pub fn subtotal(self, inputs: &[&[u8]]) -> Vec<u8> {
+        let len = inputs.first().map_or(0, |input| input.len());
+        assert!(inputs.iter().all(|input| input.len() == len), "inputs differ in length");
+        let mut subtotal = vec![0; len * self.widening()];
+        self.run_apart(Stage::Subtotal, inputs, &mut subtotal);
+        subtotal
+    }
+
+    /// Combines `subtotals` in order, divides, and rounds into `output`.
+    ///
+    /// # Panics
+    /// If a subtotal is not [`Reduction::widening`] times as long as the output.
+    pub fn total(self, subtotals: &[&[u8]], output: &mut [u8]) {
+        let len = output.len() * self.widening();
+        assert!(subtotals.iter().all(|subtotal| subtotal.len() == len), "a subtotal has the wrong length");
+        self.run_apart(Stage::Total, subtotals, output);
+    }
+
+    fn run_apart(self, stage: Stage, inputs: &[&[u8]], output: &mut [u8]) {
+        let inputs = inputs.iter().map(|input| Operand::In(input));
+        self.run(stage, &mut inputs.chain([Operand::Out(output)]).collect::<Vec<_>>());
+    }
+
+    fn run(self, stage: Stage, operands: &mut [Operand<'_>]) {
         let op = if (self.op, self.dtype) == (Op::Sum, DType::Bool) { Op::Max } else { self.op };
-        let kernel = Reduce { op, rounds_each: self.rounds_each, operands };
+        let divisor = if stage == Stage::Subtotal { 1 } else { op.divisor() };
+        let stage = if self.widening() == 1 { Stage::Whole } else { stage };
+        let kernel = Reduce { op, divisor, stage, rounds_each: self.rounds_each, operands };
         match (op, self.dtype) {
             (Op::And, _) => kernel.fold::<u8>(|a, b| a & b),
             (Op::Or, _) => kernel.fold::<u8>(|a, b| a | b),
@@ -146,8 +189,21 @@ impl fmt::Display for Reduction {
 /// As many f32 as fit in eight AVX registers, where they stay while the operands stream past.
 const LANES: usize = 64;
 
+/// Which of the operands are in the wide type.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// None.
+    Whole,
+    /// The outputs.
+    Subtotal,
+    /// The inputs.
+    Total,
+}
+
 struct Reduce<'a, 'b> {
     op: Op,
+    divisor: u32,
+    stage: Stage,
     rounds_each: bool,
     operands: &'a mut [Operand<'b>],
 }
@@ -171,19 +227,36 @@ impl Kernel for Reduce<'_, '_> {
 
 impl Reduce<'_, '_> {
     #[inline(always)]
-    fn fold<E: Element>(mut self, combine: impl Fn(E::Wide, E::Wide) -> E::Wide + Copy) {
-        let count = self.operands[0].len() / size_of::<E>();
-        let whole = count - count % LANES;
-        for at in (0..whole).step_by(LANES) {
-            self.fold_block::<E, LANES>(at, combine);
-        }
-        for at in whole..count {
-            self.fold_block::<E, 1>(at, combine);
+    fn fold<E: Element>(self, combine: impl Fn(E::Wide, E::Wide) -> E::Wide + Copy) {
+        let widens = const { size_of::<E>() < size_of::<E::Wide>() };
+        match self.stage {
+            Stage::Subtotal if widens => self.fold_into::<E, E::Wide>(combine),
+            Stage::Total if widens => self.fold_into::<E::Wide, E>(combine),
+            _ => self.fold_into::<E, E>(combine),
         }
     }
 
     #[inline(always)]
-    fn fold_block<E: Element, const N: usize>(&mut self, at: usize, combine: impl Fn(E::Wide, E::Wide) -> E::Wide) {
+    fn fold_into<E: Element, Out: Element<Wide = E::Wide>>(
+        mut self,
+        combine: impl Fn(E::Wide, E::Wide) -> E::Wide + Copy,
+    ) {
+        let count = self.operands[0].len() / size_of::<E>();
+        let whole = count - count % LANES;
+        for at in (0..whole).step_by(LANES) {
+            self.fold_block::<E, Out, LANES>(at, combine);
+        }
+        for at in whole..count {
+            self.fold_block::<E, Out, 1>(at, combine);
+        }
+    }
+
+    #[inline(always)]
+    fn fold_block<E: Element, Out: Element<Wide = E::Wide>, const N: usize>(
+        &mut self,
+        at: usize,
+        combine: impl Fn(E::Wide, E::Wide) -> E::Wide,
+    ) {
         let mut inputs = self.operands.iter().filter_map(|operand| match operand {
             Operand::In(bytes) => Some(&**bytes),
             Operand::InOut(bytes) => Some(&**bytes),
@@ -197,7 +270,7 @@ impl Reduce<'_, '_> {
                 total[lane] = combine(total[lane], next[lane]);
             }
         }
-        let result = finish::<E, N>(total, self.op.divisor());
+        let result = finish::<Out, N>(total, self.divisor);
         for operand in &mut *self.operands {
             if let Operand::InOut(bytes) | Operand::Out(bytes) = operand {
                 store(bytes, at, &result);

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch._C._distributed_c10d import Store
 
+from ._carrier import TorchCarrier
+
 
 @dataclass(frozen=True)
 class Meeting:
@@ -11,3 +13,4 @@ class Meeting:
     rank: int
     size: int
     timeout_s: float
+    carrier: TorchCarrier | None = None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from . import _backend, _cuda, _loss_scale, _native
 from ._backward import BackwardWatch, output_nodes, will_reach
+from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
 from ._gradient_hooks import GradientHooks
@@ -35,7 +36,8 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
         options.device, options.asyncOp = torch.device("cpu"), False
         if (work := group.barrier(opts=options)) is not None:
             work.wait()
-    return Meeting(known[1] if known else group.get_group_store(), group.rank(), group.size(), timeout.total_seconds())
+    store = known[1] if known else group.get_group_store()
+    return Meeting(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
 
 
 _REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()

@@ -1,6 +1,7 @@
 //! All-gather, where each rank may bring a different length.
 
 use super::chunks;
+use crate::hosts::Route;
 use crate::shm::SLOT_BYTES;
 use crate::stream::{Sink, Source};
 use crate::{Call, Channel, Error, Result};
@@ -31,6 +32,9 @@ impl Channel {
         let mut lengths: Vec<usize> = sinks.iter().map(Sink::len).collect();
         lengths[self.rank()] = source.len();
         self.begin(call, format_args!("{lengths:?} bytes"))?;
+        if self.spans_hosts() {
+            return self.spread(Route::ToAll(&lengths), source, &mut sinks);
+        }
         self.count_sent_to_all(source.len());
         for _ in chunks(lengths.into_iter().max().unwrap_or(0), SLOT_BYTES) {
             source.pour(self.boxes().1);

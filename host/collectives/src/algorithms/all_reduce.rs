@@ -14,6 +14,9 @@ impl Channel {
     /// Replaces `data` with the reduction over all ranks. Every rank gets the same bits.
     pub fn all_reduce(&mut self, call: Call<'_>, reduction: Reduction, data: &mut [u8]) -> Result<()> {
         self.begin(call, format_args!("{reduction}, {} bytes", data.len()))?;
+        if self.spans_hosts() {
+            return self.reduce_in_one_stage(reduction, None, data);
+        }
         if data.len() * (self.size() - 1) <= DIRECT_BYTES {
             self.count_sent_to_all(data.len());
             return self.reduce_directly(reduction, data, self.size() > 1, self.size() > 1);

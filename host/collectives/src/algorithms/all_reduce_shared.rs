@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::share;
+use crate::hosts::Tensors;
 use crate::shm::Loan;
 use crate::{Call, Channel, Result, Segment};
 
@@ -19,8 +20,8 @@ pub struct SharedPlan {
 }
 
 impl Channel {
-    /// Reduces equally long segments in two rounds, with no copy. Each rank first sends a `note`; `decide` must make
-    /// the same plan on every rank from all of them, with ranges that do not overlap. Returns the notes.
+    /// Reduces equally long segments; on one host in two rounds, with no copy. Each rank first sends a `note`; `decide`
+    /// must make the same plan on every rank from all of them, with ranges that do not overlap. Returns the notes.
     pub fn all_reduce_shared<N: Serialize + DeserializeOwned>(
         &mut self,
         call: Call<'_>,
@@ -29,6 +30,12 @@ impl Channel {
         decide: impl FnOnce(&[N]) -> Result<SharedPlan>,
     ) -> Result<Vec<N>> {
         self.begin(call, format_args!("{} bytes", segment.bytes().len()))?;
+        if self.spans_hosts() {
+            let notes = self.exchange_messages(&note)?;
+            let SharedPlan { reduction, ranges } = decide(&notes)?;
+            self.reduce_pieces(reduction, Tensors::InPlace(segment.bytes_mut(), &ranges, None))?;
+            return Ok(notes);
+        }
         let (loans, notes): (Vec<Loan>, Vec<N>) =
             self.exchange_messages(&(Loan::of(segment), note))?.into_iter().unzip();
         let SharedPlan { reduction, ranges } = decide(&notes)?;

@@ -1,6 +1,7 @@
 //! All-to-all with any lengths. Gather and scatter are the cases where most lengths are zero.
 
 use super::{chunks, piece_bytes};
+use crate::hosts::Route;
 use crate::stream::{Sink, Source};
 use crate::{Call, Channel, Error, Result};
 
@@ -23,23 +24,26 @@ impl Channel {
                 }
             }
         }
-        let longest = lengths.iter().flat_map(|(sent, _)| sent).copied().max().unwrap_or(0);
         let rank = self.rank();
         outputs[rank].copy_from_slice(inputs[rank]);
         let sources = inputs.iter().map(|&input| Source::new([input])).collect();
         let sinks = outputs.iter_mut().map(|output| Sink::new([&mut **output])).collect();
-        self.all_to_all_streams(longest, sources, sinks)
+        self.all_to_all_streams(&|from, to| lengths[from].0[to], sources, sinks)
     }
 
-    /// Continues a collective in which the ranks have agreed on every length, of which `longest` is the greatest.
-    /// A rank's own source and sink are ignored.
+    /// Continues a collective in which the ranks have agreed on the `length` from each to each, in their last
+    /// messages. A rank's own source and sink are ignored.
     pub(crate) fn all_to_all_streams(
         &mut self,
-        longest: usize,
+        length: &dyn Fn(usize, usize) -> usize,
         mut sources: Vec<Source<'_>>,
         mut sinks: Vec<Sink<'_>>,
     ) -> Result<()> {
-        let (rank, piece) = (self.rank(), piece_bytes(self.size()));
+        let route = Route::Pairs(length);
+        if self.spans_hosts() {
+            return self.relay(route, &mut sources, &mut sinks);
+        }
+        let (rank, piece, longest) = (self.rank(), piece_bytes(self.size()), route.longest(self.size()));
         self.bytes_sent += self.peers().map(|peer| sources[peer].len() as u64).sum::<u64>();
         for _ in chunks(longest, piece) {
             let (peers, outbox) = (self.peers(), self.boxes().1);

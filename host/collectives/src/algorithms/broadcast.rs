@@ -1,6 +1,7 @@
 //! Broadcast, of any number of buffers at once.
 
 use super::chunks;
+use crate::hosts::Route;
 use crate::shm::SLOT_BYTES;
 use crate::stream::{Sink, Source};
 use crate::{Call, Channel, Result};
@@ -13,11 +14,16 @@ impl Channel {
         let len = buffers.iter().map(|buffer| buffer.len()).sum();
         self.begin(call, format_args!("from rank {root}, {len} bytes"))?;
         let (mut source, mut sink) = if self.rank() == root {
-            self.count_sent_to_all(len);
             (Source::new(buffers.iter().map(|buffer| &**buffer)), Sink::default())
         } else {
             (Source::default(), Sink::new(buffers.iter_mut().map(|buffer| &mut **buffer)))
         };
+        if self.spans_hosts() {
+            let mut sinks: Vec<_> = (0..self.size()).map(|_| Sink::default()).collect();
+            sinks[root] = sink;
+            return self.spread(Route::FromRoot { root, len }, source, &mut sinks);
+        }
+        self.count_sent_to_all(source.len());
         for _ in chunks(len, SLOT_BYTES) {
             source.pour(self.boxes().1);
             self.exchange()?;

@@ -1,5 +1,7 @@
 //! All-gather of small structured values whose lengths no other rank knows.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,15 +20,22 @@ impl Channel {
     pub(crate) fn exchange_messages<M: Serialize + DeserializeOwned>(&mut self, message: &M) -> Result<Vec<M>> {
         let garbled = |error: postcard::Error| Error::Internal(format!("a message between ranks is garbled: {error}"));
         let body = postcard::to_stdvec(message).map_err(|error| self.fail(garbled(error)))?;
-        let prefix = body.len().to_le_bytes();
-        let mut source = Source::new([&prefix, &body[..]]);
+        let bodies = if self.spans_hosts() { self.open_stage(&body) } else { self.gather_on_host(&body) }?;
+        let messages = bodies.iter().map(|bytes| postcard::from_bytes(bytes)).collect::<Result<_, _>>();
+        messages.map_err(|error| self.fail(garbled(error)))
+    }
+
+    /// The `body` of each rank on this host, in rank order.
+    pub(crate) fn gather_on_host(&mut self, body: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (board, prefix) = (Arc::clone(self.board()), body.len().to_le_bytes());
+        let mut source = Source::new([&prefix, body]);
         // For each rank, the bytes so far and the number still to come.
-        let mut incoming: Vec<(Vec<u8>, Option<usize>)> = vec![Default::default(); self.size()];
+        let mut incoming: Vec<(Vec<u8>, Option<usize>)> = vec![Default::default(); board.neighbours().len()];
         while incoming.iter().any(|(_, left)| *left != Some(0)) {
             source.pour(self.boxes().1);
-            self.exchange()?;
+            if board.spans_hosts() { self.round() } else { self.exchange() }?;
             let inbox = self.boxes().0;
-            for (rank, (bytes, left)) in incoming.iter_mut().enumerate() {
+            for (&rank, (bytes, left)) in board.neighbours().iter().zip(&mut incoming) {
                 let slot = inbox.from(rank);
                 let (wanted, start) = left.map_or_else(
                     || (bytemuck::pod_read_unaligned(&slot[..prefix.len()]), prefix.len()),
@@ -37,7 +46,6 @@ impl Channel {
                 *left = Some(wanted - here);
             }
         }
-        let messages = incoming.iter().map(|(bytes, _)| postcard::from_bytes(bytes)).collect::<Result<_, _>>();
-        messages.map_err(|error| self.fail(garbled(error)))
+        Ok(incoming.into_iter().map(|(bytes, _)| bytes).collect())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A *chunk* is as much of a tensor as one round carries, which is one slot. Where each rank gets different bytes,
 //! a slot is cut into one *piece* a rank. Reductions combine the ranks in order, whatever an element's offset.
+//! The algorithms here are those for one host; among several, each collective goes on in [`crate::hosts`].
 
 mod all_gather;
 mod all_reduce;
@@ -19,15 +20,15 @@ use crate::shm::SLOT_BYTES;
 use crate::{Channel, Error, Result};
 
 /// Cuts fall on multiples of this, which is a cache line and a whole number of elements of any type.
-const GRAIN: usize = 64;
+pub const GRAIN: usize = 64;
 
 /// The length of a piece among `ranks`.
-fn piece_bytes(ranks: usize) -> usize {
+pub fn piece_bytes(ranks: usize) -> usize {
     SLOT_BYTES / ranks / GRAIN * GRAIN
 }
 
 /// `0..len` in steps of `step`. There is always one, as even an empty collective has a round to check its signature.
-fn chunks(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn chunks(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len.max(1)).step_by(step).map(move |start| start..len.min(start + step))
 }
 
@@ -55,7 +56,7 @@ impl Channel {
         if count == size { Ok(()) } else { Err(wrong()) }
     }
 
-    fn count_sent_to_all(&mut self, bytes: usize) {
+    pub(crate) fn count_sent_to_all(&mut self, bytes: usize) {
         self.bytes_sent += (bytes * (self.size() - 1)) as u64;
     }
 }

@@ -3,6 +3,7 @@
 use bucketline_kernels::{Operand, Reduction};
 
 use super::{chunks, piece_bytes};
+use crate::hosts::Tensors;
 use crate::shm::SLOT_BYTES;
 use crate::{Call, Channel, Error, Result};
 
@@ -11,6 +12,9 @@ impl Channel {
     pub fn reduce(&mut self, call: Call<'_>, reduction: Reduction, root: usize, data: &mut [u8]) -> Result<()> {
         self.check_root(root)?;
         self.begin(call, format_args!("{reduction} to rank {root}, {} bytes", data.len()))?;
+        if self.spans_hosts() {
+            return self.reduce_in_one_stage(reduction, Some(root), data);
+        }
         let is_root = self.rank() == root;
         self.bytes_sent += if is_root { 0 } else { data.len() as u64 };
         self.reduce_directly(reduction, data, !is_root, is_root)
@@ -55,6 +59,10 @@ impl Channel {
         }
         let lengths: Vec<usize> = inputs.iter().map(|input| input.len()).collect();
         self.begin(call, format_args!("{reduction}, {lengths:?} bytes"))?;
+        if self.spans_hosts() {
+            self.open_stage(&[])?;
+            return self.reduce_pieces(reduction, Tensors::Scattered(inputs, output));
+        }
         self.bytes_sent += self.peers().map(|peer| lengths[peer] as u64).sum::<u64>();
 
         for chunk in chunks(lengths.iter().copied().max().unwrap_or(0), piece) {

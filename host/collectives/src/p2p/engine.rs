@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use super::link::{Early, Link};
+use super::wire::Wire;
 use super::{Direction, Request};
 use crate::Error;
-use crate::shm::{Board, RingReader, RingWriter};
+use crate::shm::Board;
 use crate::whereabouts::describe_gone;
 
 pub struct Engine {
@@ -30,8 +31,8 @@ fn claim(posted: &mut Vec<Request>, peer: usize, tag: i64) -> Option<Request> {
 }
 
 impl Engine {
-    pub fn new(board: Arc<Board>, rings: Vec<(RingWriter, RingReader)>, requests: Receiver<Request>) -> Self {
-        let links = rings.into_iter().enumerate().map(|(peer, rings)| Link::new(peer, rings)).collect();
+    pub fn new(board: Arc<Board>, wires: Vec<Wire>, requests: Receiver<Request>) -> Self {
+        let links = wires.into_iter().enumerate().map(|(peer, wire)| Link::new(peer, wire)).collect();
         Self { board, requests, links, posted: Vec::new(), early: Vec::new(), closed: false }
     }
 
@@ -97,7 +98,8 @@ impl Engine {
     }
 
     fn give_up_on_the_gone(&mut self) {
-        let gone: Vec<usize> = (0..self.board.size).filter(|&rank| self.board.is_gone(rank)).collect();
+        let is_gone = |&rank: &usize| self.links[rank].wire.is_dead(&self.board, rank);
+        let gone: Vec<usize> = (0..self.board.size).filter(is_gone).collect();
         // What a rank sent before it left still counts.
         if gone.is_empty() || self.advance() {
             return;
@@ -111,7 +113,8 @@ impl Engine {
             self.links[peer].abandon().chain(receives).for_each(|request| fail(request, &[peer]));
         }
         // A rank that finished and left is no reason to stop listening to the others.
-        if gone.len() + 1 == self.board.size || gone.iter().any(|&rank| !self.board.has_left(rank)) {
+        let is_lost = |&rank: &usize| self.board.is_gone(rank) && !self.board.has_left(rank);
+        if gone.len() + 1 == self.board.size || gone.iter().any(is_lost) {
             let from_any = self.posted.extract_if(.., |request| request.direction == Direction::From(None));
             from_any.for_each(|request| fail(request, &gone));
         }

@@ -6,8 +6,11 @@ use bucketline_kernels::DType;
 use bytemuck::{Pod, Zeroable};
 
 use super::Request;
+use super::wire::Wire;
 use crate::Error;
-use crate::shm::{RingReader, RingWriter};
+
+/// A message that nobody has asked for gets its room in steps of this, so its envelope alone takes no memory.
+const GROWTH_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -63,8 +66,7 @@ enum Destination {
 
 pub struct Link {
     peer: usize,
-    writer: RingWriter,
-    reader: RingReader,
+    pub wire: Wire,
     pub sends: VecDeque<Request>,
     /// How much of the first send has gone, once its envelope has.
     sent: Option<usize>,
@@ -72,8 +74,8 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(peer: usize, (writer, reader): (RingWriter, RingReader)) -> Self {
-        Self { peer, writer, reader, sends: VecDeque::new(), sent: None, incoming: None }
+    pub fn new(peer: usize, wire: Wire) -> Self {
+        Self { peer, wire, sends: VecDeque::new(), sent: None, incoming: None }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -100,34 +102,33 @@ impl Link {
     /// Writes what there is room for, and says whether that was anything.
     pub fn push(&mut self) -> bool {
         let Some(request) = self.sends.front_mut() else { return false };
-        if self.writer.room() < size_of::<Envelope>() {
+        if self.wire.room() < size_of::<Envelope>() {
             return false;
         }
+        let before = self.sent;
         let sent = self.sent.get_or_insert_with(|| {
-            self.writer.write(bytemuck::bytes_of(&Envelope::of(request)));
+            self.wire.write(bytemuck::bytes_of(&Envelope::of(request)));
             0
         });
-        *sent += self.writer.write(&request.payload.bytes()[*sent..]);
-        if *sent == request.payload.bytes().len() {
+        *sent += self.wire.write(&request.payload.bytes()[*sent..]);
+        if *sent == request.payload.bytes().len() && self.wire.is_flushed() {
             self.sent = None;
             self.sends.pop_front().into_iter().for_each(|request| request.promise.keep(Ok(self.peer)));
         }
-        true
+        self.sent.is_none() || self.sent != before
     }
 
     /// Starts on the next message if there is one. `claim` finds the receive that wants a tag.
     pub fn open_next(&mut self, claim: impl FnOnce(i64) -> Option<Request>) -> bool {
-        if self.incoming.is_some() || self.reader.available() < size_of::<Envelope>() {
+        if self.incoming.is_some() || self.wire.available() < size_of::<Envelope>() {
             return false;
         }
         let mut envelope = Envelope::zeroed();
-        self.reader.read(bytemuck::bytes_of_mut(&mut envelope));
+        self.wire.read(bytemuck::bytes_of_mut(&mut envelope));
         let mut request = claim(envelope.tag);
         let destination = match request.take_if(|request| envelope.fits(request)) {
             Some(request) => Destination::Posted(request),
-            None => {
-                Destination::Aside(Early { peer: self.peer, envelope, bytes: vec![0; envelope.len as usize] }, request)
-            }
+            None => Destination::Aside(Early { peer: self.peer, envelope, bytes: Vec::new() }, request),
         };
         self.incoming = Some((destination, 0));
         true
@@ -137,13 +138,16 @@ impl Link {
     /// asked for goes to `keep`.
     pub fn pull(&mut self, keep: impl FnOnce(Early)) -> bool {
         let Some((destination, received)) = &mut self.incoming else { return false };
-        let bytes = match destination {
-            Destination::Posted(request) => request.payload.bytes(),
-            Destination::Aside(early, _) => &mut early.bytes,
+        let (len, bytes) = match destination {
+            Destination::Posted(request) => (request.payload.bytes().len(), request.payload.bytes()),
+            Destination::Aside(early, _) => {
+                early.bytes.resize((early.envelope.len as usize).min(*received + GROWTH_BYTES), 0);
+                (early.envelope.len as usize, &mut early.bytes[..])
+            }
         };
-        let count = self.reader.read(&mut bytes[*received..]);
+        let count = self.wire.read(&mut bytes[*received..]);
         *received += count;
-        if *received < bytes.len() {
+        if *received < len {
             return count > 0;
         }
         match self.incoming.take().map(|(destination, _)| destination) {

@@ -2,6 +2,7 @@
 
 mod engine;
 mod link;
+mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,8 +14,10 @@ use bucketline_kernels::DType;
 use parking_lot::Mutex;
 
 use self::engine::Engine;
+use self::wire::Wire;
 use crate::error::failed_to;
 use crate::lane::refuse_if_inherited;
+use crate::net::{Switchboard, Uninherited};
 use crate::patience::{Patience, SLICE};
 use crate::pending::{Promise, contain, promise};
 use crate::shm::{Board, open_rings};
@@ -102,13 +105,16 @@ pub struct Mailbox {
     timeout: Mutex<Duration>,
     thread: Mutex<Thread>,
     stop: Arc<AtomicBool>,
+    /// Among several hosts, until the mailbox is closed.
+    switchboard: Mutex<Option<Uninherited<Switchboard>>>,
 }
 
 impl Mailbox {
     /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
-    pub fn beside(channel: Channel) -> (Lane, Self) {
+    pub fn beside(mut channel: Channel) -> (Lane, Self) {
         let (board, timeout) = (Arc::clone(channel.board()), Mutex::new(channel.timeout()));
-        (Lane::new(channel), Self { board, timeout, thread: Mutex::new(Thread::Unstarted), stop: Arc::default() })
+        let (thread, switchboard) = (Mutex::new(Thread::Unstarted), Mutex::new(channel.switchboard.take()));
+        (Lane::new(channel), Self { board, timeout, thread, stop: Arc::default(), switchboard })
     }
 
     /// Starts sending to `peer`. It ends once `payload` is no longer needed, which may be before it is received.
@@ -139,6 +145,7 @@ impl Mailbox {
             let _ = ended.wait(grace);
             self.stop.store(true, Ordering::Relaxed);
         }
+        *self.switchboard.lock() = None;
     }
 
     fn post(&self, direction: Direction, tag: i64, payload: Box<dyn Payload>) -> Result<Transfer> {
@@ -161,8 +168,13 @@ impl Mailbox {
 
     fn start(&self) -> Result<Thread> {
         let ((sender, requests), (promise, ended)) = (channel(), promise());
-        let (engine, stop) =
-            (Engine::new(Arc::clone(&self.board), open_rings(&self.board)?, requests), Arc::clone(&self.stop));
+        let switchboard = self.switchboard.lock();
+        let wire = |(peer, (writer, reader))| match &*switchboard {
+            Some(switchboard) if !self.board.is_neighbour(peer) => Wire::Network(switchboard.pipe(peer)),
+            _ => Wire::Shared(writer, reader),
+        };
+        let wires = open_rings(&self.board)?.into_iter().enumerate().map(wire).collect();
+        let (engine, stop) = (Engine::new(Arc::clone(&self.board), wires, requests), Arc::clone(&self.stop));
         let run = move || promise.keep(contain(|| engine.run(&stop)));
         thread::Builder::new()
             .name("bucketline-mail".into())

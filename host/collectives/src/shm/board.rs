@@ -3,6 +3,8 @@
 //! Each rank has a *desk* of counters and two *slots* of bytes. Before round `n` it fills its slot `n % 2`; after the
 //! round it may read that slot of every rank. Nobody refills the slot before all have reached round `n + 1`, by which
 //! time they are done reading it.
+//!
+//! Only the ranks of one host meet here. The desks of the others hold what has been heard of them.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -17,9 +19,11 @@ use super::bell::Bell;
 use super::file::SharedFile;
 use super::handshake::{arrive, has_arrived};
 use super::mapping::{Atomics, Mapping, PAGE};
+use super::news::{DeskNews, GroupNews};
 use super::ring;
 use super::space::Space;
 use crate::Result;
+use crate::topology::Topology;
 
 /// Small enough that a slot is still in a cache when its reader gets to it.
 pub const SLOT_BYTES: usize = 256 << 10;
@@ -27,29 +31,31 @@ pub const SLOT_BYTES: usize = 256 << 10;
 pub const SIGNATURE_BYTES: usize = 240;
 
 #[repr(C)]
-struct Header {
+pub(super) struct Header {
     bell: Bell,
     /// The earliest round that a rank gave up on, or 0.
     failed_round: AtomicU64,
     segment_bytes: AtomicU64,
     segments: AtomicU64,
+    pub news: GroupNews,
 }
 
 #[repr(C, align(128))]
-struct Signature {
+pub(super) struct Signature {
     posted_ns: AtomicU64,
     len: AtomicU64,
     text: [AtomicU64; SIGNATURE_BYTES / 8],
 }
 
 #[repr(C, align(128))]
-struct Desk {
-    arrived: AtomicU64,
+pub(super) struct Desk {
+    pub arrived: AtomicU64,
     /// Tells which desks, on different boards, belong to one process; 0 until the rank holds its lock.
-    process: AtomicU64,
-    gave_up: AtomicU64,
-    left: AtomicU64,
-    signatures: [Signature; 2],
+    pub process: AtomicU64,
+    pub gave_up: AtomicU64,
+    pub left: AtomicU64,
+    pub news: DeskNews,
+    pub signatures: [Signature; 2],
     mail: Bell,
 }
 
@@ -70,6 +76,9 @@ pub struct Board {
     mapping: Mapping,
     pub rank: usize,
     pub size: usize,
+    pub topology: Topology,
+    /// This rank's host.
+    pub host: usize,
     pub(super) space: Mutex<Space>,
     /// The ids of this rank's freed segments that the others have not been told of.
     pub(super) retired: Mutex<Vec<u64>>,
@@ -85,25 +94,45 @@ impl Board {
     }
 
     /// The file's length before any segment.
-    pub(super) fn file_len(size: usize) -> u64 {
+    pub fn file_len(size: usize) -> u64 {
         (Self::rings_offset(size) + ring::region_bytes(size)) as u64
     }
 
     /// Takes the desk of `rank`.
-    pub(super) fn open(file: SharedFile, rank: usize, size: usize, process: u64) -> Result<Slots> {
+    pub fn open(file: SharedFile, rank: usize, topology: Topology, process: u64) -> Result<Slots> {
+        let (size, host) = (topology.size(), topology.host_of(rank));
         let mapping = Mapping::new(&file, 0, Self::rings_offset(size))?;
         file.hold(rank)?;
-        let board = Self { file, mapping, rank, size, space: Mutex::default(), retired: Mutex::default() };
+        let board =
+            Self { file, mapping, rank, size, topology, host, space: Mutex::default(), retired: Mutex::default() };
         board.desk(rank).process.store(process | 1, Release);
         Ok(Slots { board: Arc::new(board), round: 0, readable: true })
     }
 
-    fn header(&self) -> &Header {
+    /// The ranks of this host, this one among them.
+    pub fn neighbours(&self) -> &[usize] {
+        self.topology.ranks_of(self.host)
+    }
+
+    pub fn is_neighbour(&self, rank: usize) -> bool {
+        self.topology.host_of(rank) == self.host
+    }
+
+    /// The rank that speaks for this host.
+    pub fn leader(&self) -> usize {
+        self.topology.leader_of(self.host)
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.topology.hosts() > 1
+    }
+
+    pub(super) fn header(&self) -> &Header {
         // SAFETY: nothing else lies at the start of the file.
         unsafe { self.mapping.atomics(0) }
     }
 
-    fn desk(&self, rank: usize) -> &Desk {
+    pub(super) fn desk(&self, rank: usize) -> &Desk {
         assert!(rank < self.size);
         // SAFETY: the desks follow the header, and end before the slots.
         unsafe { self.mapping.atomics(size_of::<Header>() + rank * size_of::<Desk>()) }
@@ -128,9 +157,13 @@ impl Board {
         self.file.is_inherited()
     }
 
-    /// Whether `rank` has died or left.
+    /// Whether `rank` has died, has left, or cannot be reached.
     pub fn is_gone(&self, rank: usize) -> bool {
-        self.process_of(rank) != 0 && !self.file.is_held(rank)
+        if self.is_neighbour(rank) {
+            self.process_of(rank) != 0 && !self.file.is_held(rank)
+        } else {
+            self.has_left(rank) || self.is_lost(rank)
+        }
     }
 
     /// Whether `rank` said goodbye, as a process that is killed cannot.
@@ -144,11 +177,19 @@ impl Board {
 
     /// The ranks that left a round unfinished.
     pub fn quitters(&self) -> Vec<usize> {
-        (0..self.size).filter(|&rank| self.desk(rank).gave_up.load(SeqCst) != 0).collect()
+        (0..self.size).filter(|&rank| self.has_given_up(rank)).collect()
     }
 
-    /// Whether `rank` is in a round that another has not reached.
+    pub fn has_given_up(&self, rank: usize) -> bool {
+        self.desk(rank).gave_up.load(SeqCst) != 0
+    }
+
+    /// Whether `rank` is in a round, or a stage, that another has not reached.
     pub fn is_ahead(&self, rank: usize) -> bool {
+        if self.spans_hosts() {
+            let stage = self.stage_of(rank);
+            return (0..self.size).any(|other| self.stage_of(other) < stage);
+        }
         let round = self.desk(rank).arrived.load(Acquire);
         (0..self.size).any(|other| !has_arrived(&self.desk(other).arrived, round))
     }
@@ -157,11 +198,23 @@ impl Board {
     pub fn last_signature(&self, rank: usize) -> (u64, String) {
         let [even, odd] = &self.desk(rank).signatures;
         let last = if even.posted_ns.load(Relaxed) > odd.posted_ns.load(Relaxed) { even } else { odd };
+        let last = self.fresher_signature(rank).unwrap_or(last);
         (last.posted_ns.load(Relaxed), last.text())
     }
 }
 
 impl Signature {
+    /// Keeps the first [`SIGNATURE_BYTES`] of `text`.
+    pub fn post(&self, text: &[u8], posted_ns: u64) {
+        for (word, bytes) in self.text.iter().zip(text.chunks(8)) {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            word.store(u64::from_le_bytes(padded), Relaxed);
+        }
+        self.len.store(text.len().div_ceil(8) as u64, Relaxed);
+        self.posted_ns.store(posted_ns, Relaxed);
+    }
+
     fn words(&self) -> impl Iterator<Item = u64> {
         let len = self.len.load(Relaxed) as usize;
         self.text.iter().take(len).map(|word| word.load(Relaxed))
@@ -213,14 +266,7 @@ impl Slots {
 
     /// Describes the collective that begins with the next round, in at most [`SIGNATURE_BYTES`].
     pub fn sign(&mut self, text: &[u8]) {
-        let signature = self.signature(self.board.rank, self.round + 1);
-        for (word, bytes) in signature.text.iter().zip(text.chunks(8)) {
-            let mut padded = [0; 8];
-            padded[..bytes.len()].copy_from_slice(bytes);
-            word.store(u64::from_le_bytes(padded), Relaxed);
-        }
-        signature.len.store(text.len().div_ceil(8) as u64, Relaxed);
-        signature.posted_ns.store(now_ns(), Relaxed);
+        self.signature(self.board.rank, self.round + 1).post(text, now_ns());
     }
 
     /// Every rank's signature for the last round, unless they are all the same.
@@ -234,14 +280,14 @@ impl Slots {
         &self.board.desk(rank).signatures[round as usize % 2]
     }
 
-    /// Arrives at the next round and waits for all ranks. `on_delay` is given the missing ones after each slice of
-    /// waiting, and ends the wait by failing. Returns false if another rank gave up on the round.
+    /// Arrives at the next round and waits for this host's ranks. `on_delay` is given the missing ones after each
+    /// slice of waiting, and ends the wait by failing. Returns false if another rank gave up on the round.
     pub fn meet(&mut self, mut on_delay: impl FnMut(&[usize]) -> Result<()>) -> Result<bool> {
         self.round += 1;
         self.readable = false;
         let (board, round) = (&*self.board, self.round);
         let is_missing = |rank: &usize| !has_arrived(&board.desk(*rank).arrived, round);
-        let all_arrived = || !(0..board.size).any(|rank| is_missing(&rank));
+        let all_arrived = || !board.neighbours().iter().any(is_missing);
         let failed = || (1..=round).contains(&board.header().failed_round.load(SeqCst));
         let settled = || all_arrived() || failed();
 
@@ -249,7 +295,7 @@ impl Slots {
         if !Bell::spin_for(settled) {
             loop {
                 board.header().bell.sleep_unless(true, settled);
-                let missing: Vec<usize> = (0..board.size).filter(is_missing).collect();
+                let missing: Vec<usize> = board.neighbours().iter().copied().filter(is_missing).collect();
                 if missing.is_empty() || failed() {
                     break;
                 }
@@ -262,9 +308,14 @@ impl Slots {
         Ok(self.readable)
     }
 
-    /// The ranks that have not arrived at the current round.
+    /// This host's ranks that have not arrived at the current round.
     pub fn missing(&self) -> Vec<usize> {
-        (0..self.board.size).filter(|&rank| !has_arrived(&self.board.desk(rank).arrived, self.round)).collect()
+        self.board
+            .neighbours()
+            .iter()
+            .copied()
+            .filter(|&rank| !has_arrived(&self.board.desk(rank).arrived, self.round))
+            .collect()
     }
 
     /// Tells every rank that the round in progress, or else the next one, will never complete.

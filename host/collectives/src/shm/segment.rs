@@ -29,7 +29,10 @@ impl Drop for Memory {
                 Backing::AtOnce => self.board.space.lock().free(range),
                 Backing::OnTouch => self.board.file.release(range),
             }
-            self.board.retired.lock().push(self.id);
+            // Among several hosts nothing is lent.
+            if !self.board.spans_hosts() {
+                self.board.retired.lock().push(self.id);
+            }
         }
     }
 }

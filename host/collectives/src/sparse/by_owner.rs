@@ -35,13 +35,12 @@ fn merge_own_range(channel: &mut Channel, jobs: &[Job<'_>], cuts: &[Vec<u64>]) -
     let parts: Vec<Vec<RowsRef<'_>>> = (0..channel.size()).map(|owner| for_owner(owner).collect()).collect();
     // Indexed by sender, owner and table.
     let counts = channel.exchange_messages(&parts.iter().map(|tables| row_counts(tables)).collect::<Vec<_>>())?;
-    let bytes = |counts: &Vec<usize>| -> usize {
-        counts.iter().zip(jobs).map(|(count, job)| count * (size_of::<u64>() + job.format.wide_row_bytes())).sum()
+    let bytes = |sender: usize, owner: usize| {
+        counts[sender][owner].iter().zip(jobs).map(|(count, job)| count * job.keyed_row_bytes()).sum()
     };
-    let longest = counts.iter().flatten().map(bytes).max().unwrap_or(0);
     let mut received = room_for(channel, jobs, |sender, table| counts[sender][rank][table]);
     let sinks = received.iter_mut().map(|tables| sink(tables)).collect();
-    channel.all_to_all_streams(longest, parts.iter().map(|tables| source(tables)).collect(), sinks)?;
+    channel.all_to_all_streams(&bytes, parts.iter().map(|tables| source(tables)).collect(), sinks)?;
     Ok(merge(rank, jobs, &parts[rank], &received))
 }
 

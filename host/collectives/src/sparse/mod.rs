@@ -5,6 +5,7 @@ mod census;
 mod dense;
 mod elsewhere;
 mod gather;
+mod pool;
 
 use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows};
 use serde::{Deserialize, Serialize};
@@ -70,6 +71,13 @@ struct Job<'a> {
     agreed: Agreed,
 }
 
+impl Job<'_> {
+    /// The bytes of a coalesced row with its key.
+    fn keyed_row_bytes(&self) -> usize {
+        size_of::<u64>() + self.format.wide_row_bytes()
+    }
+}
+
 impl Channel {
     /// Sums or averages several sparse tensors at once. With no `strategy`, one is chosen from the exchanged counts.
     pub fn all_reduce_sparse(
@@ -81,8 +89,14 @@ impl Channel {
     ) -> Result<Vec<SparseTensor>> {
         self.begin(call, format_args!("{op} of {} sparse", tables.len()))?;
         let claims: Vec<Claim> = tables.iter().map(|table| table.claim.clone()).collect();
-        let jobs = census::take(call.name, op, tables, &self.exchange_messages(&claims)?)?;
-        let strategy = strategy.unwrap_or_else(|| census::choose(&jobs, self.size()));
+        let pooled;
+        let mut jobs = census::take(call.name, op, tables, &self.exchange_messages(&claims)?)?;
+        let holders = if self.spans_hosts() { self.hosts() } else { self.size() };
+        if holders < self.size() {
+            pooled = pool::merge_on_host(self, &jobs)?;
+            pool::recount(self, &mut jobs, pooled.as_deref())?;
+        }
+        let strategy = strategy.unwrap_or_else(|| census::choose(&jobs, holders));
         let merged = match strategy {
             SparseStrategy::AllGather => gather::reduce(self, call, &jobs),
             SparseStrategy::ByOwner => by_owner::reduce(self, call, &jobs),

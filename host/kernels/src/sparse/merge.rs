@@ -24,6 +24,11 @@ impl RowFormat {
         }
     }
 
+    /// The format whose merge leaves coalesced rows, neither divided nor rounded, for a later merge in this one.
+    pub fn for_subtotals(self) -> Self {
+        Self { dtype: self.dtype.accumulator(), divisor: 1, ..self }
+    }
+
     /// The bytes in a row of the result.
     pub fn row_bytes(self) -> usize {
         self.width * self.dtype.size()

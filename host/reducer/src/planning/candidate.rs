@@ -115,7 +115,7 @@ pub fn rehearse(
     parameters: Vec<Parameter>,
     ranks: usize,
 ) -> Result<Arc<Monitor>, Refusal> {
-    let (known, journal) = (Knowledge::new(parameters, ranks), Journal::new());
+    let (known, journal) = (Knowledge::new(parameters, ranks, 1), Journal::new());
     let brief = Brief { known: &known, before: &Blueprint::default(), journal: &journal, step: 0 };
     let candidate = Candidate::try_out(library, Change::to(selection), &Selection::default(), brief)?;
     journal.monitor.publish(Event::Plan(Arc::new(candidate.blueprint.record(0, &known))));

@@ -18,13 +18,14 @@ const LAST: Arrival = Arrival { position: u32::MAX, time_us: 0 };
 pub struct Knowledge {
     pub parameters: Vec<Parameter>,
     pub ranks: usize,
+    hosts: usize,
     /// For each parameter that has had a gradient, when that came on the rank where it came latest.
     seen: Vec<Option<Arrival>>,
 }
 
 impl Knowledge {
-    pub fn new(parameters: Vec<Parameter>, ranks: usize) -> Self {
-        Self { seen: vec![None; parameters.len()], parameters, ranks }
+    pub fn new(parameters: Vec<Parameter>, ranks: usize, hosts: usize) -> Self {
+        Self { seen: vec![None; parameters.len()], parameters, ranks, hosts }
     }
 
     /// Whether no step has shown a gradient yet.
@@ -72,6 +73,6 @@ impl Knowledge {
             parameter: self.parameters[at].clone(),
             arrival_us: self.seen[at].filter(|&arrival| arrival != LAST).map(|arrival| arrival.time_us),
         };
-        ModelFacts { parameters: offered.iter().map(facts).collect(), ranks: self.ranks, hosts: 1 }
+        ModelFacts { parameters: offered.iter().map(facts).collect(), ranks: self.ranks, hosts: self.hosts }
     }
 }

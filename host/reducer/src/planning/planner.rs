@@ -52,7 +52,8 @@ impl Planner {
     pub fn new(channel: &mut Channel, parameters: Vec<Parameter>, library: Arc<dyn Library>) -> Result<Self> {
         // Rank 0's names and guesses hold for all, since the ranks' collectives are labelled with them.
         let is_lead = channel.rank() == 0;
-        let known = Knowledge::new(from_rank_0(channel, is_lead.then_some(parameters))?, channel.size());
+        let known =
+            Knowledge::new(from_rank_0(channel, is_lead.then_some(parameters))?, channel.size(), channel.hosts());
         let journal = Arc::new(Journal::new());
         let lead = is_lead.then(|| Lead {
             control: Arc::new(Control::new(Arc::clone(&library), Arc::clone(&journal), known.clone())),

@@ -1,0 +1,211 @@
+//! Reductions between hosts: a host's ranks in order, then the hosts in order, then divide and round once.
+//!
+//! A tensor is cut into pieces, and each has one host as its *owner*. Every leader sends its subtotal of a piece to the
+//! owner, which forms the total and sends that to the hosts that want it. Who owns a piece changes no bit.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bucketline_kernels::Reduction;
+
+use super::OPENING_BYTES;
+use super::waiting::Window;
+use crate::algorithms::GRAIN;
+use crate::net::{Kind, Receipt};
+use crate::shm::{Board, SLOT_BYTES};
+use crate::{Channel, Result};
+
+/// A tensor is not cut finer than this to share it out, as each piece has a fixed cost.
+const LEAST_PIECE_BYTES: usize = 16 << 10;
+/// The ticks from sending a piece to needing it, unless two for each host are more.
+const LAG: usize = 8;
+
+/// What is reduced, and where the result goes.
+pub enum Tensors<'a, 'b> {
+    /// These ranges are replaced on the given rank, or on all.
+    InPlace(&'a mut [u8], &'a [Range<usize>], Option<usize>),
+    /// Each rank's output is the reduction of all ranks' input for it.
+    Scattered(&'a [&'b [u8]], &'a mut [u8]),
+}
+
+struct Piece {
+    range: Range<usize>,
+    /// The rank that wants the result, unless all do.
+    target: Option<usize>,
+    owner: usize,
+}
+
+impl Tensors<'_, '_> {
+    fn cut(&self, board: &Board, longest: usize) -> Vec<Piece> {
+        let (topology, hosts) = (&board.topology, board.topology.hosts());
+        let mut parts: Vec<(Range<usize>, Option<usize>)> = Vec::new();
+        let cuts = |range: Range<usize>, step| range.clone().step_by(step).map(move |at| at..range.end.min(at + step));
+        match self {
+            Self::InPlace(_, ranges, target) => {
+                let total: usize = ranges.iter().map(Range::len).sum();
+                let count = total.div_ceil(longest).max(1).next_multiple_of(hosts);
+                let step = total.div_ceil(count).max(LEAST_PIECE_BYTES).next_multiple_of(GRAIN).min(longest);
+                parts.extend(ranges.iter().flat_map(|range| cuts(range.clone(), step)).map(|range| (range, *target)));
+            }
+            Self::Scattered(inputs, _) => {
+                for (rank, input) in inputs.iter().enumerate() {
+                    parts.extend(cuts(0..input.len(), longest).map(|range| (range, Some(rank))));
+                }
+                // The hosts take turns, so that all links are busy.
+                let seat = |rank| topology.ranks_of(topology.host_of(rank)).partition_point(|&other| other < rank);
+                parts.sort_by_key(|(range, target)| (range.start, target.map(seat)));
+            }
+        }
+        let piece = |(position, (range, target)): (usize, (_, Option<usize>))| Piece {
+            range,
+            target,
+            owner: target.map_or(position % hosts, |rank| topology.host_of(rank)),
+        };
+        parts.into_iter().enumerate().map(piece).collect()
+    }
+
+    fn input(&self, piece: &Piece) -> &[u8] {
+        match self {
+            Self::InPlace(data, ..) => &data[piece.range.clone()],
+            Self::Scattered(inputs, _) => &inputs[piece.target.unwrap_or(0)][piece.range.clone()],
+        }
+    }
+
+    fn keep(&mut self, rank: usize, piece: &Piece, result: &[u8]) {
+        if piece.target.is_none_or(|target| target == rank) {
+            let (Self::InPlace(output, ..) | Self::Scattered(_, output)) = self;
+            output[piece.range.clone()].copy_from_slice(&result[..piece.range.len()]);
+        }
+    }
+}
+
+/// A leader's work on the pieces, in three steps that each go through them in order.
+struct Pipeline {
+    board: Arc<Board>,
+    reduction: Reduction,
+    /// Of the pieces that this host owns.
+    subtotals: VecDeque<Vec<u8>>,
+    totals: VecDeque<Vec<u8>>,
+}
+
+impl Pipeline {
+    /// A host with one rank has nothing to sum, so its values travel as they are and the owner widens them.
+    fn travels_narrow(&self, host: usize) -> bool {
+        self.board.topology.ranks_of(host).len() == 1
+    }
+
+    fn contribute(&mut self, channel: &mut Channel, piece: &Piece, own: &[u8], receipt: &Receipt) {
+        let (inbox, others) = (channel.boxes().0, &self.board.neighbours()[1..]);
+        let inputs: Vec<_> =
+            [own].into_iter().chain(others.iter().map(|&rank| &inbox.from(rank)[..own.len()])).collect();
+        if piece.owner == self.board.host {
+            return self.subtotals.push_back(self.reduction.subtotal(&inputs));
+        }
+        let bytes = if self.travels_narrow(self.board.host) { own.to_vec() } else { self.reduction.subtotal(&inputs) };
+        channel.bytes_sent += channel.send([piece.owner].into_iter(), Kind::Piece, bytes, receipt);
+    }
+
+    fn total(&mut self, channel: &mut Channel, piece: &Piece, receipt: &Receipt) -> Result<()> {
+        let (host, len, widening) = (self.board.host, piece.range.len(), self.reduction.widening());
+        let mut subtotals = Vec::new();
+        for other in 0..channel.hosts() {
+            subtotals.push(if other == host {
+                self.subtotals.pop_front().unwrap_or_default()
+            } else if widening > 1 && self.travels_narrow(other) {
+                self.reduction.subtotal(&[&channel.receive_piece(other, len)?])
+            } else {
+                channel.receive_piece(other, len * widening)?
+            });
+        }
+        let mut total = vec![0; len];
+        self.reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut total);
+        if piece.target.is_none() {
+            channel.bytes_sent +=
+                channel.send(self.board.topology.hosts_but(host), Kind::Piece, total.clone(), receipt);
+        }
+        self.totals.push_back(total);
+        Ok(())
+    }
+
+    fn collect(&mut self, channel: &mut Channel, piece: &Piece) -> Result<Vec<u8>> {
+        if piece.owner == self.board.host {
+            return Ok(self.totals.pop_front().unwrap_or_default());
+        }
+        channel.receive_piece(piece.owner, piece.range.len())
+    }
+}
+
+impl Channel {
+    /// A whole stage that replaces `data` on `root`, or on all ranks.
+    pub(crate) fn reduce_in_one_stage(
+        &mut self,
+        reduction: Reduction,
+        root: Option<usize>,
+        data: &mut [u8],
+    ) -> Result<()> {
+        if data.len() * self.size() > OPENING_BYTES {
+            self.open_stage(&[])?;
+            let whole = 0..data.len();
+            return self.reduce_pieces(reduction, Tensors::InPlace(data, &[whole], root));
+        }
+        let inputs = self.open_stage(data)?;
+        self.count_sent_to_all(data.len());
+        if let Some(odd) = inputs.iter().position(|input| input.len() != data.len()) {
+            return Err(self.fail(self.out_of_step(self.board().topology.host_of(odd))));
+        }
+        if root.is_none_or(|root| root == self.rank()) {
+            let of_host = |host| self.board().topology.ranks_of(host).iter().map(|&rank| &inputs[rank][..]).collect();
+            let subtotals: Vec<_> = (0..self.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
+            reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), data);
+        }
+        Ok(())
+    }
+
+    /// The rest of a stage whose opening has settled the lengths.
+    pub(crate) fn reduce_pieces(&mut self, reduction: Reduction, mut tensors: Tensors<'_, '_>) -> Result<()> {
+        let board = Arc::clone(self.board());
+        let pieces = tensors.cut(&board, SLOT_BYTES / reduction.widening());
+        let lag = LAG.max(2 * self.hosts()).min(pieces.len());
+        let piece_at = |tick: usize, delay: usize| pieces.get(tick.checked_sub(delay)?);
+        let is_wanted = |piece: &&Piece| piece.target.is_none_or(|target| board.is_neighbour(target));
+        let mut pipeline =
+            Pipeline { board: Arc::clone(&board), reduction, subtotals: VecDeque::new(), totals: VecDeque::new() };
+        let (mut window, followers) = (Window::new(lag), board.neighbours().len() as u64 - 1);
+
+        for tick in 0..=pieces.len() + 2 * lag {
+            // One round takes a piece up to the leader, and brings down the result that it got in the tick before.
+            let (up, down) = (piece_at(tick, 0), piece_at(tick, 2 * lag + 1).filter(is_wanted));
+            if let Some(input) = up.filter(|_| !self.is_leader()).map(|piece| tensors.input(piece)) {
+                self.boxes().1[..input.len()].copy_from_slice(input);
+                self.bytes_sent += input.len() as u64;
+            }
+            if up.or(down).is_some() {
+                self.round()?;
+            }
+            if !self.is_leader() {
+                down.inspect(|piece| tensors.keep(board.rank, piece, self.boxes().0.from(board.leader())));
+                continue;
+            }
+
+            let receipt = Receipt::new();
+            if let Some(piece) = up {
+                pipeline.contribute(self, piece, tensors.input(piece), &receipt);
+            }
+            if let Some(piece) = piece_at(tick, lag).filter(|piece| piece.owner == board.host) {
+                pipeline.total(self, piece, &receipt)?;
+            }
+            if let Some(piece) = piece_at(tick, 2 * lag).filter(is_wanted) {
+                let result = pipeline.collect(self, piece)?;
+                tensors.keep(board.rank, piece, &result);
+                if followers > 0 {
+                    self.boxes().1[..result.len()].copy_from_slice(&result);
+                    self.bytes_sent +=
+                        result.len() as u64 * piece.target.map_or(followers, |rank| (rank != board.rank).into());
+                }
+            }
+            window.end_tick(self, receipt)?;
+        }
+        window.close(self)
+    }
+}

@@ -1,0 +1,93 @@
+//! How a leader waits for the network.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::RecvTimeoutError;
+
+use crate::net::{Frame, Kind, Links, Receipt};
+use crate::patience::Patience;
+use crate::{Channel, Error, Result};
+
+/// The receipts of the last ticks. Waiting for older ones bounds what a leader has queued.
+pub(super) struct Window {
+    receipts: VecDeque<Receipt>,
+    /// Other hosts take a tick's frames this many ticks later. To wait for them any sooner could deadlock.
+    lag: usize,
+}
+
+impl Window {
+    pub fn new(lag: usize) -> Self {
+        Self { receipts: VecDeque::new(), lag }
+    }
+
+    pub fn end_tick(&mut self, channel: &mut Channel, receipt: Receipt) -> Result<()> {
+        self.receipts.push_back(receipt);
+        let due = self.receipts.len().saturating_sub(self.lag + 1);
+        self.receipts.drain(..due).try_for_each(|receipt| channel.await_receipt(receipt))
+    }
+
+    /// A collective ends only once its frames are with the kernel, since the process may exit right after it.
+    pub fn close(self, channel: &mut Channel) -> Result<()> {
+        self.receipts.into_iter().try_for_each(|receipt| channel.await_receipt(receipt))
+    }
+}
+
+impl Channel {
+    pub(super) fn is_leader(&self) -> bool {
+        self.links.is_some()
+    }
+
+    fn links(&self) -> &Links {
+        self.links.as_ref().expect("only a leader uses the network")
+    }
+
+    /// Returns the bytes that this makes on the network.
+    pub(super) fn send(
+        &self,
+        hosts: impl Iterator<Item = usize>,
+        kind: Kind,
+        bytes: Vec<u8>,
+        receipt: &Receipt,
+    ) -> u64 {
+        self.links().send(hosts, kind, bytes, receipt)
+    }
+
+    pub(super) fn await_receipt(&mut self, mut receipt: Receipt) -> Result<()> {
+        let mut patience = Patience::new(self.timeout());
+        while !receipt.wait() {
+            let topology = &self.board().topology;
+            let leaders: Vec<_> = topology.hosts_but(self.board().host).map(|host| topology.leader_of(host)).collect();
+            self.keep_waiting(&mut patience, &leaders).map_err(|error| self.abandon_stage(error))?;
+        }
+        Ok(())
+    }
+
+    /// The next frame from `host`, which must belong to this stage.
+    pub(super) fn receive(&mut self, host: usize, patience: &mut Patience) -> Result<Frame> {
+        let outcome = loop {
+            match self.links().receive(host) {
+                Ok(frame) if frame.header.stage == self.board().stage() as u32 => break Ok(frame),
+                Ok(_) => break Err(self.out_of_step(host)),
+                Err(RecvTimeoutError::Disconnected) => break Err(self.explain_failure()),
+                Err(RecvTimeoutError::Timeout) => {
+                    if let Err(error) = self.keep_waiting(patience, &[self.board().topology.leader_of(host)]) {
+                        break Err(error);
+                    }
+                }
+            }
+        };
+        outcome.map_err(|error| self.abandon_stage(error))
+    }
+
+    pub(super) fn receive_piece(&mut self, host: usize, len: usize) -> Result<Vec<u8>> {
+        let frame = self.receive(host, &mut Patience::new(self.timeout()))?;
+        if (frame.header.kind, frame.payload.len()) != (Kind::Piece, len) {
+            return Err(self.abandon_stage(self.out_of_step(host)));
+        }
+        Ok(frame.payload)
+    }
+
+    pub(super) fn out_of_step(&self, host: usize) -> Error {
+        let leader = self.board().topology.leader_of(host);
+        Error::Internal(format!("{}: rank {leader} sent something that does not belong here", self.signature))
+    }
+}

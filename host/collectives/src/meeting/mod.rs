@@ -1,0 +1,198 @@
+//! How the ranks of a channel find each other.
+//!
+//! Rank 0 opens a door and puts an invitation in the store. The ranks that can reach the door share its host; if that
+//! is all of them, the meeting is over and no port is opened. The others leave a card in the store, rank 0 answers with
+//! a roster of the cards, and the meeting goes on in [`hosts`].
+//!
+//! An invitation from an earlier group or run names a door that is gone, and its roster lacks the random id on the new
+//! card. So a rank reads the invitation again until it gets through the door or finds itself on the roster.
+
+mod hosts;
+mod notices;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{process, thread};
+
+use serde::{Deserialize, Serialize};
+
+use self::notices::Notices;
+use crate::error::{FORMING, name_ranks};
+use crate::patience::Patience;
+use crate::secret::{Secret, secret};
+use crate::shm::{Admission, Board, Door, Knock, Passwords, SharedFile};
+use crate::topology::Topology;
+use crate::{Channel, Error, Membership, Network, Result, Store};
+
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// How much longer than rank 0 the others wait, so that they hear from it who was missing.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Its first two fields keep their places in every release.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    release: String,
+    /// Names this attempt, and rank 0's door.
+    id: Secret,
+    passwords: Passwords,
+    /// What a peer proves on the network.
+    key: Secret,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    /// Names the rank's own door.
+    id: Secret,
+    size: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Roster {
+    /// Of the ranks that are not on rank 0's host.
+    ids: BTreeMap<usize, Secret>,
+    failure: Option<String>,
+}
+
+/// Where the first part of the meeting leaves a rank.
+enum Place {
+    WithRank0(Admission),
+    Elsewhere(Door, Roster),
+}
+
+struct Meeting<'a> {
+    notices: Notices<'a>,
+    member: Membership,
+    network: &'a Network,
+}
+
+/// Blocks until all ranks have called it with the same `name`.
+pub fn meet(store: &dyn Store, name: &str, member: Membership, network: &Network) -> Result<Channel> {
+    let meeting = Meeting { notices: Notices::new(store, format!("bucketline/{name}")), member, network };
+    let on_one_host = |file| {
+        let slots = Board::open(file, member.rank, Topology::one_host(member.size), process_identity())?;
+        Channel::start(slots, member.timeout, None, None)
+    };
+    if member.size == 1 {
+        return on_one_host(meeting.create_file()?);
+    }
+    match if member.rank == 0 { meeting.invite()? } else { meeting.attend()? } {
+        (_, Place::WithRank0(Admission { file, spans_hosts: false })) => on_one_host(file),
+        (invitation, place) => {
+            let notices = meeting.notices.of_attempt(&invitation.id);
+            let meeting = Meeting { notices, ..meeting };
+            meeting.join_hosts(&invitation, place).map_err(|error| meeting.notices.complain(member.rank, error))
+        }
+    }
+}
+
+impl Meeting<'_> {
+    fn invite(&self) -> Result<(Invitation, Place)> {
+        let file = self.create_file()?;
+        let passwords = Passwords { guest: secret()?, leader: secret()? };
+        let invitation = Invitation { release: RELEASE.into(), id: secret()?, passwords, key: secret()? };
+        let mut door = Door::open(&self.door_name(&invitation.id), passwords, self.member)?;
+        self.notices.post("", &invitation)?;
+
+        let (attempt, mut ids) = (self.notices.of_attempt(&invitation.id), BTreeMap::new());
+        let mut outcome = self.call_the_roll(&attempt, &mut door, &mut ids);
+        let spans_hosts = !ids.is_empty();
+        if spans_hosts {
+            let failure = outcome.as_ref().err().map(Error::to_string);
+            outcome = outcome.and(attempt.post("roster", &Roster { ids, failure }));
+        }
+        let admission = door.close(outcome.map(|()| Admission { file, spans_hosts }))?;
+        Ok((invitation, Place::WithRank0(admission)))
+    }
+
+    /// Waits until each rank has come to the `door` or has left a card, whose id goes into `ids`.
+    fn call_the_roll(&self, attempt: &Notices<'_>, door: &mut Door, ids: &mut BTreeMap<usize, Secret>) -> Result<()> {
+        let (size, mut patience) = (self.member.size, Patience::new(self.member.timeout));
+        loop {
+            let is_missing = |rank: &usize| !door.has_seated(*rank) && !ids.contains_key(rank);
+            let missing: Vec<usize> = (0..size).filter(is_missing).collect();
+            if missing.is_empty() {
+                return door.check_still_waiting();
+            }
+            patience.check(FORMING, |within| format!("{} did not join {within}", name_ranks(&missing)))?;
+            if door.attend(attempt.pause())? {
+                continue;
+            }
+            attempt.check()?;
+            for rank in missing {
+                let Some(card) = attempt.read::<Card>(&format!("card/{rank}"))? else { continue };
+                ids.insert(rank, card.id);
+                if card.size != size {
+                    let fault = format!("rank 0 expects {size} ranks, rank {rank} expects {}", card.size);
+                    return Err(Error::Invalid(format!("{FORMING}: {fault}")));
+                }
+            }
+        }
+    }
+
+    fn attend(&self) -> Result<(Invitation, Place)> {
+        let Membership { rank, size, timeout } = self.member;
+        let mut patience = Patience::new(timeout.saturating_add(GRACE));
+        let mut keep_waiting = || patience.check(FORMING, |within| format!("rank 0 did not answer {within}"));
+        // The invitation that this rank has left a card for, with the card's id and door.
+        let mut applied: Option<(Secret, Secret, Door)> = None;
+        loop {
+            if let Some(invitation) = self.read_invitation()? {
+                let Invitation { id, passwords, .. } = invitation;
+                let attempt = self.notices.of_attempt(&id);
+                if let Some((_, own_id, door)) = applied.take().filter(|(answered, ..)| *answered == id) {
+                    match attempt.read::<Roster>("roster")?.filter(|roster| roster.ids.get(&rank) == Some(&own_id)) {
+                        Some(Roster { failure: Some(text), .. }) => {
+                            return Err(Error::System(format!("rank 0 reports: {text}")));
+                        }
+                        Some(roster) => return Ok((invitation, Place::Elsewhere(door, roster))),
+                        None => applied = Some((id, own_id, door)),
+                    }
+                } else if let Some(knock) = Knock::at(&self.door_name(&id), 0, passwords, self.member)? {
+                    if let Some(admission) = knock.wait(&mut keep_waiting)? {
+                        return Ok((invitation, Place::WithRank0(admission)));
+                    }
+                } else {
+                    let own_id = secret()?;
+                    applied = Some((id, own_id, Door::open(&self.door_name(&own_id), passwords, self.member)?));
+                    attempt.post(&format!("card/{rank}"), &Card { id: own_id, size })?;
+                }
+            }
+            keep_waiting()?;
+            thread::sleep(self.notices.pause());
+        }
+    }
+
+    /// Refuses one from another release, and tells rank 0 so.
+    fn read_invitation(&self) -> Result<Option<Invitation>> {
+        match self.notices.read::<(String, Secret)>("")? {
+            None => Ok(None),
+            Some((release, _)) if release == RELEASE => self.notices.read(""),
+            Some((release, id)) => {
+                let rank = self.member.rank;
+                let text = format!(
+                    "{FORMING}: rank 0 and rank {rank} run different releases of bucketline, {release} and {RELEASE}"
+                );
+                Err(self.notices.of_attempt(&id).complain(rank, Error::Invalid(text)))
+            }
+        }
+    }
+
+    fn create_file(&self) -> Result<SharedFile> {
+        SharedFile::create(Board::file_len(self.member.size))
+    }
+
+    /// Ranks with different labels for their host look for different doors, and so never find each other's.
+    fn door_name(&self, id: &Secret) -> String {
+        let mut label = DefaultHasher::new();
+        self.network.host.hash(&mut label);
+        format!("bucketline-{:032x}-{:016x}", u128::from_le_bytes(*id), label.finish())
+    }
+}
+
+/// The random part tells containers apart, and the process id tells forks apart.
+fn process_identity() -> u64 {
+    static RANDOM: LazyLock<u64> = LazyLock::new(|| getrandom::u64().unwrap_or_default());
+    *RANDOM ^ (u64::from(process::id()) << 1)
+}

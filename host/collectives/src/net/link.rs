@@ -1,0 +1,218 @@
+//! The task that serves the link with one other host.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::io;
+use std::num::NonZeroU32;
+use std::pin::pin;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::frame::{Frame, Header, Kind, garbled};
+use super::socket::{Socket, is_hang_up};
+use crate::Carrier;
+use crate::shm::{Board, Fate};
+
+/// The frames that are read ahead of the collective.
+const READ_AHEAD: usize = 4;
+/// A smaller payload goes with its header, even where there is a carrier.
+const CARRIED_BYTES: usize = 1 << 10;
+/// A carrier's tags are from this up to twice this: above those that trainers use, and within what MPI libraries take.
+const FIRST_TAG: u32 = 1 << 22;
+/// The time for the heartbeats to explain a carrier's failure, and for a carrier to bring a lost host's last bytes.
+const CARRIER_GRACE: Duration = Duration::from_secs(1);
+
+/// A frame on its way out.
+pub struct Parcel {
+    pub header: Header,
+    pub payload: Arc<Vec<u8>>,
+    pub _stub: Option<mpsc::Sender<()>>,
+}
+
+/// A frame on its way in.
+pub struct Delivery {
+    pub frame: Frame,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+/// This host's latest report, encoded once for all links.
+#[derive(Clone, Default)]
+pub struct Bulletin {
+    pub report: Arc<Vec<u8>>,
+    /// Whether it says that this leader has left.
+    pub is_last: bool,
+}
+
+pub struct Link {
+    pub board: Arc<Board>,
+    pub host: usize,
+    pub heartbeats: Socket,
+    pub carrier: Option<Arc<dyn Carrier>>,
+}
+
+/// Reads until `reading` ends. After a hang-up there may be more to read, so `writing` ends it only by another error.
+async fn both_ways<T>(
+    reading: impl Future<Output = io::Result<T>>,
+    writing: impl Future<Output = io::Result<()>>,
+) -> io::Result<T> {
+    let writing = async {
+        match writing.await {
+            Err(error) if !is_hang_up(&error) => Err(error),
+            _ => pending().await,
+        }
+    };
+    tokio::select! { outcome = reading => outcome, outcome = writing => outcome }
+}
+
+impl Link {
+    /// Runs until both connections have ended. Why they did is on the board before `deliveries` is dropped.
+    pub async fn serve(
+        &self,
+        socket: Socket,
+        parcels: UnboundedReceiver<Parcel>,
+        deliveries: mpsc::Sender<Delivery>,
+        reports: watch::Receiver<Bulletin>,
+    ) {
+        let mut collectives = pin!(async move {
+            let mut openings = 0;
+            let reading = self.take_frames(&socket, &deliveries, &mut openings);
+            match both_ways(reading, self.send_frames(&socket, parcels)).await {
+                // The other host hangs up when it has read this one's farewell.
+                Err(error) if !(is_hang_up(&error) && self.has_said_farewell()) => self.note_end(&error),
+                _ => {}
+            }
+            if !self.has_said_farewell() {
+                self.board.doom(openings + 1);
+            }
+        });
+        let mut heartbeats = pin!(async {
+            let heard = AtomicU64::new(0);
+            let Err(error) = both_ways(self.take_reports(&heard), self.send_reports(reports, &heard)).await;
+            if !self.board.has_left(self.board.rank) {
+                self.note_end(&error);
+            }
+            self.heartbeats.stop_writing();
+            error
+        });
+        tokio::select! {
+            () = &mut collectives => drop(heartbeats.await),
+            // What a process has handed to its kernel still comes after it has ended.
+            error = &mut heartbeats => if is_hang_up(&error) {
+                let limit = if self.carrier.is_some() { 2 * CARRIER_GRACE } else { Duration::MAX };
+                if timeout(limit, collectives).await.is_err() {
+                    self.board.doom(self.board.stage());
+                }
+            },
+        }
+    }
+
+    fn leader(&self) -> usize {
+        self.board.topology.leader_of(self.host)
+    }
+
+    fn has_said_farewell(&self) -> bool {
+        self.board.has_left(self.board.rank) || self.board.has_given_up(self.board.rank)
+    }
+
+    fn note_end(&self, error: &io::Error) {
+        if is_hang_up(error) {
+            return self.board.note_fate(self.leader(), Fate::Died);
+        }
+        if !self.board.is_gone(self.leader()) {
+            log::warn!("the link with the host of rank {} is cut: {error}", self.leader());
+            self.board
+                .topology
+                .ranks_of(self.host)
+                .iter()
+                .for_each(|&rank| self.board.note_fate(rank, Fate::Unreachable));
+        }
+        self.board.doom(1);
+    }
+
+    async fn take_reports(&self, heard: &AtomicU64) -> io::Result<Infallible> {
+        loop {
+            let frame = self.heartbeats.read_frame().await?;
+            if frame.header.kind != Kind::Heartbeat {
+                return Err(garbled("something other than a heartbeat"));
+            }
+            self.board.hear(self.host, &frame.report()?);
+            heard.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Stays at most two reports ahead of the other host, so that the connection does not fill while that is frozen.
+    async fn send_reports(&self, mut reports: watch::Receiver<Bulletin>, heard: &AtomicU64) -> io::Result<()> {
+        let mut sent = 0;
+        while reports.changed().await.is_ok() {
+            let Bulletin { report, is_last } = reports.borrow_and_update().clone();
+            if is_last || sent <= heard.load(Ordering::Relaxed) + 1 {
+                self.heartbeats.write_frame(Header::new(Kind::Heartbeat, &report), &report).await?;
+                sent += 1;
+            }
+            if is_last {
+                self.heartbeats.stop_writing();
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends well at the other host's farewell.
+    async fn take_frames(
+        &self,
+        socket: &Socket,
+        deliveries: &mpsc::Sender<Delivery>,
+        openings: &mut u64,
+    ) -> io::Result<()> {
+        let room = Arc::new(Semaphore::new(READ_AHEAD));
+        loop {
+            let _room = Arc::clone(&room).acquire_owned().await.ok();
+            let mut frame = socket.read_frame().await?;
+            if let Some(tag) = frame.header.tag {
+                let (leader, len) = (self.leader(), frame.header.len);
+                frame.payload = self.by_carrier(move |carrier| carrier.receive(leader, tag.get(), len)).await?;
+            }
+            match frame.header.kind {
+                Kind::Farewell => return frame.report().map(|report| self.board.hear(self.host, &report)),
+                Kind::Heartbeat | Kind::Mail => return Err(garbled("a frame that is no part of a collective")),
+                Kind::Opening => *openings += 1,
+                Kind::Fragment | Kind::Piece => {}
+            }
+            let _after_own_farewell = deliveries.send(Delivery { frame, _room });
+        }
+    }
+
+    async fn send_frames(&self, socket: &Socket, mut parcels: UnboundedReceiver<Parcel>) -> io::Result<()> {
+        // One count for the process, as several channels can share a carrier.
+        static TAGS: AtomicU32 = AtomicU32::new(0);
+        while let Some(parcel) = parcels.recv().await {
+            if self.carrier.is_none() || parcel.header.len < CARRIED_BYTES || parcel.header.kind == Kind::Farewell {
+                socket.write_frame(parcel.header, &parcel.payload).await?;
+                continue;
+            }
+            let tag = FIRST_TAG + TAGS.fetch_add(1, Ordering::Relaxed) % FIRST_TAG;
+            socket.write_frame(Header { tag: NonZeroU32::new(tag), ..parcel.header }, &[]).await?;
+            let (leader, payload) = (self.leader(), Arc::clone(&parcel.payload));
+            self.by_carrier(move |carrier| carrier.send(leader, tag, &payload)).await?;
+        }
+        Ok(())
+    }
+
+    async fn by_carrier<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Carrier) -> Result<T, String> + Send + 'static,
+    ) -> io::Result<T> {
+        let carrier = self.carrier.clone().ok_or_else(|| garbled("a frame by a carrier that this rank lacks"))?;
+        let outcome = spawn_blocking(move || call(&*carrier)).await?;
+        if outcome.is_err() {
+            sleep(CARRIER_GRACE).await;
+        }
+        outcome.map_err(io::Error::other)
+    }
+}

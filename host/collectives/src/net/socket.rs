@@ -1,0 +1,90 @@
+//! A TCP connection that one task can read while it writes.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::time::Duration;
+
+use rustix::net::{SendAncillaryBuffer, SendFlags, sockopt};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+
+use super::fork::ClosedInForks;
+use super::frame::{Frame, HEADER_BYTES, Header};
+
+/// Often enough that a firewall does not forget an idle connection.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+pub struct Socket {
+    mark: ClosedInForks,
+    stream: TcpStream,
+}
+
+/// Whether the far process closed the connection or ended, as opposed to the network failing.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        sockopt::set_tcp_keepidle(&stream, KEEP_ALIVE)?;
+        Ok(Self { mark: ClosedInForks::new(&stream), stream })
+    }
+
+    /// Makes the connection fail once the far kernel has not answered for `timeout`. It must never be full.
+    pub fn fail_after_silence(&self, timeout: Duration) -> io::Result<()> {
+        sockopt::set_tcp_keepidle(&self.stream, Duration::from_secs(1))?;
+        sockopt::set_tcp_keepintvl(&self.stream, Duration::from_secs(1))?;
+        Ok(sockopt::set_tcp_user_timeout(&self.stream, timeout.as_millis().try_into().unwrap_or(u32::MAX))?)
+    }
+
+    pub fn move_to(self, reactor: &Handle) -> io::Result<Self> {
+        let _entered = reactor.enter();
+        drop(self.mark);
+        Self::new(TcpStream::from_std(self.stream.into_std()?)?)
+    }
+
+    pub fn stop_writing(&self) {
+        // If this fails, the connection has ended anyway.
+        let _ = rustix::net::shutdown(&self.stream, rustix::net::Shutdown::Write);
+    }
+
+    pub async fn read(&self, mut bytes: &mut [u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let receive = || Ok(rustix::io::read(&self.stream, &mut *bytes)?);
+            match self.stream.async_io(Interest::READABLE, receive).await? {
+                0 => return Err(ErrorKind::UnexpectedEof.into()),
+                count => bytes = &mut bytes[count..],
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn write(&self, parts: [&[u8]; 2]) -> io::Result<()> {
+        let mut slices = parts.map(IoSlice::new);
+        let mut left = &mut slices[..];
+        while !left.is_empty() {
+            // Without the flag, a trainer that has restored SIGPIPE would die with its peer.
+            let control = SendAncillaryBuffer::default;
+            let send = || Ok(rustix::net::sendmsg(&self.stream, left, &mut control(), SendFlags::NOSIGNAL)?);
+            let count = self.stream.async_io(Interest::WRITABLE, send).await?;
+            IoSlice::advance_slices(&mut left, count);
+        }
+        Ok(())
+    }
+
+    /// The payload is left empty if it comes by the carrier.
+    pub async fn read_frame(&self) -> io::Result<Frame> {
+        let mut bytes = [0; HEADER_BYTES];
+        self.read(&mut bytes).await?;
+        let header = Header::decode(bytes)?;
+        let mut payload = vec![0; if header.tag.is_some() { 0 } else { header.len }];
+        self.read(&mut payload).await?;
+        Ok(Frame { header, payload })
+    }
+
+    pub async fn write_frame(&self, header: Header, payload: &[u8]) -> io::Result<()> {
+        self.write([&header.encode(), payload]).await
+    }
+}

@@ -1,0 +1,176 @@
+//! Makes and accepts a rank's connections.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::AbortHandle;
+use tokio::time::{sleep, timeout};
+
+use super::address::Listener;
+use super::fork::Uninherited;
+use super::handshake::{self, Purpose};
+use super::links::Links;
+use super::mail::{Pipe, Tray};
+use super::reactor::Reactor;
+use super::socket::{Socket, is_hang_up};
+use crate::error::{FORMING, failed_to};
+use crate::patience::SLICE;
+use crate::secret::Secret;
+use crate::shm::Board;
+use crate::{Error, Network, Result};
+
+/// A caller that has not proved itself by then is dropped. A rank that was merely slow calls again.
+const PROOF_WITHIN: Duration = Duration::from_secs(10);
+/// Beyond two for each host, this many callers may be unproved at once. One more drops the oldest.
+const SPARE_CALLERS: usize = 64;
+const REDIALS: usize = 8;
+
+/// A connection with a leader, or why there is none.
+type Arrival = Result<(usize, Purpose, Socket)>;
+
+/// What the tasks share.
+pub(super) struct Exchange {
+    pub board: Arc<Board>,
+    /// One for each rank.
+    pub trays: Vec<Tray>,
+    key: Secret,
+    addresses: Vec<SocketAddr>,
+    link_timeout: Duration,
+    arrivals: mpsc::Sender<Arrival>,
+}
+
+/// Listens for as long as it lives.
+pub struct Switchboard {
+    exchange: Arc<Exchange>,
+    arrivals: Mutex<mpsc::Receiver<Arrival>>,
+    reactor: Reactor,
+}
+
+impl Switchboard {
+    pub fn start(
+        listener: Listener,
+        board: &Arc<Board>,
+        key: Secret,
+        addresses: Vec<SocketAddr>,
+        network: &Network,
+    ) -> Result<Uninherited<Self>> {
+        let (reactor, (sender, arrivals)) = (Reactor::start()?, mpsc::channel());
+        let (board, link_timeout) = (Arc::clone(board), network.link_timeout);
+        let trays = addresses.iter().map(|_| Tray::default()).collect();
+        let exchange = Arc::new(Exchange { board, trays, key, addresses, link_timeout, arrivals: sender });
+        let entered = reactor.handle.enter();
+        let listener = (listener.mark, TcpListener::from_std(listener.socket).map_err(failed_to("listen"))?);
+        let shared = Arc::clone(&exchange);
+        tokio::spawn(async move {
+            // Moved in whole, so that the mark goes with the socket.
+            let listener = listener;
+            shared.listen(&listener.1).await;
+        });
+        drop(entered);
+        Ok(Uninherited::new(Self { exchange, arrivals: Mutex::new(arrivals), reactor }))
+    }
+
+    /// Connects this leader with all others: it calls the lower ones, and the higher ones call it. `keep_waiting` is
+    /// given those still missing now and then, and ends the wait by failing.
+    pub fn link_hosts(
+        &self,
+        network: &Network,
+        mut keep_waiting: impl FnMut(&[usize]) -> Result<()>,
+    ) -> Result<Uninherited<Links>> {
+        let (board, topology) = (&self.exchange.board, &self.exchange.board.topology);
+        for host in 0..board.host {
+            for purpose in [Purpose::Heartbeats, Purpose::Collectives] {
+                self.reactor.handle.spawn(Arc::clone(&self.exchange).call_leader(topology.leader_of(host), purpose));
+            }
+        }
+        let mut sockets: Vec<[Option<Socket>; 2]> = (0..topology.hosts()).map(|_| [None, None]).collect();
+        loop {
+            let missing = topology.hosts_but(board.host).filter(|&host| sockets[host].iter().any(Option::is_none));
+            let missing: Vec<usize> = missing.map(|host| topology.leader_of(host)).collect();
+            if missing.is_empty() {
+                let pairs = sockets.into_iter().map(|[heartbeats, collectives]| heartbeats.zip(collectives));
+                return Links::start(board, pairs.collect(), network).map(Uninherited::new);
+            }
+            match self.arrivals.lock().recv_timeout(SLICE) {
+                Ok(arrival) => {
+                    let (rank, purpose, socket) = arrival?;
+                    sockets[topology.host_of(rank)][purpose as usize] = Some(socket);
+                }
+                Err(_) => keep_waiting(&missing)?,
+            }
+        }
+    }
+
+    /// The way for point-to-point messages to and from `peer`, on another host.
+    pub fn pipe(&self, peer: usize) -> Pipe {
+        Pipe::new(Arc::clone(&self.exchange), self.reactor.handle.clone(), peer)
+    }
+}
+
+impl Exchange {
+    async fn listen(self: Arc<Self>, listener: &TcpListener) {
+        let mut unproved: VecDeque<AbortHandle> = VecDeque::new();
+        loop {
+            let Ok((stream, address)) = listener.accept().await else {
+                // Out of descriptors, most likely.
+                sleep(SLICE).await;
+                continue;
+            };
+            unproved.retain(|task| !task.is_finished());
+            if unproved.len() >= 2 * self.board.topology.hosts() + SPARE_CALLERS {
+                unproved.pop_front().inspect(AbortHandle::abort);
+            }
+            let exchange = Arc::clone(&self);
+            let task = tokio::spawn(async move {
+                if let Err(error) = exchange.answer(stream).await {
+                    log::debug!("dropped a connection from {address}: {error}");
+                }
+            });
+            unproved.push_back(task.abort_handle());
+        }
+    }
+
+    async fn answer(self: Arc<Self>, stream: TcpStream) -> io::Result<()> {
+        let socket = Socket::new(stream)?;
+        let caller = timeout(PROOF_WITHIN, handshake::examine(&socket, &self.key, self.board.rank)).await??;
+        if caller.rank >= self.board.size {
+            return Err(super::frame::garbled("a rank that is not in the group"));
+        }
+        if caller.purpose == Purpose::Mail {
+            tokio::spawn(self.take_mail(caller, socket));
+        } else {
+            caller.welcome(&socket).await?;
+            let _switchboard_is_gone = self.arrivals.send(Ok((caller.rank, caller.purpose, socket)));
+        }
+        Ok(())
+    }
+
+    /// Waits without limit for a rank that is frozen, but not for a host that does not answer.
+    pub async fn call(&self, rank: usize, purpose: Purpose) -> io::Result<Socket> {
+        let mut redials = 0..REDIALS;
+        loop {
+            let stream = timeout(self.link_timeout, TcpStream::connect(self.addresses[rank])).await;
+            let socket = Socket::new(stream.map_err(|_| io::ErrorKind::TimedOut)??)?;
+            match handshake::call(&socket, &self.key, [self.board.rank, rank], purpose).await {
+                Err(error) if is_hang_up(&error) && redials.next().is_some() => sleep(SLICE).await,
+                outcome => return outcome.map(|()| socket),
+            }
+        }
+    }
+
+    async fn call_leader(self: Arc<Self>, rank: usize, purpose: Purpose) {
+        let arrival = self.call(rank, purpose).await.map(|socket| (rank, purpose, socket)).map_err(|error| {
+            Error::System(format!(
+                "{FORMING}: rank {} could not connect to rank {rank} at {}: {error}. If that rank is alive, set \
+                 BUCKETLINE_SOCKET_IFNAME to an interface that all hosts reach, and let TCP through on it",
+                self.board.rank, self.addresses[rank]
+            ))
+        });
+        let _switchboard_is_gone = self.arrivals.send(arrival);
+    }
+}

@@ -1,0 +1,57 @@
+//! The byte queues to and from one rank, wherever it is.
+
+use crate::net::Pipe;
+use crate::shm::{Board, RingReader, RingWriter};
+
+pub enum Wire {
+    Shared(RingWriter, RingReader),
+    Network(Pipe),
+}
+
+impl Wire {
+    pub fn room(&self) -> usize {
+        match self {
+            Self::Shared(writer, _) => writer.room(),
+            Self::Network(pipe) => pipe.room(),
+        }
+    }
+
+    /// Writes as much of `bytes` as there is room for, and returns how much that was.
+    pub fn write(&mut self, bytes: &[u8]) -> usize {
+        match self {
+            Self::Shared(writer, _) => writer.write(bytes),
+            Self::Network(pipe) => pipe.write(bytes),
+        }
+    }
+
+    /// Whether all that was written would arrive if this process ended now.
+    pub fn is_flushed(&self) -> bool {
+        match self {
+            Self::Shared(..) => true,
+            Self::Network(pipe) => pipe.is_flushed(),
+        }
+    }
+
+    pub fn available(&self) -> usize {
+        match self {
+            Self::Shared(_, reader) => reader.available(),
+            Self::Network(pipe) => pipe.available(),
+        }
+    }
+
+    /// Fills as much of `bytes` as has arrived, and returns how much that was.
+    pub fn read(&mut self, bytes: &mut [u8]) -> usize {
+        match self {
+            Self::Shared(_, reader) => reader.read(bytes),
+            Self::Network(pipe) => pipe.read(bytes),
+        }
+    }
+
+    /// Whether nothing more will come from `peer` than is available.
+    pub fn is_dead(&self, board: &Board, peer: usize) -> bool {
+        match self {
+            Self::Shared(..) => board.is_gone(peer),
+            Self::Network(pipe) => pipe.is_dead(),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! When a collective stops waiting, and whom it blames.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::error::name_ranks;
+use crate::patience::Patience;
+use crate::shm::Board;
+use crate::whereabouts::{describe_gone, describe_late};
+use crate::{Error, Result};
+
+/// In each method, the `missing` ranks are those that this one waits for directly. Among several hosts they may
+/// themselves be waiting, so the board is asked who is at the end of that chain.
+pub struct Wait<'a> {
+    pub board: &'a Board,
+    pub call: &'a str,
+    pub cancelled: &'a AtomicBool,
+}
+
+impl Wait<'_> {
+    pub fn error(&self, cause: String) -> Error {
+        Error::Peer { call: self.call.to_owned(), cause }
+    }
+
+    /// To be called after each slice of waiting.
+    pub fn go_on(&self, patience: &mut Patience, missing: &[usize]) -> Result<()> {
+        if self.cancelled.load(Ordering::Relaxed) {
+            return Err(Error::Closed);
+        }
+        if self.board.is_doomed() {
+            return Err(self.explain(missing));
+        }
+        patience.check(self.call, |within| {
+            let late = self.late(missing);
+            describe_late(self.board, if late.is_empty() { missing } else { &late }, &format!("arrive {within}"))
+        })
+    }
+
+    fn late(&self, missing: &[usize]) -> Vec<usize> {
+        if self.board.spans_hosts() { self.board.laggards() } else { missing.to_vec() }
+    }
+
+    /// Names the first cause where it can be seen, and not merely the rank that noticed it first.
+    pub fn explain(&self, missing: &[usize]) -> Error {
+        let (board, quitters) = (self.board, self.board.quitters());
+        let suspects: Vec<usize> = if board.spans_hosts() { (0..board.size).collect() } else { missing.to_vec() };
+        let is_gone = |&rank: &usize| board.is_gone(rank) && (!quitters.contains(&rank) || board.is_unreachable(rank));
+        let gone: Vec<usize> = suspects.into_iter().filter(is_gone).collect();
+        let late: Vec<usize> = self.late(missing).into_iter().filter(|rank| !quitters.contains(rank)).collect();
+        let quitters = if quitters.is_empty() { "another rank".into() } else { name_ranks(&quitters) };
+        self.error(if !gone.is_empty() {
+            describe_gone(board, &gone)
+        } else if !late.is_empty() {
+            describe_late(board, &late, &format!("arrive before {quitters} gave up waiting"))
+        } else {
+            format!("{quitters} gave up on it, after a timeout, an interrupt or an error there")
+        })
+    }
+}
