@@ -6,30 +6,35 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::thread;
 use std::time::Duration;
 
-use bucketline_collectives::{Channel, MAX_RANKS, Membership, Store, interruptible};
+use bucketline_collectives::{Channel, MAX_RANKS, Membership, Network, Store, interruptible};
 
-use crate::support::{MemoryStore, assert_fails, in_parallel, join};
+use crate::support::{MemoryStore, assert_fails, in_parallel, join, join_over, network};
 
-/// The name of the socket that rank 0 listens on, once it is in `store`.
+/// The name of the socket that rank 0 listens on, once its invitation is in `store`.
 fn socket_name(store: &MemoryStore) -> String {
     loop {
         if let Some(entry) = store.get("bucketline/test").unwrap() {
-            let (_release, _host, socket): (String, String, String) = postcard::from_bytes(&entry).unwrap();
-            return socket;
+            let (_release, id): (String, [u8; 16]) = postcard::from_bytes(&entry).unwrap();
+            let start = format!("bucketline-{:032x}", u128::from_le_bytes(id));
+            let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+            if let Some(name) = sockets.split(['@', '\n']).find(|name| name.starts_with(&start)) {
+                return name.to_owned();
+            }
         }
         thread::sleep(Duration::from_millis(1));
     }
 }
 
 #[test]
-fn a_stale_entry_is_passed_over() {
+fn stale_entries_are_passed_over_whatever_hosts_they_were_for() {
     let store = MemoryStore::default();
-    for _ in 0..3 {
-        let join_with_rank_0_last = |rank, delay_ms| {
-            thread::sleep(Duration::from_millis(delay_ms));
-            join(&store, rank, 3)
+    for (hosts, count) in [([0, 0, 0], 1), ([0, 0, 0], 1), ([0, 1, 1], 2), ([0, 1, 1], 2), ([0, 1, 2], 3), ([0; 3], 1)]
+    {
+        let join_with_rank_0_last = |rank, host| {
+            thread::sleep(Duration::from_millis(if rank == 0 { 100 } else { 0 }));
+            join_over(&network(host), &store, rank, 3).unwrap()
         };
-        assert!(in_parallel([100, 0, 0], join_with_rank_0_last).iter().all(Result::is_ok));
+        assert!(in_parallel(hosts, join_with_rank_0_last).iter().all(|channel| channel.hosts() == count));
     }
 }
 
@@ -60,10 +65,35 @@ fn a_duplicate_rank_fails_on_all() {
 
 #[test]
 fn a_wrong_size_fails_on_both_sides() {
-    let store = MemoryStore::default();
-    for outcome in in_parallel([2, 3], |rank, size| join(&store, rank, size)) {
-        assert_fails(outcome, "rank 0 expects 2 ranks, rank 1 expects 3");
+    for hosts in [1, 2] {
+        let store = MemoryStore::default();
+        for outcome in in_parallel([2, 3], |rank, size| join_over(&network(rank % hosts), &store, rank, size)) {
+            assert_fails(outcome, "rank 0 expects 2 ranks, rank 1 expects 3");
+        }
     }
+}
+
+#[test]
+fn another_release_fails_on_both_sides() {
+    let store = MemoryStore::default();
+    let outcomes = in_parallel(0..2, |rank, _| {
+        if rank == 1 {
+            socket_name(&store);
+            // The first byte is the length of the release's name.
+            store.0.lock().unwrap().get_mut("bucketline/test").unwrap()[1] = b'x';
+        }
+        join_over(&network(rank), &store, rank, 2)
+    });
+    outcomes.into_iter().for_each(|outcome| assert_fails(outcome, "rank 0 and rank 1 run different releases"));
+}
+
+#[test]
+fn a_missing_interface_fails_on_all_hosts() {
+    let store = MemoryStore::default();
+    let outcomes = in_parallel([(0, "lo"), (0, "lo"), (1, "lo"), (1, "nothing0")], |rank, (host, interface)| {
+        join_over(&Network { interface: Some(interface.into()), ..network(host) }, &store, rank, 4)
+    });
+    outcomes.into_iter().for_each(|outcome| assert_fails(outcome, "no network interface \"nothing0\""));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
-use bucketline_collectives::{Call, Channel, Membership, Result, Store};
+use bucketline_collectives::{Call, Channel, Membership, Network, Result, Store};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -16,7 +16,7 @@ pub const SLOT_BYTES: usize = 256 << 10;
 pub const CALL: Call<'_> = Call { name: "test", about: "" };
 
 #[derive(Default)]
-pub struct MemoryStore(Mutex<HashMap<String, Vec<u8>>>);
+pub struct MemoryStore(pub Mutex<HashMap<String, Vec<u8>>>);
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
@@ -34,8 +34,17 @@ pub fn seeded() -> ProptestConfig {
     ProptestConfig { cases: 64, rng_seed, max_shrink_iters: 32, failure_persistence: None, ..Default::default() }
 }
 
+/// A host of its own for each number, joined to the others by loopback TCP.
+pub fn network(host: usize) -> Network {
+    Network { host: host.to_string(), interface: Some("lo".into()), ..Network::default() }
+}
+
+pub fn join_over(network: &Network, store: &MemoryStore, rank: usize, size: usize) -> Result<Channel> {
+    Channel::connect_over(network, store, "test", Membership { rank, size, timeout: PATIENCE })
+}
+
 pub fn join(store: &MemoryStore, rank: usize, size: usize) -> Result<Channel> {
-    Channel::connect(store, "test", Membership { rank, size, timeout: PATIENCE })
+    join_over(&network(0), store, rank, size)
 }
 
 /// Calls `body` with each of `items` and its position, all at once.
@@ -52,9 +61,15 @@ pub fn in_parallel<I: Send, T: Send>(
 }
 
 /// One channel a rank. Closing one drops the whole process's record locks, so that every rank then looks dead.
-pub fn channels(size: usize) -> Vec<Channel> {
+pub fn channels_on(hosts: &[usize]) -> Vec<Channel> {
     let store = MemoryStore::default();
-    in_parallel(0..size, |rank, _| join(&store, rank, size).unwrap())
+    in_parallel(hosts, |rank, &host| join_over(&network(host), &store, rank, hosts.len()).unwrap())
+}
+
+/// On one host, or dealt out over as many as `TEST_HOSTS` says.
+pub fn channels(size: usize) -> Vec<Channel> {
+    let hosts = std::env::var("TEST_HOSTS").map_or(1, |count| count.parse().unwrap());
+    channels_on(&(0..size).map(|rank| rank % hosts).collect::<Vec<_>>())
 }
 
 pub fn on_ranks<T: Send>(size: usize, body: impl Fn(usize, &mut Channel) -> T + Sync) -> Vec<T> {

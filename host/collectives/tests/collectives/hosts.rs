@@ -1,0 +1,159 @@
+//! Several hosts, against the formula written out: a host's ranks in order, then the hosts in order, in f32.
+
+use std::collections::BTreeMap;
+
+use bucketline_collectives::{Backing, Channel, Coalesced, Lane, SharedPlan, SparseStrategy};
+use bucketline_kernels::{Coo, DType, Op, Reduction};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::numbers::{decode, encode, sample};
+use crate::support::{CALL, SLOT_BYTES, channels_on, in_parallel, mut_slices, noise, noisy_bytes, seeded, slices};
+
+/// Each rank's host. They are unequal, and in no order.
+fn layouts() -> impl Strategy<Value = Vec<usize>> {
+    vec(0..4_usize, 2..7).prop_filter("one host", |hosts| hosts.iter().any(|&host| host != hosts[0]))
+}
+
+/// Small enough for an opening, a few pieces, or enough to fill the pipeline.
+fn lengths() -> impl Strategy<Value = usize> {
+    prop_oneof![3 => 0..200_usize, 3 => 8_000..70_000_usize, 3 => SLOT_BYTES - 9..SLOT_BYTES + 9, 1 => 0..20 * SLOT_BYTES]
+}
+
+fn on_hosts<T: Send>(hosts: &[usize], body: impl Fn(usize, &mut Channel) -> T + Sync) -> Vec<T> {
+    in_parallel(&mut channels_on(hosts), body)
+}
+
+fn mean_by_the_formula(hosts: &[usize], dtype: DType, inputs: &[Vec<u8>]) -> Vec<u8> {
+    let add = |sum: Vec<f32>, next: Vec<f32>| sum.into_iter().zip(next).map(|(a, b)| a + b).collect();
+    let widen = |rank: usize| decode(dtype, &inputs[rank]).into_iter().map(|value| value as f32).collect();
+    let leaders = (0..hosts.len()).filter(|&rank| !hosts[..rank].contains(&hosts[rank]));
+    let subtotal = |leader: usize| (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[leader]).map(widen).reduce(add);
+    let total = leaders.filter_map(subtotal).reduce(add).unwrap();
+    let means = total.into_iter().map(|sum| sum / hosts.len() as f32);
+    match dtype {
+        DType::F16 => means.flat_map(|mean| half::f16::from_f32(mean).to_le_bytes()).collect(),
+        DType::BF16 => means.flat_map(|mean| half::bf16::from_f32(mean).to_le_bytes()).collect(),
+        _ => encode(dtype, means.map(f64::from)),
+    }
+}
+
+fn floats() -> impl Strategy<Value = DType> {
+    prop::sample::select(vec![DType::F16, DType::BF16, DType::F32])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+
+    #[test]
+    fn every_dense_reduction_follows_the_formula(hosts in layouts(), dtype in floats(), len in lengths(), seed: usize) {
+        let (size, count) = (hosts.len(), len / dtype.size());
+        let inputs: Vec<_> = (0..size).map(|rank| sample(dtype, rank, 0, count)).collect();
+        let expected = mean_by_the_formula(&hosts, dtype, &inputs);
+        let mean = Reduction::new(Op::mean_of(size), dtype).unwrap();
+        let mut cuts: Vec<_> = (1..size).map(|at| noise([seed, at, 0]) as usize % (count + 1) * dtype.size()).collect();
+        cuts.extend([0, expected.len()]);
+        cuts.sort_unstable();
+        let parts: Vec<_> = cuts.windows(2).map(|pair| pair[0]..pair[1]).collect();
+
+        let lanes: Vec<_> = channels_on(&hosts).into_iter().map(Lane::new).collect();
+        in_parallel(&lanes, |rank, lane| lane.run(|channel| {
+            let (own, root) = (&inputs[rank], seed % size);
+            let mut data = own.clone();
+            channel.all_reduce(CALL, mean, &mut data)?;
+            assert!(data == expected, "all_reduce");
+
+            data.clone_from(own);
+            channel.reduce(CALL, mean, root, &mut data)?;
+            assert!(data == *if rank == root { &expected } else { own }, "reduce");
+
+            let mut output = vec![0; parts[rank].len()];
+            channel.reduce_scatter(CALL, mean, &parts.iter().map(|part| &own[part.clone()]).collect::<Vec<_>>(), &mut output)?;
+            assert!(output == expected[parts[rank].clone()], "reduce_scatter");
+
+            let mut segment = lane.allocate(own.len(), Backing::AtOnce)?;
+            segment.bytes_mut().copy_from_slice(own);
+            let plan = |_: &[()]| Ok(SharedPlan { reduction: mean, ranges: parts[1..].to_vec() });
+            channel.all_reduce_shared(CALL, &mut segment, (), plan)?;
+            assert!(segment.bytes() == [&own[..cuts[1]], &expected[cuts[1]..]].concat(), "all_reduce_shared");
+            Ok(())
+        }).unwrap());
+    }
+
+    #[test]
+    fn every_sparse_strategy_follows_the_formula(hosts in layouts(), dtype in floats(), rows in prop_oneof![1..20_usize, 3000..6000_usize]) {
+        const WIDTH: usize = 33;
+        let (size, row_bytes) = (hosts.len(), WIDTH * dtype.size());
+        let touches = |rank: usize, row: usize| noise([rank, row, 1]) % 5 < rank as u64 % 4;
+        let mut tables: Vec<_> = (0..size).map(|rank| sample(dtype, rank, 0, rows * WIDTH)).collect();
+        let nothing = encode(dtype, [-0.0; WIDTH]);
+        for (rank, table) in tables.iter_mut().enumerate() {
+            let untouched = table.chunks_mut(row_bytes).enumerate().filter(|&(row, _)| !touches(rank, row));
+            untouched.for_each(|(_, values)| values.copy_from_slice(&nothing));
+        }
+        let pick = |table: &[u8], is_wanted: &dyn Fn(usize) -> bool| -> (Vec<i64>, Vec<u8>) {
+            let picked: BTreeMap<_, _> = table.chunks(row_bytes).enumerate().filter(|&(row, _)| is_wanted(row)).collect();
+            (picked.keys().map(|&row| row as i64).collect(), picked.into_values().flatten().copied().collect())
+        };
+        let means = mean_by_the_formula(&hosts, dtype, &tables);
+        let expected = pick(&means, &|row| (0..size).any(|rank| touches(rank, row)));
+
+        on_hosts(&hosts, |rank, channel| {
+            let (indices, values) = &pick(&tables[rank], &|row| touches(rank, row));
+            let own = Coalesced::new("it", &Coo { dtype, shape: &[rows, WIDTH], sparse_dims: 1, count: indices.len(), indices, values });
+            for strategy in [SparseStrategy::AllGather, SparseStrategy::ByOwner, SparseStrategy::Dense] {
+                for result in channel.all_reduce_sparse(CALL, Op::mean_of(size), &[&own, &own], Some(strategy)).unwrap() {
+                    assert!(bytemuck::cast_slice::<u8, i64>(&result.indices) == expected.0, "{strategy:?}");
+                    assert!(*result.values == expected.1, "{strategy:?}");
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn bytes_reach_the_right_ranks(hosts in layouts(), lengths in vec(lengths(), 5), root: usize) {
+        let (size, root) = (hosts.len(), root % hosts.len());
+        let bytes = |from: usize, to: usize| noisy_bytes(from, to, lengths[(from * size + to) % 5] / (1 + to));
+        on_hosts(&hosts, |rank, channel| {
+            let blank = |buffers: &[Vec<u8>]| buffers.iter().map(|buffer| vec![0; buffer.len()]).collect::<Vec<_>>();
+            let firsts: Vec<_> = (0..size).map(|from| bytes(from, 0)).collect();
+            assert!(channel.gather_messages(CALL, &firsts[rank]).unwrap() == firsts, "gather_messages");
+
+            let mut outputs = blank(&firsts);
+            channel.all_gather(CALL, &firsts[rank], &mut mut_slices(&mut outputs)).unwrap();
+            assert!(outputs == firsts, "all_gather");
+
+            let mut buffers = if rank == root { firsts.clone() } else { blank(&firsts) };
+            channel.broadcast(CALL, root, &mut mut_slices(&mut buffers)).unwrap();
+            assert!(buffers == firsts, "broadcast");
+
+            let (inputs, expected): (Vec<_>, Vec<_>) = (0..size).map(|other| (bytes(rank, other), bytes(other, rank))).unzip();
+            let mut outputs = blank(&expected);
+            channel.all_to_all(CALL, &slices(&inputs), &mut mut_slices(&mut outputs)).unwrap();
+            assert!(outputs == expected, "all_to_all");
+        });
+    }
+}
+
+#[test]
+fn an_integer_mean_is_exact_where_a_hosts_sum_would_wrap() {
+    on_hosts(&[0, 0, 1, 1, 2], |rank, channel| {
+        for count in [3, 100_000] {
+            let mut data = vec![250 + rank as u8; count];
+            channel.all_reduce(CALL, Reduction::new(Op::mean_of(5), DType::U8).unwrap(), &mut data).unwrap();
+            assert!(data.iter().all(|&mean| mean == 252));
+        }
+    });
+}
+
+#[test]
+fn a_sum_that_rounds_each_time_does_so_on_both_levels() {
+    on_hosts(&[0, 0, 1], |rank, channel| {
+        for (rounds_each, expected) in [(true, 256.0), (false, 258.0)] {
+            let mut data = encode(DType::BF16, vec![[256.0, 1.0, 1.0][rank]; 100_000]);
+            let sum = Reduction::new(Op::Sum, DType::BF16).unwrap().rounding_each(rounds_each);
+            channel.all_reduce(CALL, sum, &mut data).unwrap();
+            assert!(decode(DType::BF16, &data).iter().all(|&total| total == expected));
+        }
+    });
+}

@@ -1,0 +1,81 @@
+//! Ranks on other hosts that disagree, stall or leave.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bucketline_collectives::{Call, Channel, RankState};
+use bucketline_kernels::{DType, Op, Reduction};
+
+use crate::support::{CALL, PATIENCE, SLOT_BYTES, assert_fails, channels_on, in_parallel};
+
+fn sum(channel: &mut Channel, data: &mut [u8]) -> bucketline_collectives::Result<()> {
+    channel.all_reduce(CALL, Reduction::new(Op::Sum, DType::U8).unwrap(), data)
+}
+
+fn eventually(holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "it never held");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn a_disagreement_changes_nothing_and_leaves_the_channel_usable() {
+    in_parallel(&mut channels_on(&[0, 1, 0, 1]), |rank, channel| {
+        for odd in 0..4 {
+            let mut data = vec![1; if rank == odd { 3 * SLOT_BYTES } else { 4 }];
+            assert_fails(sum(channel, &mut data), &format!("rank {odd} asked for test #{}", 1 + 2 * odd));
+            sum(channel, &mut data[..4]).unwrap();
+            assert!(data[..4] == [4; 4] && data[4..].iter().all(|&byte| byte == 1));
+        }
+    });
+}
+
+#[test]
+fn a_late_rank_is_named_on_every_host_whether_it_leads_or_not() {
+    for late in [2, 3] {
+        let mut ranks = channels_on(&[0, 0, 1, 1]);
+        let mut latecomer = ranks.remove(late);
+        in_parallel(&mut ranks, |_, channel| {
+            channel.set_timeout(Duration::from_secs(2));
+            let text = channel.barrier(CALL).unwrap_err().to_string();
+            assert!(text.contains(&format!(": rank {late} did not arrive")) && text.contains("last in"), "{text}");
+        });
+        assert_fails(latecomer.barrier(CALL), "gave up");
+    }
+}
+
+#[test]
+fn a_host_that_finishes_and_leaves_takes_no_result_from_the_others() {
+    for _ in 0..10 {
+        in_parallel(channels_on(&[0, 1, 2]), |rank, mut channel| {
+            let mut data = vec![1; 30 * SLOT_BYTES];
+            channel.broadcast(CALL, 0, &mut [&mut data]).unwrap();
+            channel.reduce(CALL, Reduction::new(Op::Sum, DType::U8).unwrap(), 2, &mut data).unwrap();
+            if rank == 2 {
+                assert!(data.iter().all(|&byte| byte == 3));
+                assert_fails(channel.barrier(CALL), "exited or left the group");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_lookout_sees_who_waits_for_whom_on_other_hosts() {
+    // One rank a host, as threads of one process cannot be told apart on the boards of other channels.
+    let mut ranks = channels_on(&[0, 1, 2]);
+    let lookout = ranks[0].lookout();
+    let state_of = |rank: usize| lookout.sightings()[rank].state;
+    let (mut last, mut early) = (ranks.remove(2), ranks.remove(1));
+    thread::scope(|scope| {
+        scope.spawn(|| early.barrier(Call::named("lunch")).unwrap());
+        eventually(|| state_of(1) == RankState::Waiting);
+        scope.spawn(|| last.barrier(Call::named("lunch")).unwrap());
+        ranks[0].barrier(Call::named("lunch")).unwrap();
+    });
+    early.fail(bucketline_collectives::Error::Interrupted);
+    eventually(|| state_of(1) == RankState::GaveUp);
+    drop(last);
+    eventually(|| state_of(2) == RankState::Left);
+}
