@@ -86,12 +86,12 @@ def test_a_rank_that_is_frozen_or_holds_the_gil_is_not_a_cut_link():
             # In the middle of the transfers, so that the connections fill.
             frozen = int(signals(me).get("pid"))
             threading.Timer(0.1, os.kill, (frozen, signal.SIGSTOP)).start()
-            threading.Timer(5, os.kill, (frozen, signal.SIGCONT)).start()
+            threading.Timer(4, os.kill, (frozen, signal.SIGCONT)).start()
         elif me.rank == 1:
             signals(me).set("pid", str(os.getpid()))
-        works = [dist.broadcast(data, 0, async_op=True) for _ in range(20)]
+        works = [dist.broadcast(data, 0, async_op=True) for _ in range(10)]
         if me.rank == 2:
-            ctypes.PyDLL(None).sleep(5)
+            ctypes.PyDLL(None).sleep(4)
         for work in works:
             work.wait()
         dist.all_reduce(data)

@@ -121,7 +121,8 @@ impl Channel {
         std::mem::replace(&mut self.timeout, timeout)
     }
 
-    /// The bytes of tensors that have gone from this rank to others, counted once for each receiver.
+    /// The bytes of tensors that have gone from this rank to others, counted once for each receiver. Among several
+    /// hosts, a leader's include those that it passes on, and another host counts as one receiver.
     pub fn bytes_sent(&self) -> u64 {
         self.bytes_sent
     }

@@ -65,7 +65,7 @@ impl Route<'_> {
     }
 
     /// The host that the bytes of `from` come from, and the one that they go on to.
-    fn neighbours_in_chain(self, board: &Board, from: usize) -> (usize, Option<usize>) {
+    fn hops(self, board: &Board, from: usize) -> (usize, Option<usize>) {
         let (origin, hosts) = (board.topology.host_of(from), board.topology.hosts());
         let next = Some((board.host + 1) % hosts).filter(|&next| next != origin);
         if matches!(self, Self::FromRoot { .. }) { ((board.host + hosts - 1) % hosts, next) } else { (origin, None) }
@@ -137,7 +137,7 @@ impl Channel {
             let frames: Vec<(Vec<usize>, Vec<u8>)> = match route {
                 Route::ToAll(_) => vec![(others.collect(), frame(board.host))],
                 Route::FromRoot { .. } => {
-                    vec![(Vec::from_iter(route.neighbours_in_chain(&board, from).1), frame(board.host))]
+                    vec![(Vec::from_iter(route.hops(&board, from).1), frame(board.host))]
                 }
                 Route::Pairs(_) => others.map(|host| (vec![host], frame(host))).collect(),
             };
@@ -170,7 +170,7 @@ impl Channel {
                 keep_own(self.boxes().0.from(board.leader()));
                 continue;
             }
-            let (before, after) = route.neighbours_in_chain(&board, from);
+            let (before, after) = route.hops(&board, from);
             let frame = self.receive_piece(before, len)?;
             keep_own(&frame);
             let has_neighbours = board.neighbours().len() > 1;

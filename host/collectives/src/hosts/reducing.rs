@@ -183,12 +183,13 @@ impl Channel {
             if up.or(down).is_some() {
                 self.round()?;
             }
+            let receipt = Receipt::new();
             if !self.is_leader() {
                 down.inspect(|piece| tensors.keep(board.rank, piece, self.boxes().0.from(board.leader())));
+                window.end_tick(self, receipt)?;
                 continue;
             }
 
-            let receipt = Receipt::new();
             if let Some(piece) = up {
                 pipeline.contribute(self, piece, tensors.input(piece), &receipt);
             }

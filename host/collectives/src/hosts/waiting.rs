@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant};
 
 use crate::net::{Frame, Kind, Links, Receipt};
-use crate::patience::Patience;
+use crate::patience::{Patience, SLICE};
 use crate::{Channel, Error, Result};
 
 /// The receipts of the last ticks. Waiting for older ones bounds what a leader has queued.
@@ -12,14 +13,22 @@ pub(super) struct Window {
     receipts: VecDeque<Receipt>,
     /// Other hosts take a tick's frames this many ticks later. To wait for them any sooner could deadlock.
     lag: usize,
+    looked_up: Instant,
 }
 
 impl Window {
     pub fn new(lag: usize) -> Self {
-        Self { receipts: VecDeque::new(), lag }
+        Self { receipts: VecDeque::new(), lag, looked_up: Instant::now() }
     }
 
     pub fn end_tick(&mut self, channel: &mut Channel, receipt: Receipt) -> Result<()> {
+        // A long transfer may never wait a whole slice, and must still end at an interrupt.
+        if self.looked_up.elapsed() > SLICE {
+            self.looked_up = Instant::now();
+            channel
+                .keep_waiting(&mut Patience::new(Duration::MAX), &[])
+                .map_err(|error| channel.abandon_stage(error))?;
+        }
         self.receipts.push_back(receipt);
         let due = self.receipts.len().saturating_sub(self.lag + 1);
         self.receipts.drain(..due).try_for_each(|receipt| channel.await_receipt(receipt))

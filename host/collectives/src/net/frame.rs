@@ -1,6 +1,8 @@
 //! What travels on a connection after the handshake: a header of 16 bytes, then a bounded payload.
 
+use std::fmt::Display;
 use std::io;
+use std::num::NonZeroU32;
 
 use crate::shm::Report;
 
@@ -35,7 +37,7 @@ pub struct Header {
     /// The low bits of the sender's stage.
     pub stage: u32,
     /// If there is one, the payload comes by the carrier, under this tag.
-    pub tag: Option<std::num::NonZeroU32>,
+    pub tag: Option<NonZeroU32>,
 }
 
 pub struct Frame {
@@ -43,7 +45,7 @@ pub struct Frame {
     pub payload: Vec<u8>,
 }
 
-pub fn garbled(what: impl std::fmt::Display) -> io::Error {
+pub fn garbled(what: impl Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
 }
 

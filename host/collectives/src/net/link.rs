@@ -103,12 +103,7 @@ impl Link {
         tokio::select! {
             () = &mut collectives => drop(heartbeats.await),
             // What a process has handed to its kernel still comes after it has ended.
-            error = &mut heartbeats => if is_hang_up(&error) {
-                let limit = if self.carrier.is_some() { 2 * CARRIER_GRACE } else { Duration::MAX };
-                if timeout(limit, collectives).await.is_err() {
-                    self.board.doom(self.board.stage());
-                }
-            },
+            error = &mut heartbeats => if is_hang_up(&error) { collectives.await },
         }
     }
 
@@ -209,7 +204,16 @@ impl Link {
         call: impl FnOnce(&dyn Carrier) -> Result<T, String> + Send + 'static,
     ) -> io::Result<T> {
         let carrier = self.carrier.clone().ok_or_else(|| garbled("a frame by a carrier that this rank lacks"))?;
-        let outcome = spawn_blocking(move || call(&*carrier)).await?;
+        let mut running = spawn_blocking(move || call(&*carrier));
+        let outcome = loop {
+            // The carrier does not see a death while the dead rank's forked child holds its sockets.
+            let was_gone = self.board.is_gone(self.leader());
+            match timeout(CARRIER_GRACE, &mut running).await {
+                Ok(outcome) => break outcome?,
+                Err(elapsed) if was_gone => return Err(elapsed.into()),
+                Err(_) => {}
+            }
+        };
         if outcome.is_err() {
             sleep(CARRIER_GRACE).await;
         }

@@ -1,6 +1,7 @@
 //! Byte queues between two ranks on different hosts, for point-to-point messages. The sender makes the connection.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -112,7 +113,7 @@ impl Exchange {
         self.trays[peer].queues.lock().ended.get_or_insert_with(Instant::now);
     }
 
-    async fn pour_out(&self, peer: usize) -> io::Result<std::convert::Infallible> {
+    async fn pour_out(&self, peer: usize) -> io::Result<Infallible> {
         let (socket, tray) = (self.call(peer, Purpose::Mail).await?, &self.trays[peer]);
         loop {
             tray.filled.notified().await;
@@ -134,7 +135,7 @@ impl Exchange {
         (queues.is_receiving, queues.ended) = (false, queues.ended.or(Some(Instant::now())));
     }
 
-    async fn pour_in(&self, caller: &Caller, socket: &Socket) -> io::Result<std::convert::Infallible> {
+    async fn pour_in(&self, caller: &Caller, socket: &Socket) -> io::Result<Infallible> {
         caller.welcome(socket).await?;
         let tray = &self.trays[caller.rank];
         loop {

@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::address::Listener;
 use super::fork::Uninherited;
+use super::frame::garbled;
 use super::handshake::{self, Purpose};
 use super::links::Links;
 use super::mail::{Pipe, Tray};
@@ -26,7 +27,7 @@ use crate::{Error, Network, Result};
 
 /// A caller that has not proved itself by then is dropped. A rank that was merely slow calls again.
 const PROOF_WITHIN: Duration = Duration::from_secs(10);
-/// Beyond two for each host, this many callers may be unproved at once. One more drops the oldest.
+/// Beyond two for each rank, this many callers may be unproved at once. One more drops the oldest.
 const SPARE_CALLERS: usize = 64;
 const REDIALS: usize = 8;
 
@@ -122,7 +123,7 @@ impl Exchange {
                 continue;
             };
             unproved.retain(|task| !task.is_finished());
-            if unproved.len() >= 2 * self.board.topology.hosts() + SPARE_CALLERS {
+            if unproved.len() >= 2 * self.board.size + SPARE_CALLERS {
                 unproved.pop_front().inspect(AbortHandle::abort);
             }
             let exchange = Arc::clone(&self);
@@ -139,7 +140,7 @@ impl Exchange {
         let socket = Socket::new(stream)?;
         let caller = timeout(PROOF_WITHIN, handshake::examine(&socket, &self.key, self.board.rank)).await??;
         if caller.rank >= self.board.size {
-            return Err(super::frame::garbled("a rank that is not in the group"));
+            return Err(garbled("a rank that is not in the group"));
         }
         if caller.purpose == Purpose::Mail {
             tokio::spawn(self.take_mail(caller, socket));

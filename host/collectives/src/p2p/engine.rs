@@ -7,9 +7,9 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use super::link::{Early, Link};
 use super::wire::Wire;
 use super::{Direction, Request};
-use crate::Error;
 use crate::shm::Board;
 use crate::whereabouts::describe_gone;
+use crate::{Error, name_ranks};
 
 pub struct Engine {
     board: Arc<Board>,
@@ -106,7 +106,12 @@ impl Engine {
         }
         let fail = |request: Request, ranks: &[usize]| {
             let call = request.direction.describe(request.tag);
-            request.promise.keep(Err(Error::Peer { call, cause: describe_gone(&self.board, ranks) }));
+            let cause = if ranks.iter().any(|&rank| self.board.is_gone(rank)) {
+                describe_gone(&self.board, ranks)
+            } else {
+                format!("the connection with {} has ended, or could not be made", name_ranks(ranks))
+            };
+            request.promise.keep(Err(Error::Peer { call, cause }));
         };
         for &peer in &gone {
             let receives = self.posted.extract_if(.., |request| request.direction == Direction::From(Some(peer)));

@@ -157,3 +157,15 @@ fn a_sum_that_rounds_each_time_does_so_on_both_levels() {
         }
     });
 }
+
+#[test]
+fn many_hosts_fill_the_pipeline() {
+    let (size, hosts) = (48, 12);
+    on_hosts(&(0..size).map(|rank| rank % hosts).collect::<Vec<_>>(), |rank, channel| {
+        assert_eq!(channel.hosts(), hosts);
+        let mut data = vec![rank as u8 % 4; (5 * hosts + 1) * SLOT_BYTES];
+        channel.all_reduce(CALL, Reduction::new(Op::Sum, DType::U8).unwrap(), &mut data).unwrap();
+        assert!(data.iter().all(|&sum| sum == 72));
+        assert!(channel.gather_messages(CALL, &rank).unwrap().into_iter().eq(0..size));
+    });
+}
