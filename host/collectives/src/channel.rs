@@ -116,6 +116,11 @@ impl Channel {
         self.board().topology.hosts()
     }
 
+    /// How many threads this rank may use for one large loop.
+    pub fn threads(&self) -> usize {
+        crate::cores::share_among(self.board().neighbours().len())
+    }
+
     /// Replaces the time to wait for another rank, and returns the old one.
     pub fn set_timeout(&mut self, timeout: Duration) -> Duration {
         std::mem::replace(&mut self.timeout, timeout)

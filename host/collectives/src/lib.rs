@@ -6,6 +6,7 @@
 
 mod algorithms;
 mod channel;
+mod cores;
 mod error;
 mod hosts;
 mod lane;

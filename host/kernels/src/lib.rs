@@ -15,6 +15,7 @@ mod prefetch;
 mod reduce;
 mod scale;
 mod sparse;
+mod threads;
 
 pub use buffer::Buffer;
 pub use convert::{read_as_f32, write_from_f32};
@@ -24,3 +25,4 @@ pub use float_mode::with_standard_floats;
 pub use reduce::{Op, Operand, Reduction, Unsupported};
 pub use scale::{all_finite, scale_and_check};
 pub use sparse::{Coo, RowFormat, Rows, RowsRef, SparseError, Table};
+pub use threads::copy_on;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bucketline_kernels::{Operand, Reduction};
+use bucketline_kernels::Reduction;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -45,9 +45,9 @@ impl Channel {
         let total = |ranges: &[Range<usize>]| ranges.iter().map(|range| range.len() as u64).sum::<u64>();
         self.bytes_sent += total(&ranges) - total(&shares) + total(&shares) * (size as u64 - 1);
 
-        let outcome = self.peer_segments.work_on(segment, &loans, &shares, |parts| {
-            reduction.apply(&mut parts.map(Operand::InOut).collect::<Vec<_>>());
-        });
+        let threads = self.threads();
+        let outcome =
+            self.peer_segments.work_on(segment, &loans, &shares, |parts| reduction.apply_on(threads, parts.collect()));
         outcome.map_err(|error| self.fail(error))?;
         self.exchange()?;
         Ok(notes)

@@ -50,7 +50,7 @@ fn concatenate(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>], owned: &
     let counts = channel.exchange_messages(&row_counts(&owned))?;
     let total = |table: usize| counts.iter().map(|of_rank| of_rank[table]).sum();
     let mut results: Vec<Rows> =
-        jobs.iter().enumerate().map(|(t, job)| Rows::zeroed(total(t), job.format.row_bytes())).collect();
+        jobs.iter().enumerate().map(|(t, job)| Rows::room(total(t), job.format.row_bytes())).collect();
 
     let mut places: Vec<Vec<&mut [u8]>> = counts.iter().map(|_| Vec::new()).collect();
     for (table, Rows { keys, values }) in results.iter_mut().enumerate() {

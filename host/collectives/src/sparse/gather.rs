@@ -18,7 +18,7 @@ pub fn reduce(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>]) -> Result
 pub fn room_for(channel: &Channel, jobs: &[Job<'_>], count: impl Fn(usize, usize) -> usize) -> Vec<Vec<Rows>> {
     let room = |rank| {
         let tables = jobs.iter().enumerate().filter(|_| rank != channel.rank());
-        tables.map(|(table, job)| Rows::zeroed(count(rank, table), job.format.wide_row_bytes())).collect()
+        tables.map(|(table, job)| Rows::room(count(rank, table), job.format.wide_row_bytes())).collect()
     };
     (0..channel.size()).map(room).collect()
 }

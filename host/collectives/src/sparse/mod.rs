@@ -6,6 +6,7 @@ mod dense;
 mod elsewhere;
 mod gather;
 mod pool;
+mod windows;
 
 use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows};
 use serde::{Deserialize, Serialize};
@@ -98,6 +99,7 @@ impl Channel {
         }
         let strategy = strategy.unwrap_or_else(|| census::choose(&jobs, holders));
         let merged = match strategy {
+            SparseStrategy::AllGather if windows::suit(self, &jobs) => windows::reduce(self, call, &jobs),
             SparseStrategy::AllGather => gather::reduce(self, call, &jobs),
             SparseStrategy::ByOwner => by_owner::reduce(self, call, &jobs),
             SparseStrategy::Dense => dense::reduce(self, call, &jobs),

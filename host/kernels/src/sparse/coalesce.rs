@@ -8,6 +8,7 @@ use crate::{Buffer, DType};
 
 /// Sorting scatters the reads, so each row is fetched while this many before it are summed.
 const ROWS_AHEAD: usize = 16;
+const LEAST_FOR_RADIX_SORT: usize = 256;
 
 /// A sparse tensor in PyTorch's coordinate format. Indices may repeat and come in any order.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +41,14 @@ impl Coo<'_> {
                 *key = *key * length as u64 + index as u64;
             }
         }
-        entries.sort_unstable();
+        // Each of a radix sort's passes costs as much as some levels of comparisons.
+        if self.count >= LEAST_FOR_RADIX_SORT
+            && u32::try_from(self.shape[..self.sparse_dims].iter().product::<usize>()).is_ok()
+        {
+            radsort::sort_by_key(&mut entries, |&(key, _)| key as u32);
+        } else {
+            entries.sort_unstable();
+        }
         let width = row_bytes / self.dtype.real().size();
         Ok(dispatch(self.dtype, SumDuplicates { entries: &entries, values: self.values, width }))
     }
@@ -61,7 +69,7 @@ impl Rows {
     /// The keys as [`Coo::indices`], for sparse dimensions of the given lengths.
     pub fn indices(&self, sparse_shape: &[usize]) -> Buffer {
         let count = self.keys.len();
-        let mut buffer = Buffer::zeroed(sparse_shape.len() * count * size_of::<i64>());
+        let mut buffer = Buffer::scratch(sparse_shape.len() * count * size_of::<i64>());
         let indices: &mut [u64] = bytemuck::cast_slice_mut(&mut buffer);
         if !indices.is_empty() {
             let (first, others) = indices.split_at_mut(count);
@@ -90,7 +98,7 @@ impl Kernel for SumDuplicates<'_> {
     fn run<E: Element>(self) -> Rows {
         let runs = || self.entries.chunk_by(|a, b| a.0 == b.0);
         let row_bytes = self.width * size_of::<E::Wide>();
-        let mut rows = Rows::zeroed(runs().count(), row_bytes);
+        let mut rows = Rows::room(runs().count(), row_bytes);
         let row_at =
             |position: usize| &self.values[position * self.width * size_of::<E>()..][..self.width * size_of::<E>()];
         let mut ahead = self.entries.iter().skip(ROWS_AHEAD);

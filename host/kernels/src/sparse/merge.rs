@@ -41,13 +41,23 @@ impl RowFormat {
 
     /// Sums coalesced `parts` in order, divides, and rounds. The result has each key that any part has.
     pub fn merge(self, parts: &[RowsRef<'_>]) -> Rows {
-        let mut keys: Vec<u64> = parts.iter().flat_map(|part| part.keys).copied().collect();
+        let mut rows = self.room_for_merging(parts.iter().map(|part| part.keys));
+        self.merge_into(parts, &rows.keys, &mut rows.values);
+        rows
+    }
+
+    /// The keys of a merge of parts with these `keys`, and room for its values.
+    pub fn room_for_merging<'a>(self, keys: impl Iterator<Item = &'a [u64]>) -> Rows {
+        let mut keys = keys.collect::<Vec<_>>().concat();
         // The stable sort merges runs that are already in order.
         keys.sort();
         keys.dedup();
-        let mut values = Buffer::zeroed(keys.len() * self.row_bytes());
-        dispatch(self.dtype, Merge { format: self, parts, keys: &keys, values: &mut values });
-        Rows { keys, values }
+        Rows { values: Buffer::scratch(keys.len() * self.row_bytes()), keys }
+    }
+
+    /// Writes the `values` of a merge, given its `keys`.
+    pub fn merge_into(self, parts: &[RowsRef<'_>], keys: &[u64], values: &mut [u8]) {
+        dispatch(self.dtype, Merge { format: self, parts, keys, values });
     }
 }
 

@@ -55,9 +55,9 @@ pub struct RowsRef<'a> {
 }
 
 impl Rows {
-    /// Room for `count` rows of `row_bytes` each.
-    pub fn zeroed(count: usize, row_bytes: usize) -> Self {
-        Self { keys: vec![0; count], values: Buffer::zeroed(count * row_bytes) }
+    /// Room for `count` rows of `row_bytes` each, with any contents.
+    pub fn room(count: usize, row_bytes: usize) -> Self {
+        Self { keys: vec![0; count], values: Buffer::scratch(count * row_bytes) }
     }
 
     /// Borrows all rows.

@@ -18,7 +18,7 @@ impl Table {
     /// Spreads `rows`, whose keys are below `length`, over a table of that many rows.
     pub fn spread(format: RowFormat, length: usize, rows: RowsRef<'_>) -> Self {
         let row_bytes = format.wide_row_bytes();
-        let mut values = Buffer::zeroed(length * row_bytes);
+        let mut values = Buffer::scratch(length * row_bytes);
         dispatch(format.dtype, FillWithNothing(&mut values));
         let mut touched = vec![0; length.div_ceil(8)];
         for (row, &key) in rows.keys.iter().enumerate() {

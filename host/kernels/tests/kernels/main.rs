@@ -1,8 +1,10 @@
 //! The kernels against plain scalar references, on both instruction sets.
 
+mod buffer;
 mod dense;
 mod halves;
 mod sparse;
+mod threads;
 
 use bucketline_kernels::with_portable_kernels;
 use proptest::test_runner::{Config, RngSeed};

@@ -44,6 +44,20 @@ proptest! {
 }
 
 #[test]
+fn many_entries_are_summed_in_their_order_whatever_the_length_of_the_table() {
+    for length in [300, u32::MAX as usize, 1 << 40] {
+        let indices: Vec<i64> = (0..3000_i64).map(|at| (at * 7919 % 300) * (length as i64 / 300)).collect();
+        let values: Vec<f32> = (0..3000).map(|at| 1.5_f32.powi(at % 61)).collect();
+        let mut expected = BTreeMap::<u64, f32>::new();
+        indices.iter().zip(&values).for_each(|(&key, value)| *expected.entry(key as u64).or_default() += value);
+        let rows = coo(&[length, 1], &indices, &values).coalesce().unwrap();
+        assert!(
+            rows.keys.iter().eq(expected.keys()) && cast_slice::<u8, f32>(&rows.values).iter().eq(expected.values())
+        );
+    }
+}
+
+#[test]
 fn a_table_gives_back_exactly_the_touched_rows_even_zero_ones() {
     let rows = coo(&[20, 1], &[17, 2, 9], &[-0.0, 0.0, 6.0]).coalesce().unwrap();
     let format = RowFormat::new(DType::F32, 1, Op::mean_of(3)).unwrap();

@@ -58,6 +58,7 @@ pub struct Reducer {
     next_step: u64,
     last_started: Option<Instant>,
     lookout: Lookout,
+    threads: usize,
     step: Option<Step>,
     /// A guest's work in the last step, which counts once the next begins without that one having been skipped.
     uncommitted: Option<Arc<CustomStep>>,
@@ -81,7 +82,7 @@ impl Reducer {
         let planner = lane.run(|channel| {
             Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
         })??;
-        let lookout = lane.run(|channel| Ok(channel.lookout()))?;
+        let (lookout, threads) = lane.run(|channel| Ok((channel.lookout(), channel.threads())))?;
         let gpus =
             lane.run(|channel| ordinals.iter().map(|&ordinal| Gpu::connect(channel, ordinal).map(Arc::new)).collect())?;
         let mut reducer = Self {
@@ -97,6 +98,7 @@ impl Reducer {
             next_step: 0,
             last_started: None,
             lookout,
+            threads,
             step: None,
             uncommitted: None,
         };
@@ -195,6 +197,7 @@ impl Reducer {
             counts,
             loss_scale,
             custom: None,
+            threads: self.threads,
             devices,
             overlaps_on_device,
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
-use bucketline_kernels::all_finite;
+use bucketline_kernels::{all_finite, copy_on};
 
 use super::context::Context;
 use super::dense::Dense;
@@ -23,6 +23,7 @@ pub struct Filling {
     load: Load,
     statuses: Vec<Option<Status>>,
     missing: usize,
+    threads: usize,
     timing: BucketTiming,
 }
 
@@ -57,6 +58,7 @@ impl Filling {
             load,
             statuses: vec![None; missing],
             missing,
+            threads: context.threads,
             timing: BucketTiming::default(),
         })
     }
@@ -93,7 +95,7 @@ impl Filling {
             (Load::Dense(segment), Some(Gradient::Dense(bytes))) => {
                 // A gradient that is a view of the bucket is there already.
                 if !std::ptr::eq(bytes, &segment.bytes()[range.clone()]) {
-                    segment.bytes_mut()[range].copy_from_slice(bytes);
+                    copy_on(self.threads, bytes, &mut segment.bytes_mut()[range]);
                 }
             }
             (Load::Sparse(tables), None) => tables[position] = Coalesced::empty(parameter.dtype, &parameter.shape),

@@ -17,6 +17,8 @@ pub struct Context {
     pub loss_scale: Option<f32>,
     /// Given if the plan has custom recipes.
     pub custom: Option<Arc<CustomStep>>,
+    /// How many this rank may use for a large copy.
+    pub threads: usize,
     pub devices: Arc<[DeviceStep]>,
     /// Whether buckets on a device are launched during backward.
     pub overlaps_on_device: bool,

@@ -61,7 +61,7 @@ impl Dense<'_> {
             let values = &mut self.segment.bytes_mut()[range];
             scale(dtype, values, recipe.predivide.recip());
             if let Some(wire) = recipe.wire {
-                let mut travelling = Buffer::zeroed(values.len() / dtype.size() * wire.size());
+                let mut travelling = Buffer::scratch(values.len() / dtype.size() * wire.size());
                 convert((dtype, values), (wire, &mut travelling));
                 self.channel.all_reduce(self.call, reduction, &mut travelling)?;
                 convert((wire, &travelling), (dtype, values));

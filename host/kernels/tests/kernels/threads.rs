@@ -1,0 +1,21 @@
+use bucketline_kernels::{DType, Op, Operand, Reduction, copy_on};
+
+fn numbers(seed: u32, count: usize) -> Vec<f32> {
+    (0..count as u32).map(|at| (at ^ seed).wrapping_mul(2_654_435_761) as f32 / 7.0).collect()
+}
+
+#[test]
+fn any_number_of_threads_gives_the_bits_of_one() {
+    let mean = Reduction::new(Op::mean_of(3), DType::F32).unwrap();
+    for (threads, count) in [(1, 1 << 21), (3, 0), (3, 1000), (3, (3 << 19) + 5), (8, (1 << 20) + 1)] {
+        let (mut parts, mut expected) = ([1, 2, 3].map(|seed| numbers(seed, count)), vec![0.0_f32; count]);
+        let inputs = parts.iter().map(|part| Operand::In(bytemuck::cast_slice(part)));
+        mean.apply(&mut inputs.chain([Operand::Out(bytemuck::cast_slice_mut(&mut expected))]).collect::<Vec<_>>());
+        mean.apply_on(threads, parts.iter_mut().map(|part| bytemuck::cast_slice_mut(part)).collect());
+        assert!(parts.iter().all(|part| *part == expected));
+
+        let mut copy = vec![0.0_f32; count];
+        copy_on(threads, bytemuck::cast_slice(&expected), bytemuck::cast_slice_mut(&mut copy));
+        assert!(copy == expected);
+    }
+}
