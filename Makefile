@@ -50,7 +50,7 @@ benchmark: install test-tools
 	"$(BIN)/python" tests/benchmark_against_gloo.py
 	"$(BIN)/python" tests/benchmark_swaps.py
 	"$(BIN)/python" tests/benchmark_dashboard.py
-	cargo bench --workspace --locked --bench codec_throughput
+	cargo bench --workspace --locked --bench codec_throughput --bench kernels
 
 # For tests/gpu/run, which may have to be carried to another machine.
 wheel: install
