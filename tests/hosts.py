@@ -8,7 +8,6 @@ import os
 import secrets
 import shutil
 import socket
-import stat
 import struct
 import subprocess
 from pathlib import Path
@@ -19,6 +18,8 @@ import torch.distributed as dist
 from ranks import run_ranks
 
 CLONE_NEWNET = 0x40000000
+# The offset of `tcpi_bytes_received` in `struct tcp_info`.
+BYTES_RECEIVED_AT = 128
 
 
 def run(command):
@@ -96,12 +97,11 @@ def make_site(count, rate=None, ipv6=False):
 
 
 def run_on_hosts(function, layout, site=None, backend="bucketline", timeout=60, environment=(), **options):
-    """Like `run_ranks`, where `layout` gives each rank's host. None in `environment` removes a variable."""
+    """Like `run_ranks`, where `layout` gives each rank's host."""
 
     def on_rank(me):
         site.enter(layout[me.rank])
-        for name, value in dict(environment).items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        os.environ.update(environment)
         if backend is not None:
             store, limit = f"file://{me.folder}/store", datetime.timedelta(seconds=timeout)
             dist.init_process_group(backend, init_method=store, rank=me.rank, world_size=me.size, timeout=limit)
@@ -111,17 +111,25 @@ def run_on_hosts(function, layout, site=None, backend="bucketline", timeout=60, 
         return run_ranks(on_rank, len(layout), backend=None, **options)
 
 
+def sockets_of(process):
+    found = {}
+    for path in list(Path(f"/proc/{process}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if (target := os.readlink(path)).startswith("socket:"):
+                found[target] = int(path.name)
+    return found
+
+
 def tcp_sockets():
-    """This process's, by the kernel's own counters: the addresses it listens on, and each connection's bytes in."""
-    listening, received = [], []
-    for path in list(Path("/proc/self/fd").iterdir()):
-        if path.exists() and stat.S_ISSOCK(path.stat().st_mode):
-            with socket.socket(fileno=os.dup(int(path.name))) as each:
-                if each.family == socket.AF_UNIX or each.type != socket.SOCK_STREAM:
-                    continue
-                if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                    listening.append(each.getsockname()[:2])
-                else:
-                    info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-                    received.append(struct.unpack_from("Q", info, 128)[0])
+    """A rank's own, as the kernel counts them: the addresses that it listens on, and each connection's bytes in."""
+    listening, received, inherited = [], [], sockets_of(os.getppid())
+    for name, descriptor in sockets_of(os.getpid()).items():
+        with socket.socket(fileno=os.dup(descriptor)) as each:
+            if name in inherited or each.family == socket.AF_UNIX or each.type != socket.SOCK_STREAM:
+                continue
+            if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                listening.append(each.getsockname()[:2])
+            else:
+                info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_RECEIVED_AT + 8)
+                received.append(struct.unpack_from("Q", info, BYTES_RECEIVED_AT)[0])
     return listening, received

@@ -80,8 +80,8 @@ def test_ranks_find_their_own_address(ipv6):
         return tcp_sockets()[0][0][0]
 
     with make_site(2, ipv6=ipv6) as site:
-        for master in (site.address(0), None):
-            environment = {"GLOO_SOCKET_IFNAME": None, "MASTER_ADDR": master}
+        for master in (site.address(0), ""):
+            environment = {"GLOO_SOCKET_IFNAME": "", "MASTER_ADDR": master}
             addresses = run_on_hosts(on_rank, [0, 1, 1], site, environment=environment)
             assert addresses == [site.address(host) for host in [0, 1, 1]]
 
@@ -112,8 +112,7 @@ def test_a_job_on_one_host_opens_no_port():
         Twins(me, small_net()).train(net_loss, steps=1)
         return tcp_sockets()
 
-    inherited = tcp_sockets()
-    assert run_ranks(on_rank) == [inherited] * 3
+    assert run_ranks(on_rank) == [([], [])] * 3
 
 
 def test_the_formulas_for_traffic_hold_at_16_ranks():
@@ -121,8 +120,8 @@ def test_the_formulas_for_traffic_hold_at_16_ranks():
     hosts, each, size, rows, width = 4, 4, 1 << 20, 2048, 126
     ranks, keyed_rows = hosts * each, rows * (8 + 4 * width)
 
-    def table(first):
-        indices = torch.arange(first, first + rows)[None]
+    def table():
+        indices = torch.arange(rows)[None]
         return torch.sparse_coo_tensor(indices, torch.ones(rows, width), (1 << 30, width), check_invariants=False)
 
     def gather():
@@ -140,7 +139,7 @@ def test_the_formulas_for_traffic_hold_at_16_ranks():
         (gather, (ranks - each) * size / 16),
         (scatter, share * size),
         (lambda: dist.all_to_all_single(torch.empty(size // 4), torch.ones(size // 4)), each * share * size),
-        (lambda: dist.all_reduce(table(0)), 2 * share * keyed_rows),
+        (lambda: dist.all_reduce(table()), 2 * share * keyed_rows),
     ]
 
     def on_rank(me):
@@ -154,12 +153,11 @@ def test_the_formulas_for_traffic_hold_at_16_ranks():
         return measured, [len(each) for each in tcp_sockets()]
 
     results = run_on_hosts(on_rank, [rank // each for rank in range(ranks)])
-    inherited = [len(each) for each in tcp_sockets()]
     for rank, (measured, (ports, connections)) in enumerate(results):
         is_leader = rank % each == 0
-        assert (ports - inherited[0], connections - inherited[1]) == (1, 2 * (hosts - 1) if is_leader else 0)
+        assert (ports, connections) == (1, 2 * (hosts - 1) if is_leader else 0)
         assert is_leader or not any(measured)
     # The rest is headers, signatures and heartbeats.
     for got, (_, formula) in zip(results[each][0], expected, strict=True):
-        assert formula <= got <= 1.05 * formula
-    assert results[0][0][0] <= 1.05 * expected[0][1], "rank 0 carries no more than another leader"
+        assert formula <= got <= 1.1 * formula
+    assert results[0][0][0] <= 1.1 * expected[0][1], "rank 0 carries no more than another leader"

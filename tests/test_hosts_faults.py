@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from hosts import needs_namespaces, run_on_hosts, tcp_sockets
+from hosts import make_site, needs_namespaces, run_on_hosts, tcp_sockets
 from reference import net_loss, small_net
 from test_faults import WAITS, signals, then_say_done, wait_for_the_others
 
@@ -100,9 +100,23 @@ def test_a_rank_that_is_frozen_or_holds_the_gil_is_not_a_cut_link():
     run_on_hosts(on_rank, [0, 1, 2], environment=IMPATIENT_LINKS)
 
 
+@needs_namespaces
+def test_a_short_outage_loses_nothing():
+    def on_rank(me):
+        dist.barrier()
+        if me.rank == 0:
+            site.cut(0)
+            threading.Timer(1, site.heal, [0]).start()
+        dist.all_reduce(total := torch.ones(1 << 20))
+        assert total.eq(3).all()
+
+    with make_site(2) as site:
+        run_on_hosts(on_rank, [0, 1, 1], site)
+
+
 def test_strangers_at_the_port_are_dropped_and_the_job_goes_on():
     def on_rank(me):
-        (address,) = set(tcp_sockets()[0]) - inherited
+        (address,), _ = tcp_sockets()
         noise = random.Random(me.rank).randbytes
         greeting, next_version = b"bucketline\x01\x00", b"bucketline\x02\x00"
         silent = [socket.create_connection(address) for _ in range(150)]
@@ -121,7 +135,6 @@ def test_strangers_at_the_port_are_dropped_and_the_job_goes_on():
         for each in silent:
             each.close()
 
-    inherited = set(tcp_sockets()[0])
     run_on_hosts(on_rank, [0, 1])
 
 
@@ -146,7 +159,7 @@ def test_bad_settings_are_refused(monkeypatch):
                     patch.setenv(name, value)
                 net_loss(bucketline.DistributedDataParallel(small_net()), me.rank, 0).backward()
 
-        with pytest.raises(RuntimeError, match="BUCKETLINE_LINK_TIMEOUT must be from 2 to 3600 seconds"):
+        with pytest.raises(RuntimeError, match="BUCKETLINE_LINK_TIMEOUT must be from 2 to 600 seconds"):
             wrap(BUCKETLINE_LINK_TIMEOUT="soon")
         with pytest.raises(ValueError, match="must be 'tcp' or 'torch', not 'ib'"):
             wrap(BUCKETLINE_NETWORK="ib")

@@ -1,12 +1,14 @@
 //! What a site can choose about the network.
 
 use std::env;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Error, Result};
 
-const LINK_TIMEOUTS_S: std::ops::RangeInclusive<f64> = 2.0..=3600.0;
+/// After much longer, the kernel gives up on the connections by itself.
+const LINK_TIMEOUTS_S: RangeInclusive<f64> = 2.0..=600.0;
 
 /// Another library's way of moving bytes between two ranks. Both calls block, and several threads make them at once.
 /// Errors are text for the user.

@@ -63,7 +63,6 @@ fn a_host_that_finishes_and_leaves_takes_no_result_from_the_others() {
 
 #[test]
 fn a_lookout_sees_who_waits_for_whom_on_other_hosts() {
-    // One rank a host, as threads of one process cannot be told apart on the boards of other channels.
     let mut ranks = channels_on(&[0, 1, 2]);
     let lookout = ranks[0].lookout();
     let state_of = |rank: usize| lookout.sightings()[rank].state;
