@@ -1,163 +1,217 @@
-"""The dashboard's page in Chromium, against a real training job."""
+"""The dashboard's page in Chromium, against a real job of two ranks. The tests share it, and the last one ends it."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import expect
 
-from dashboard_client import Client, policy
+import page_support
+from dashboard_client import Client
+from page_proxy import Proxy
+from page_support import (
+    MARKUP,
+    VIEW_TOKEN,
+    button,
+    chart,
+    connection,
+    number_in,
+    region,
+    rows_of,
+    running_job,
+    step_heading,
+    wait_for_a_later_step,
+)
 from ranks import TEST_GUESTS
 
-RANKS = 3
-# Only turns a hang into a failure: the ranks and the browser may share two cores.
-PATIENCE_S = 180
+browser, page = page_support.browser, page_support.page
 
-expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@contextmanager
-def running_demo(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """The demo's process and its dashboard's address."""
-    command = [sys.executable, "-m", "bucketline", "demo", "--ranks", str(RANKS), "--steps", "100000"]
-    environment = {**os.environ, "BUCKETLINE_DASHBOARD": "127.0.0.1:0", "PYTHONUNBUFFERED": "1"}
-    # A pipe would stall the demo once its progress lines had filled it.
-    output = folder / "stdout"
-    with output.open("wb") as stdout:
-        demo = subprocess.Popen(command, env=environment, stdout=stdout)
-    try:
-        deadline = time.monotonic() + PATIENCE_S
-        while not (line := re.search(rb"^bucketline dashboard: (http://\S+)\s", output.read_bytes(), re.MULTILINE)):
-            if demo.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"the demo printed no dashboard address:\n{output.read_text()}")
-            time.sleep(0.1)
-        yield demo, line[1].decode()
-    finally:
-        demo.terminate()
-        try:
-            demo.wait(PATIENCE_S)
-        finally:
-            demo.kill()
+DROP = """([name, bytes]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+    document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+}"""
 
 
 @pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.fail("chromium is not on PATH; on Debian, install it with `sudo apt-get install chromium`")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+def job(tmp_path_factory):
+    with running_job(tmp_path_factory.mktemp("job")) as job:
+        yield job
 
 
-@pytest.fixture
-def page(browser: Browser) -> Iterator[Page]:
-    """A page that fails its test on an uncaught exception or a breach of the Content-Security-Policy."""
-    errors: list[str] = []
-    messages: list[str] = []
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE_S * 1000)
-        page = context.new_page()
-        page.on("pageerror", lambda error: errors.append(error.message))
-        page.on("console", lambda message: messages.append(message.text))
-        yield page
-    assert errors + [message for message in messages if "Content Security Policy" in message] == []
+def upload(page, guest):
+    page.get_by_label("Drop a policy's .wasm file").set_input_files(TEST_GUESTS / f"{guest}.wasm")
 
 
-def region(page: Page, name: str) -> Locator:
-    return page.get_by_role("region", name=name, exact=True)
+def swap_entry(page, number):
+    return page.get_by_role("listitem", name=f"Swap {number}", exact=True)
 
 
-def wait_for_a_later_step(page: Page) -> None:
-    figure = region(page, "Step").locator("strong")
-    earlier = figure.inner_text()
-    expect(figure).not_to_have_text(earlier)
-    assert int(figure.inner_text().replace(",", "")) > int(earlier.replace(",", ""))
+def test_rows_are_live_and_name_the_late_rank(page, job):
+    page.goto(job.url)
+    expect(connection(page)).to_have_text("Live")
+    for rank in range(2):
+        expect(region(page, f"Rank {rank}").get_by_role("listitem")).to_have_count(2)
+    wait_for_a_later_step(page)
+    expect(region(page, "Headline")).to_contain_text(re.compile(r"\d% of a step is lost to communication"))
+    expect(region(page, "Findings")).to_contain_text(re.compile("rank 1", re.IGNORECASE))
+    sparse = rows_of(region(page, "Buckets")).filter(has_text="table.weight")
+    expect(sparse).to_contain_text("10 rows")
+    expect(region(page, "Loss scale")).to_contain_text("2¹")
+    expect(region(page, "History")).to_contain_text(re.compile(r"[1-9]\d* of \d+ steps overflowed or skipped"))
+
+    page.get_by_label("Find a parameter").fill("injected")
+    expect(rows_of(region(page, "Buckets"))).to_have_count(1)
+    rows_of(region(page, "Buckets")).click()
+    expect(region(page, "Buckets").get_by_role("listitem").filter(has_text=MARKUP)).to_be_visible()
 
 
-class TestWhileTheJobRuns:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-        with running_demo(tmp_path_factory.mktemp("demo")) as (_, url):
-            yield url
+def test_pause_holds_a_step_while_the_job_goes_on(page, job):
+    page.goto(job.url)
+    wait_for_a_later_step(page)
+    button(page, "Pause").click()
+    expect(button(page, "Resume")).to_be_visible()
+    held, latest = number_in(step_heading(page)), page.get_by_role("banner").get_by_text("step")
+    for _ in range(4):
+        expect(latest).not_to_have_text(latest.inner_text())
+    assert number_in(step_heading(page)) == held
+    button(page, "Previous step").click()
+    expect(step_heading(page)).to_have_text(f"Step {held - 1:,}")
+    chart(page).press("Space")
+    wait_for_a_later_step(page)
+    assert number_in(step_heading(page)) > held
 
-    def test_every_rank_has_live_rows(self, page: Page, url: str) -> None:
-        page.goto(url)
-        expect(page.get_by_role("status")).to_have_text("Live")
-        expect(page.get_by_role("region", name=re.compile(r"^Rank \d+$"))).to_have_count(RANKS)
-        for rank in range(RANKS):
-            row = region(page, f"Rank {rank}").get_by_role("listitem").first
-            row.scroll_into_view_if_needed()
-            expect(row.locator(".reducing")).to_be_visible()
-            timings = row.get_attribute("title")
-            assert timings is not None
-            assert timings.startswith("Bucket 0: ready at")
-            expect(row).not_to_have_attribute("title", timings)
 
-    def test_the_step_number_advances(self, page: Page, url: str) -> None:
-        page.goto(url)
+def test_upload_preview_activate_compare_and_roll_back(page, job):
+    page.goto(job.url)
+    buckets = region(page, "Buckets")
+    expect(region(page, "Findings")).not_to_contain_text("too early")
+    upload(page, "one-each")
+    page.get_by_label("reverse").select_option("true")
+    button(page, "Preview").click()
+    expect(rows_of(region(page, "Preview"))).to_have_count(6)
+    expect(rows_of(buckets)).to_have_count(2)
+
+    button(page, "Activate").click()
+    expect(rows_of(buckets)).to_have_count(6)
+    expect(rows_of(buckets).first).to_contain_text("table.weight")
+    expect(region(page, "Rank 1").get_by_role("listitem")).to_have_count(6)
+    swap = Client(job.url).swaps()[-1]
+    assert (swap["bucketing"]["name"], swap["bucketing"]["config"]) == ("one-each", {"reverse": True})
+    expect(swap_entry(page, swap["id"])).to_contain_text("active")
+    expect(region(page, "Before and after")).to_contain_text(re.compile("No clear change|Faster|Slower"))
+
+    button(swap_entry(page, 0), "Roll back").click()
+    expect(rows_of(buckets)).to_have_count(2)
+    expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
+
+
+def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
+    page.goto(job.url)
+    swaps, problem = Client(job.url).swaps(), region(page, "Try a policy").get_by_role("alert")
+    expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
+    page.evaluate(DROP, ["notes.wasm", list(b"no component")])
+    expect(problem).to_contain_text("notes is not binary WebAssembly")
+    page.evaluate(DROP, [f"{MARKUP}.wasm", list(b"no component")])
+    expect(problem).to_contain_text(f"{MARKUP} cannot name a policy")
+
+    page.get_by_label("cap_mb", exact=True).fill("-1")
+    button(page, "Activate").click()
+    expect(problem).to_contain_text("expected a size of 0 or more")
+    page.get_by_label("Bucketing policy").select_option("by-name")
+    page.get_by_label("groups").fill("[[layers")
+    button(page, "Preview").click()
+    expect(problem).to_contain_text("groups must be a JSON list")
+    assert Client(job.url).swaps() == swaps
+
+    page.get_by_label("groups").fill('[["layers.0.*"]]')
+    page.get_by_label("cap_mb", exact=True).fill("512 KiB")
+    page.get_by_label("Reduction policy").select_option("half")
+    button(page, "Preview").click()
+    expect(rows_of(region(page, "Preview"))).to_have_count(3)
+    expect(region(page, "Preview")).to_contain_text("bfloat16 on the wire")
+    page.get_by_label("dtype").select_option("float16")
+    expect(region(page, "Preview")).to_have_count(0)
+
+
+def test_a_guests_log_and_its_fault_show(page, job):
+    page.goto(job.url)
+    custom = region(page, "Buckets").get_by_role("cell", name="custom")
+    upload(page, "rogue")
+    page.get_by_label("behaviour").select_option("print")
+    page.get_by_label("rank", exact=True).fill("1")
+    button(page, "Activate").click()
+    expect(custom).to_be_visible()
+    expect(region(page, "Log")).to_contain_text("told to print")
+    expect(page.get_by_label("rank", exact=True)).to_have_value("1")
+    page.get_by_label("behaviour").select_option("trap")
+    button(page, "Activate").click()
+    expect(region(page, "Swaps")).to_contain_text("rogue failed on rank 1")
+    expect(custom).to_have_count(0)
+
+
+def test_it_works_under_a_path_prefix_and_reconnects_by_itself(page, job):
+    with Proxy(job.url) as proxy:
+        page.goto(proxy.url)
         wait_for_a_later_step(page)
-
-    def test_the_embedding_is_a_sparse_bucket(self, page: Page, url: str) -> None:
-        page.goto(url)
-        row = region(page, "Buckets").get_by_role("row").filter(has_text="embedding.weight")
-        expect(row.get_by_role("cell", name="sparse", exact=True)).to_be_visible()
-
-    def test_pause_holds_the_waterfall_while_the_job_goes_on(self, page: Page, url: str) -> None:
-        page.goto(url)
-        page.get_by_role("button", name="Pause").click()
-        resume = page.get_by_role("button", name="Resume")
-        expect(resume).to_be_visible()
-        heading = region(page, "Waterfall").get_by_role("heading", level=2)
-        paused_at = heading.inner_text()
-        wait_for_a_later_step(page)
-        assert heading.inner_text() == paused_at
-        resume.click()
-        expect(heading).not_to_have_text(paused_at)
-
-    @pytest.mark.parametrize(("fragment", "heading"), [("#token=wrong", "Wrong token"), ("", "Token needed")])
-    def test_without_the_token_the_page_asks_for_it(self, page: Page, url: str, fragment: str, heading: str) -> None:
-        address, token = url.split("#token=")
-        page.goto(address + fragment)
-        expect(page.get_by_role("heading", name=heading)).to_be_visible()
-        expect(region(page, "Buckets")).to_have_count(0)
-        page.get_by_label("Token").fill(unquote(token))
-        page.get_by_role("button", name="Connect").click()
-        expect(page.get_by_role("status")).to_have_text("Live")
-
-    def test_a_swap_and_a_fault_show_with_the_guests_log(self, page: Page, url: str) -> None:
-        page.goto(url)
-        client, swaps = Client(url), page.get_by_role("list", name="Swaps")
-        client.upload("rogue", TEST_GUESTS / "rogue.wasm")
-        client.swap(reduction=policy("rogue", behaviour="print", rank=1))
-        expect(region(page, "Buckets").get_by_role("cell", name="custom").first).to_be_visible()
-        expect(page.get_by_role("list", name="Log")).to_contain_text("told to print")
-        client.swap(reduction=policy("rogue", behaviour="trap", rank=2))
-        expect(swaps).to_contain_text("told to trap")
-        expect(region(page, "Buckets").get_by_role("cell", name="custom")).to_have_count(0)
-
-    def test_the_page_reconnects_by_itself(self, page: Page, url: str) -> None:
-        page.route("**/events", lambda route: route.abort())
-        page.goto(url)
-        expect(page.get_by_role("status")).to_have_text("Disconnected")
-        page.unroute("**/events")
-        expect(page.get_by_role("status")).to_have_text("Live")
-        wait_for_a_later_step(page)
-
-
-def test_when_the_job_stops_the_page_says_so_and_keeps_the_last_step(page: Page, tmp_path: Path) -> None:
-    with running_demo(tmp_path) as (demo, url):
-        page.goto(url)
-        wait_for_a_later_step(page)
-        demo.terminate()
-        # Which of the two depends on whether rank 0 lives long enough to end its streams.
-        expect(page.get_by_role("status")).to_have_text(re.compile("Disconnected|Job ended"))
+        proxy.is_cut = True
+        expect(connection(page)).to_have_text("Disconnected")
         expect(region(page, "Rank 0")).to_be_visible()
+        expect(button(page, "Activate")).to_have_count(0)
+        proxy.is_cut = False
+        expect(connection(page)).to_have_text("Live")
+        wait_for_a_later_step(page)
+        assert proxy.strays == []
+
+
+@pytest.mark.parametrize(("fragment", "heading"), [("#token=wrong", "Wrong token"), ("", "Token needed")])
+def test_without_the_token_the_page_asks_for_it(page, job, fragment, heading):
+    address, token = job.url.split("#token=")
+    page.goto(address + fragment)
+    expect(page.get_by_role("heading", name=heading)).to_be_visible()
+    expect(region(page, "Buckets")).to_have_count(0)
+    page.get_by_label("Token").fill(unquote(token))
+    button(page, "Connect").click()
+    expect(connection(page)).to_have_text("Live")
+
+
+def test_the_view_token_sees_everything_and_is_offered_no_change(page, job):
+    Client(job.url).swap(reduction="mean")
+    page.goto(f"{job.url.split('#')[0]}#token={VIEW_TOKEN}")
+    expect(page.get_by_role("banner")).to_contain_text("View only")
+    expect(region(page, "Before and after")).to_be_visible()
+    expect(region(page, "Rank 1")).to_be_visible()
+    expect(region(page, "Try a policy")).to_have_count(0)
+    expect(button(page, "Roll back")).to_have_count(0)
+
+
+def test_a_stalled_job_says_who_waits_for_whom(page, job):
+    (job.folder / "stall").touch()
+    try:
+        page.goto(job.url)
+        expect(connection(page)).to_have_text("Stalled")
+        expect(region(page, "Stall")).to_contain_text("Rank 0: waiting")
+        expect(region(page, "Stall")).to_contain_text("Rank 1: not waiting")
+        expect(region(page, "Rank 0")).to_be_visible()
+    finally:
+        (job.folder / "stall").unlink()
+    expect(connection(page)).to_have_text("Live")
+    expect(region(page, "Stall")).to_have_count(0)
+
+
+def test_a_second_model_can_be_chosen_before_its_first_step(page, job):
+    page.goto(job.url)
+    (job.folder / "second").touch()
+    page.get_by_label("Model", exact=True).select_option("1: Linear")
+    expect(page.get_by_role("heading", name="No step yet")).to_be_visible()
+    expect(rows_of(region(page, "Buckets"))).to_have_count(1)
+    expect(region(page, "Waterfall")).to_have_count(0)
+
+
+def test_when_the_job_ends_the_page_says_so_and_keeps_the_last_step(page, job):
+    page.goto(job.url)
+    wait_for_a_later_step(page)
+    (job.folder / "end").touch()
+    expect(connection(page)).to_have_text("Job ended")
+    expect(region(page, "Rank 0")).to_be_visible()
+    expect(button(page, "Pause")).to_be_disabled()

@@ -1,6 +1,7 @@
 // Numbers as people read them.
 
 const threeDigits = new Intl.NumberFormat("en", { minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
+const threeDigitsAtMost = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const plain = new Intl.NumberFormat("en");
 
 function timeUnit(microseconds: number): [name: string, microseconds: number] {
@@ -40,4 +41,26 @@ export function formatCount(count: number): string {
 /** A count of things, such as "1 rank" or "3 ranks". */
 export function countOf(count: number, noun: string): string {
   return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** A share from 0 to 1, such as "42%". Below a tenth it has a decimal, so that a small cost does not read as none. */
+export function formatShare(share: number): string {
+  return `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+}
+
+/** Numbers in rising order with their runs joined, such as "0–3, 5". */
+export function formatRuns(numbers: number[]): string {
+  const all = new Set(numbers);
+  const ends = numbers.filter((number) => !all.has(number + 1));
+  return numbers
+    .filter((number) => !all.has(number - 1))
+    .map((start, index) => (start === ends[index] ? `${start}` : `${start}–${ends[index] ?? ""}`))
+    .join(", ");
+}
+
+/** A loss scale, which is mostly a power of two, such as "2^16" with the exponent raised. */
+export function formatScale(scale: number): string {
+  const exponent = Math.log2(scale);
+  if (!Number.isInteger(exponent) || (exponent >= 0 && exponent < 10)) return threeDigitsAtMost.format(scale);
+  return `2${String(exponent).replace(/./g, (sign) => "⁻⁰¹²³⁴⁵⁶⁷⁸⁹".charAt("-0123456789".indexOf(sign)))}`;
 }

@@ -1,18 +1,21 @@
 // The state of the link to the job, and retrying until it is back.
 
-import { Refusal } from "./api";
+import { Refusal } from "../api/client";
 
-const RETRY_MS = 2000;
+export const RETRY_MS = 2000;
 
 /** The state of the link to the job. A cause is the server's own words, where it gave any. */
 export type Connection =
-  { state: "connecting" | "live" | "ended" | "unauthorized" } | { state: "disconnected"; cause: string | null };
+  | { state: "connecting" | "live" | "record" | "ended" | "unauthorized" }
+  | { state: "disconnected"; cause: string | null };
 
 /** What a failed request says about the link. */
 export function connectionAfter(error: unknown): Connection {
   if (!(error instanceof Refusal)) return { state: "disconnected", cause: null };
   return error.status === 401 ? { state: "unauthorized" } : { state: "disconnected", cause: error.message };
 }
+
+export const sleep = (milliseconds: number) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** Runs `attempt` again and again with a pause between, until the returned function is called. */
 export function repeat(attempt: (signal: AbortSignal) => Promise<void>, onFailure: (error: unknown) => void) {
@@ -22,7 +25,7 @@ export function repeat(attempt: (signal: AbortSignal) => Promise<void>, onFailur
       await attempt(stopped.signal).catch((error: unknown) => {
         if (!stopped.signal.aborted) onFailure(error);
       });
-      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+      await sleep(RETRY_MS);
     }
   };
   void run();

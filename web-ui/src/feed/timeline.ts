@@ -1,58 +1,45 @@
 // What has arrived for one model over one connection.
 
+import type { Tick } from "../api/records";
 import type { PolicySnapshot, PolicyTrail } from "./policyTrail";
-import type { Plan, Step } from "./records";
-import { type StepSummary, summariseStep } from "./summary";
+import type { Source } from "./source";
 
 /** The most steps in the history. */
 export const HISTORY_LENGTH = 300;
 
-/** A plan, with the latest step that ran under it. */
-export interface Frame {
-  plan: Plan;
-  step: Step | null;
-}
-
 /** A timeline at one moment. */
 export interface Snapshot {
-  frame: Frame;
-  history: StepSummary[];
+  source: Source;
+  ticks: Tick[];
   lostEvents: number;
   policies: PolicySnapshot;
 }
 
 /** Collects events as fast as they come, so that drawing can go at its own pace. */
 export class Timeline {
-  private plan: Plan;
-  private frame: Frame;
-  private readonly history: StepSummary[] = [];
+  /** Skipped steps whose ticks are yet to come. */
+  private skippedAhead: number[] = [];
   private lostEvents = 0;
 
   constructor(
-    plan: Plan,
-    earlierSteps: Step[],
+    readonly source: Source,
+    private readonly ticks: Tick[],
     readonly policies: PolicyTrail,
-  ) {
-    this.plan = plan;
-    this.frame = { plan, step: null };
-    for (const step of earlierSteps) this.addStep(step);
+  ) {}
+
+  /** A tick may come twice, from the history and as an event. */
+  addTick(tick: Tick): void {
+    if (tick.step <= (this.ticks.at(-1)?.step ?? -1)) return;
+    this.ticks.push({ ...tick, skipped: tick.skipped || this.skippedAhead.includes(tick.step) });
+    this.skippedAhead = this.skippedAhead.filter((step) => step > tick.step);
+    if (this.ticks.length > HISTORY_LENGTH) this.ticks.shift();
   }
 
-  /** The last step stays on show with its own plan until one has run under the new plan. */
-  setPlan(plan: Plan): void {
-    this.plan = plan;
-    if (this.frame.step === null) this.frame = { plan, step: null };
-  }
-
-  /** A step may come twice, from the history and as an event. */
-  addStep(step: Step): void {
-    if (step.plan_version === this.plan.version && step.step > (this.frame.step?.step ?? -1)) {
-      this.frame = { plan: this.plan, step };
-    }
-    if (step.step > (this.history.at(-1)?.step ?? -1)) {
-      this.history.push(summariseStep(step));
-      if (this.history.length > HISTORY_LENGTH) this.history.shift();
-    }
+  addSkip(step: number): void {
+    const index = this.ticks.findLastIndex((tick) => tick.step === step);
+    const tick = this.ticks[index];
+    if (tick === undefined) this.skippedAhead = [...this.skippedAhead, step].slice(-HISTORY_LENGTH);
+    else this.ticks[index] = { ...tick, skipped: true };
   }
 
   addLostEvents(count: number): void {
@@ -60,7 +47,7 @@ export class Timeline {
   }
 
   snapshot(): Snapshot {
-    const policies = this.policies.snapshot();
-    return { frame: this.frame, history: [...this.history], lostEvents: this.lostEvents, policies };
+    const { source, lostEvents } = this;
+    return { source, ticks: [...this.ticks], lostEvents, policies: this.policies.snapshot() };
   }
 }

@@ -2,10 +2,11 @@
 
 import { useEffect, useState } from "preact/hooks";
 
-import { getEvents, getJson, Refusal } from "./api";
+import { type Client, Refusal } from "../api/client";
+import type { Fault, LogLine, Plan, Swap, Tick } from "../api/records";
 import { type Connection, connectionAfter, repeat } from "./connection";
 import { PolicyTrail } from "./policyTrail";
-import type { Fault, LogLine, Plan, Step, Swap } from "./records";
+import { Source } from "./source";
 import { HISTORY_LENGTH, type Snapshot, Timeline } from "./timeline";
 
 const REDRAW_MS = 300;
@@ -16,21 +17,26 @@ export interface Feed {
   snapshot: Snapshot | null;
 }
 
+async function catchUp(source: Source, signal: AbortSignal): Promise<Timeline> {
+  const get = <T>(route: string) => source.client.get<T>(source.path(route), signal);
+  const [ticks, swaps, log] = await Promise.all([
+    get<Tick[]>(`history?last=${HISTORY_LENGTH}`),
+    get<Swap[]>("swaps"),
+    get<LogLine[]>("log"),
+  ]);
+  return new Timeline(source, ticks, new PolicyTrail(swaps, log));
+}
+
 /** Reads one connection to its end, and says whether the model ended with it. */
-async function follow(token: string, model: number, signal: AbortSignal, onChange: (timeline: Timeline) => void) {
+async function follow(source: Source, signal: AbortSignal, onChange: (timeline: Timeline) => void) {
   let timeline: Timeline | null = null;
-  for await (const { event, data } of getEvents(`models/${model}/events`, token, signal)) {
+  for await (const { event, data } of source.client.events(source.path("events?brief=true"), signal)) {
     if (event === "end") return true;
-    if (timeline === null) {
-      // The first event is the plan. Asking for the history only now leaves no gap between it and the stream.
-      const [earlierSteps, swaps, log] = await Promise.all([
-        getJson<Step[]>(`models/${model}/steps?last=${HISTORY_LENGTH}`, token, signal),
-        getJson<Swap[]>(`models/${model}/swaps`, token, signal),
-        getJson<LogLine[]>(`models/${model}/log`, token, signal),
-      ]);
-      timeline = new Timeline(JSON.parse(data) as Plan, earlierSteps, new PolicyTrail(swaps, log));
-    } else if (event === "plan") timeline.setPlan(JSON.parse(data) as Plan);
-    else if (event === "step") timeline.addStep(JSON.parse(data) as Step);
+    // Asking for the past only after the first event leaves no gap between it and the stream.
+    timeline ??= await catchUp(source, signal);
+    if (event === "plan") source.addPlan(JSON.parse(data) as Plan);
+    else if (event === "tick") timeline.addTick(JSON.parse(data) as Tick);
+    else if (event === "skipped") timeline.addSkip((JSON.parse(data) as { step: number }).step);
     else if (event === "swap") timeline.policies.addSwap(JSON.parse(data) as Swap);
     else if (event === "fault") timeline.policies.addFault(JSON.parse(data) as Fault);
     else if (event === "log") timeline.policies.addLine(JSON.parse(data) as LogLine);
@@ -41,7 +47,7 @@ async function follow(token: string, model: number, signal: AbortSignal, onChang
 }
 
 /** The feed of a model. It changes a few times a second at most, however fast steps come. */
-export function useFeed(token: string, model: number): Feed {
+export function useFeed(client: Client, model: number, isRecord: boolean): Feed {
   const [feed, setFeed] = useState<Feed>({ connection: { state: "connecting" }, snapshot: null });
 
   useEffect(() => {
@@ -52,19 +58,21 @@ export function useFeed(token: string, model: number): Feed {
     const report = (next: Connection) => {
       // A job that said goodbye is not expected to answer.
       if (connection.state === "ended" && next.state === "disconnected") return;
+      const delay = connection.state === "connecting" ? 0 : REDRAW_MS;
       connection = next;
       redraw ??= window.setTimeout(() => {
         redraw = undefined;
         setFeed({ connection, snapshot: timeline?.snapshot() ?? null });
-      }, REDRAW_MS);
+      }, delay);
     };
     const stop = repeat(
       async (signal) => {
-        const hasEnded = await follow(token, model, signal, (changed) => {
+        const hasEnded = await follow(new Source(client, model), signal, (changed) => {
           timeline = changed;
-          report({ state: "live" });
+          report({ state: isRecord ? "record" : "live" });
         });
-        report(hasEnded ? { state: "ended" } : { state: "disconnected", cause: null });
+        if (hasEnded && isRecord) stop();
+        else report(hasEnded ? { state: "ended" } : { state: "disconnected", cause: null });
       },
       (error) => report(error instanceof Refusal && error.status === 404 ? { state: "ended" } : connectionAfter(error)),
     );
@@ -72,7 +80,7 @@ export function useFeed(token: string, model: number): Feed {
       stop();
       window.clearTimeout(redraw);
     };
-  }, [token, model]);
+  }, [client, model, isRecord]);
 
   return feed;
 }

@@ -2,39 +2,26 @@
 
 import { useEffect, useState } from "preact/hooks";
 
-import { getJson } from "./api";
+import type { Client } from "../api/client";
+import type { Model } from "../api/records";
 import { type Connection, connectionAfter, repeat } from "./connection";
-import type { Model } from "./records";
 
-/** A model that the job has, or had while the page was open. */
-export interface KnownModel extends Model {
-  hasEnded: boolean;
-}
-
-function merge(known: KnownModel[], listed: Model[]): KnownModel[] {
-  const ended = known.filter((model) => !listed.some(({ number }) => number === model.number));
-  return [
-    ...ended.map((model) => ({ ...model, hasEnded: true })),
-    ...listed.map((model) => ({ ...model, hasEnded: false })),
-  ].sort((left, right) => left.number - right.number);
-}
-
-/** The models by number. One that ended stays, so that its last steps stay on show. */
-export function useModels(token: string): { connection: Connection; models: KnownModel[] } {
+/** The job's models. The list outlives the job, so that its last steps stay on show. */
+export function useModels(client: Client): { connection: Connection; models: Model[] } {
   const [connection, setConnection] = useState<Connection>({ state: "connecting" });
-  const [models, setModels] = useState<KnownModel[]>([]);
+  const [models, setModels] = useState<Model[]>([]);
 
   useEffect(
     () =>
       repeat(
         async (signal) => {
-          const listed = await getJson<Model[]>("models", token, signal);
-          setModels((known) => merge(known, listed));
+          const listed = await client.get<Model[]>("models", signal);
+          if (listed.length > 0) setModels(listed);
           setConnection({ state: "live" });
         },
         (error) => setConnection(connectionAfter(error)),
       ),
-    [token],
+    [client],
   );
 
   return { connection, models };

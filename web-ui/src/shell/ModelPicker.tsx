@@ -1,8 +1,8 @@
-import type { KnownModel } from "../feed/useModels";
+import type { Model } from "../api/records";
 
 interface Props {
-  models: KnownModel[];
-  shown: KnownModel;
+  models: Model[];
+  shown: Model;
   onChoose: (model: number) => void;
 }
 
@@ -16,9 +16,9 @@ export function ModelPicker({ models, shown, onChoose }: Props) {
       value={shown.number}
       onChange={(event) => onChoose(Number(event.currentTarget.value))}
     >
-      {models.map(({ number, name, hasEnded }) => (
+      {models.map(({ number, name, ended }) => (
         <option key={number} value={number}>
-          {`${number}: ${name}${hasEnded ? " (ended)" : ""}`}
+          {`${number}: ${name}${ended ? " (ended)" : ""}`}
         </option>
       ))}
     </select>

@@ -1,10 +1,15 @@
 import type { ComponentChildren } from "preact";
+import { useContext } from "preact/hooks";
 
 import type { Connection } from "../feed/connection";
+import { IconButton } from "./Icon";
+import { ThemeContext } from "./theme";
 
-const LABELS: Record<Connection["state"], string> = {
+const LABELS: Record<Connection["state"] | "stalled", string> = {
   connecting: "Connecting",
   live: "Live",
+  stalled: "Stalled",
+  record: "Record",
   disconnected: "Disconnected",
   ended: "Job ended",
   unauthorized: "Locked",
@@ -12,23 +17,32 @@ const LABELS: Record<Connection["state"], string> = {
 
 interface Props {
   connection: Connection;
-  picker?: ComponentChildren;
+  isStalled?: boolean;
+  /** What the top bar says about the model. */
+  about?: ComponentChildren;
   children: ComponentChildren;
 }
 
 /** What surrounds every state of the page: the top bar, and a notice when the figures are no longer live. */
-export function Shell({ connection, picker, children }: Props) {
+export function Shell({ connection, isStalled, about, children }: Props) {
+  const { theme, toggle } = useContext(ThemeContext);
+  const state = isStalled ? "stalled" : connection.state;
   return (
     <>
       <header class="top-bar">
         <h1>
           <img src="icon.svg" alt="" />
-          bucketline
+          <span>bucketline</span>
         </h1>
-        {picker}
-        <span role="status" class={`connection ${connection.state}`}>
-          {LABELS[connection.state]}
+        {about}
+        <span role="status" aria-label="Connection" class={`connection ${state}`}>
+          {LABELS[state]}
         </span>
+        {theme === "dark" ? (
+          <IconButton icon="sun" label="Light theme" onClick={toggle} />
+        ) : (
+          <IconButton icon="moon" label="Dark theme" onClick={toggle} />
+        )}
       </header>
       <main>
         {connection.state === "disconnected" && (
@@ -40,7 +54,8 @@ export function Shell({ connection, picker, children }: Props) {
         )}
         {connection.state === "ended" && (
           <p class="notice">
-            <strong>The job is done with this model.</strong> No more steps will come.
+            <strong>The job is done with this model.</strong> No more steps will come. To look through a run afterwards,
+            wrap the model with <code>record="run.jsonl"</code> and run <code>bucketline view run.jsonl</code>.
           </p>
         )}
         {children}

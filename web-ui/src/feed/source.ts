@@ -1,0 +1,49 @@
+// One model's routes, with the plans and steps that were fetched from them.
+
+import { type Client, withQuery } from "../api/client";
+import type { Plan, Step } from "../api/records";
+
+const PLANS_KEPT = 8;
+
+/** Fetches one of a model's routes. */
+export type Get = <T>(route: string) => Promise<T>;
+
+/** It lasts for one connection, as the next job at the same address counts its plans and steps anew. */
+export class Source {
+  private readonly plans = new Map<number, Plan>();
+  private block: { rank: number | null; steps: Step[] } | null = null;
+
+  constructor(
+    readonly client: Client,
+    readonly model: number,
+  ) {}
+
+  path(route: string): string {
+    return `models/${this.model}/${route}`;
+  }
+
+  addPlan(plan: Plan): Plan {
+    this.plans.set(plan.version, plan);
+    const [oldest] = this.plans.keys();
+    if (oldest !== undefined && this.plans.size > PLANS_KEPT) this.plans.delete(oldest);
+    return plan;
+  }
+
+  async plan(get: Get, version: number): Promise<Plan> {
+    return this.plans.get(version) ?? this.addPlan(await get<Plan>(withQuery("plan", { version })));
+  }
+
+  /**
+   * A step, fetched in a block of `count` with its neighbours up to `until`. A job soon forgets its steps, so without
+   * the block a reader who had paused for a while could not step back.
+   */
+  async step(get: Get, step: number, rank: number | null, count: number, until: number): Promise<Step | undefined> {
+    const find = () => (this.block?.rank === rank ? this.block.steps.find((kept) => kept.step === step) : undefined);
+    if (find() === undefined) {
+      const query = { last: count, until: Math.min(step + (count >> 1), until), rank };
+      const steps = await get<Step[]>(withQuery("steps", query));
+      if (steps.some((fetched) => fetched.step === step)) this.block = { rank, steps };
+    }
+    return find();
+  }
+}

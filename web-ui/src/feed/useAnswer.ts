@@ -1,0 +1,67 @@
+// Keeps the answer to a question fresh, as often as the job and the link can afford.
+
+import { useEffect, useRef, useState } from "preact/hooks";
+
+import { causeOf, Refusal } from "../api/client";
+import { RETRY_MS, sleep } from "./connection";
+import type { Get, Source } from "./source";
+
+/** What one question may fetch in the long run: 500 kB a second. */
+const BYTES_PER_MS = 500;
+/** A question rests for this many times as long as its answer took. */
+const REST_FACTOR = 4;
+const LOOK_MS = 100;
+
+export type Question<T> = (get: Get) => Promise<T>;
+
+/** The latest answer, which stays through a failure and until a new question has one. */
+export interface Answer<T> {
+  value: T | null;
+  problem: string | null;
+}
+
+/**
+ * Asks a new `question` at once, and again after `news` has changed, with at least `restMs` between. A null question
+ * asks nothing, and neither does a hidden page.
+ */
+export function useAnswer<T>(source: Source, question: Question<T> | null, news: unknown, restMs: number): Answer<T> {
+  const [answer, setAnswer] = useState<Answer<T>>({ value: null, problem: null });
+  const newsRef = useRef(news);
+  useEffect(() => {
+    newsRef.current = news;
+  }, [news]);
+
+  useEffect(() => {
+    if (question === null) return;
+    const stopped = new AbortController();
+    const isWanted = () => !stopped.signal.aborted;
+    let bytes = 0;
+    const get = async <Value>(route: string) => {
+      const text = await source.client.text(source.path(route), stopped.signal);
+      bytes += text.length;
+      return JSON.parse(text) as Value;
+    };
+
+    const run = async () => {
+      while (isWanted()) {
+        const [askedAbout, began] = [newsRef.current, performance.now()];
+        let mayPass = false;
+        bytes = 0;
+        try {
+          const value = await question(get);
+          if (isWanted()) setAnswer({ value, problem: null });
+        } catch (error) {
+          mayPass = !(error instanceof Refusal && error.status === 404);
+          if (isWanted()) setAnswer(({ value }) => ({ value, problem: causeOf(error) }));
+        }
+        const took = performance.now() - began;
+        await sleep(mayPass ? RETRY_MS : Math.max(restMs, bytes / BYTES_PER_MS, took * REST_FACTOR));
+        while (isWanted() && (document.hidden || (!mayPass && newsRef.current === askedAbout))) await sleep(LOOK_MS);
+      }
+    };
+    void run();
+    return () => stopped.abort();
+  }, [source, question, restMs]);
+
+  return answer;
+}

@@ -1,0 +1,154 @@
+import { useContext, useEffect, useRef } from "preact/hooks";
+import uPlot from "uplot";
+
+import type { Tick } from "../api/records";
+import type { AppliedSwap } from "../feed/policyTrail";
+import { formatCount } from "../format";
+import { greatest, quantile } from "../numbers";
+import { colour, ThemeContext } from "../shell/theme";
+
+const HEIGHT = 92;
+const FONT = "system-ui, sans-serif";
+const WHOLE_STEPS = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
+
+/** A figure of the ticks, and how it is drawn. */
+export interface Measure {
+  key: "step_us" | "exposed_us" | "hidden_share" | "loss_scale";
+  title: string;
+  colour: string;
+  format: (value: number) => string;
+  formatAxis: (value: number) => string;
+  /** The top of its axis, if that is fixed. */
+  most?: number;
+  /** Where its axis is labelled, if not at round numbers. */
+  intervals?: number[];
+}
+
+interface Props {
+  measure: Measure;
+  ticks: Tick[];
+  swaps: AppliedSwap[];
+  held: number | null;
+  onPoint: (step: number | null) => void;
+  onChoose: ((step: number) => void) | null;
+}
+
+export const wasSkipped = (tick: Tick) => tick.skipped || tick.overflowed;
+
+/** A few spikes, such as the first step's, run off the top, so that they do not flatten the rest. */
+function ceiling(plot: uPlot): number {
+  const values = Array.from(plot.data[1] ?? [], (value) => value ?? 0);
+  return Math.max(Math.min(greatest(values), 2 * quantile(values, 0.95)), 1) * 1.1;
+}
+
+/** Draws swaps, skipped steps and the held step over the curve. */
+function drawMarks(plot: uPlot, { ticks, swaps, held }: Props): void {
+  const { ctx: pen, bbox } = plot;
+  const pixel = uPlot.pxRatio;
+  const xOf = (step: number) => Math.round(plot.valToPos(step, "x", true));
+  const isInView = (step: number) => step >= (ticks[0]?.step ?? 0) && step <= (ticks.at(-1)?.step ?? 0);
+  pen.save();
+  pen.font = `${10 * pixel}px ${FONT}`;
+  pen.textAlign = "center";
+  pen.textBaseline = "bottom";
+  pen.fillStyle = colour("text");
+  let labelledX = Infinity;
+  for (const { id, step } of swaps.filter((swap) => swap.id > 0 && isInView(swap.step))) {
+    pen.fillRect(xOf(step), bbox.top, pixel, bbox.height);
+    if (labelledX - xOf(step) < 22 * pixel) continue;
+    labelledX = xOf(step);
+    pen.fillText(`#${id}`, labelledX, bbox.top);
+  }
+  pen.fillStyle = colour("accent");
+  if (held !== null && isInView(held)) pen.fillRect(xOf(held) - pixel, bbox.top, 2 * pixel, bbox.height);
+  pen.fillStyle = colour("alert");
+  pen.font = `bold ${13 * pixel}px ${FONT}`;
+  for (const { step } of ticks.filter(wasSkipped)) pen.fillText("×", xOf(step), bbox.top + 10 * pixel);
+  pen.restore();
+}
+
+function options(measure: Measure, width: number, latest: () => Props): uPlot.Options {
+  const axis: uPlot.Axis = { stroke: () => colour("muted"), font: `10px ${FONT}`, ticks: { show: false }, gap: 3 };
+  const stepUnder = (plot: uPlot) => plot.data[0][plot.cursor.idx ?? -1] ?? null;
+  return {
+    width,
+    height: HEIGHT,
+    padding: [12, 12, 0, 0],
+    legend: { show: false },
+    cursor: { y: false, drag: { x: false, y: false }, sync: { key: "history" } },
+    scales: { x: { time: false }, y: { range: (plot) => [0, measure.most ?? ceiling(plot)] } },
+    axes: [
+      {
+        ...axis,
+        size: 18,
+        space: 70,
+        incrs: WHOLE_STEPS,
+        grid: { show: false },
+        values: (_plot, steps) => steps.map(formatCount),
+      },
+      {
+        ...axis,
+        size: 46,
+        space: 22,
+        ...(measure.intervals && { incrs: measure.intervals }),
+        grid: { stroke: () => colour("line"), width: 1 },
+        values: (_plot, values) => values.map(measure.formatAxis),
+      },
+    ],
+    series: [
+      {},
+      {
+        stroke: () => colour(measure.colour),
+        fill: () => `${colour(measure.colour)}22`,
+        width: 1.25,
+        points: { show: false },
+      },
+    ],
+    hooks: {
+      draw: [(plot) => drawMarks(plot, latest())],
+      setCursor: [(plot) => latest().onPoint(stepUnder(plot))],
+      ready: [
+        (plot) =>
+          plot.over.addEventListener("click", ({ offsetX }) => {
+            const step = plot.data[0][plot.posToIdx(offsetX)];
+            if (step !== undefined) latest().onChoose?.(step);
+          }),
+      ],
+    },
+  };
+}
+
+/** One figure over the recent steps. */
+export function Trend(props: Props) {
+  const { measure, ticks, swaps, held } = props;
+  const containerRef = useRef<HTMLDivElement>(null);
+  const plotRef = useRef<uPlot | null>(null);
+  const propsRef = useRef(props);
+  const { theme } = useContext(ThemeContext);
+  useEffect(() => {
+    propsRef.current = props;
+  });
+
+  useEffect(() => {
+    const container = containerRef.current;
+    if (container === null) return;
+    const plot = new uPlot(
+      options(measure, container.clientWidth, () => propsRef.current),
+      [[], []],
+      container,
+    );
+    plotRef.current = plot;
+    const resizes = new ResizeObserver(() => plot.setSize({ width: container.clientWidth, height: HEIGHT }));
+    resizes.observe(container);
+    return () => {
+      resizes.disconnect();
+      plot.destroy();
+    };
+  }, [measure]);
+
+  useEffect(() => {
+    plotRef.current?.setData([ticks.map(({ step }) => step), ticks.map((tick) => tick[measure.key])]);
+  }, [measure, ticks, swaps, held, theme]);
+
+  return <div ref={containerRef} class="trend" style={{ height: `${HEIGHT}px` }} />;
+}

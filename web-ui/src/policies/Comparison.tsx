@@ -1,0 +1,102 @@
+import { useCallback } from "preact/hooks";
+
+import { withQuery } from "../api/client";
+import type { Spread, Summary, Tick } from "../api/records";
+import type { AppliedSwap } from "../feed/policyTrail";
+import type { Get, Source } from "../feed/source";
+import { useAnswer } from "../feed/useAnswer";
+import { countOf, formatCount, formatShare, formatTime } from "../format";
+import { greatest } from "../numbers";
+import { Choices } from "./Choices";
+import { verdictOn } from "./verdict";
+
+const REST_MS = 2000;
+const FIGURES = [
+  { key: "step_us", title: "Step time", format: formatTime },
+  { key: "exposed_us", title: "Exposed time", format: formatTime },
+  { key: "communication_us", title: "Transferring", format: formatTime },
+  { key: "hidden_share", title: "Hidden", format: formatShare },
+] as const;
+
+interface Props {
+  source: Source;
+  before: AppliedSwap;
+  after: AppliedSwap;
+  /** The swap that ended `after`, if one did. */
+  next: AppliedSwap | undefined;
+  latest: Tick | undefined;
+  reachable: boolean;
+}
+
+/** The summary of a plan, kept fresh while steps still run under it. */
+function useSummary(source: Source, version: number, latest: Tick | undefined, reachable: boolean) {
+  const ask = useCallback((get: Get) => get<Summary>(withQuery("summary", { plan_version: version })), [version]);
+  const news = latest !== undefined && latest.plan_version <= version ? latest.step : null;
+  return useAnswer(source, reachable ? ask : null, news, REST_MS);
+}
+
+/** The last plan before a swap beside the last plan under it. */
+export function Comparison({ source, before, after, next, latest, reachable }: Props) {
+  const lastVersion =
+    next === undefined ? Math.max(latest?.plan_version ?? 0, after.plan_version) : next.plan_version - 1;
+  const old = useSummary(source, after.plan_version - 1, latest, reachable);
+  const now = useSummary(source, lastVersion, latest, reachable);
+  const problem = old.problem ?? now.problem;
+  const verdict = old.value && now.value && verdictOn(old.value, now.value);
+  const sides = [
+    { name: "Before", swap: before, summary: old.value },
+    { name: "After", swap: after, summary: now.value },
+  ];
+  return (
+    <section class="card comparison" aria-label="Before and after">
+      <header>
+        <h2>Did swap #{after.id} help?</h2>
+        <p>at step {formatCount(after.step)}</p>
+      </header>
+      {verdict !== null && <p class={`verdict ${verdict.tone}`}>{verdict.text}</p>}
+      {verdict === null && <p class="verdict unclear">{problem === null ? "Measuring…" : `No telling: ${problem}`}</p>}
+      <table>
+        <thead>
+          <tr>
+            <td />
+            {sides.map(({ name, swap, summary }) => (
+              <th key={name} scope="col">
+                {name} <span class="muted">{summary !== null && countOf(summary.steps, "step")}</span>
+                <Choices swap={swap} />
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {FIGURES.map(({ key, title, format }) => {
+            const spreads = sides.map(({ summary }) => summary?.[key] ?? null);
+            const most = greatest(spreads.map((spread) => spread?.p90 ?? 0));
+            return (
+              <tr key={key}>
+                <th scope="row">{title}</th>
+                {spreads.map((spread, side) => (
+                  <td key={side}>{spread === null ? "–" : <Range spread={spread} most={most} format={format} />}</td>
+                ))}
+              </tr>
+            );
+          })}
+        </tbody>
+      </table>
+      <footer>Median, and 10th to 90th percentile. The two bars of a row share a scale from zero.</footer>
+    </section>
+  );
+}
+
+function Range({ spread, most, format }: { spread: Spread; most: number; format: (value: number) => string }) {
+  const { p10, p50, p90 } = spread;
+  const share = (value: number) => `${(100 * value) / (most || 1)}%`;
+  return (
+    <>
+      <strong>{format(p50)}</strong>{" "}
+      <span class="muted">
+        {format(p10)} to {format(p90)}
+      </span>
+      <div class="range" style={{ "--from": share(p10), "--middle": share(p50), "--length": share(p90 - p10) }} />
+    </>
+  );
+}

@@ -1,0 +1,64 @@
+import { useMemo, useState } from "preact/hooks";
+
+import type { Model, Plan } from "../api/records";
+import type { Snapshot } from "../feed/timeline";
+import { Comparison } from "./Comparison";
+import { Editor } from "./Editor";
+import { Log } from "./Log";
+import { Swaps } from "./Swaps";
+
+interface Props {
+  snapshot: Snapshot;
+  model: Model;
+  plan: Plan | null;
+  reachable: boolean;
+}
+
+/** Trying a policy, seeing whether it helped, and going back. */
+export function Policies({ snapshot: { source, policies, ticks }, model, plan, reachable }: Props) {
+  const { swaps, applied, log } = policies;
+  const canChange = reachable && model.can_change;
+  // A choice lasts until the next swap, which is then the one to look at.
+  const [choice, setChoice] = useState<{ id: number; whileActive: number | undefined } | null>(null);
+  const activeId = applied[0]?.id;
+  const position = Math.max(
+    applied.findIndex(({ id }) => id === choice?.id && choice.whileActive === activeId),
+    0,
+  );
+  const [next, after, before] = [applied[position - 1], applied[position], applied[position + 1]];
+  const logList = useMemo(() => <Log lines={log} />, [log]);
+
+  return (
+    <div class="policies">
+      <div>
+        {canChange && (
+          <Editor source={source} base={swaps.find(({ state }) => state === "pending") ?? applied[0]} plan={plan} />
+        )}
+        {reachable && !model.record && !model.can_change && (
+          <p class="notice">This token can only read. Changing a policy needs the job's main token.</p>
+        )}
+        {logList}
+      </div>
+      <div>
+        {after !== undefined && before !== undefined && (
+          <Comparison
+            key={after.id}
+            source={source}
+            before={before}
+            after={after}
+            next={next}
+            latest={ticks.at(-1)}
+            reachable={reachable}
+          />
+        )}
+        <Swaps
+          source={source}
+          policies={policies}
+          compared={after?.id}
+          canChange={canChange}
+          onCompare={(id) => setChoice({ id, whileActive: activeId })}
+        />
+      </div>
+    </div>
+  );
+}

@@ -1,0 +1,75 @@
+import type { Fault } from "../api/records";
+import type { PolicySnapshot } from "../feed/policyTrail";
+import type { Source } from "../feed/source";
+import { formatCount } from "../format";
+import { Problem } from "../Problem";
+import { useAction } from "../useAction";
+import { Choices } from "./Choices";
+
+interface Props {
+  source: Source;
+  policies: PolicySnapshot;
+  compared: number | undefined;
+  canChange: boolean;
+  onCompare: (id: number) => void;
+}
+
+/** The history of policies, newest first, with a way back to each entry. */
+export function Swaps({ source, policies: { swaps, applied, looseFaults }, compared, canChange, onCompare }: Props) {
+  const { busy, problem, run } = useAction();
+  const rollBack = (swap: number) =>
+    run("Rolling back", () => source.client.send("PUT", source.path("policy"), { swap }));
+  return (
+    <section class="card swaps" aria-label="Swaps">
+      <header>
+        <h2>Swaps</h2>
+        <p>The policies that this model has had, newest first</p>
+      </header>
+      <Problem cause={problem} />
+      <ol tabIndex={0}>
+        {looseFaults.map((fault) => (
+          <li key={`fault ${fault.key}`}>
+            <FaultReport fault={fault} />
+          </li>
+        ))}
+        {swaps.map((swap) => {
+          const { id, step, fault } = swap;
+          const state = swap === applied[0] ? "active" : swap.state;
+          return (
+            <li key={id} aria-label={`Swap ${id}`}>
+              <div>
+                <strong>#{id}</strong> {state !== "applied" && <span class={`badge ${state}`}>{state}</span>}
+                {step !== null && <p>from step {formatCount(step)}</p>}
+              </div>
+              <Choices swap={swap} />
+              <div class="controls">
+                {swap.state === "applied" && swap !== applied.at(-1) && id !== compared && (
+                  <button type="button" onClick={() => onCompare(id)}>
+                    Compare
+                  </button>
+                )}
+                {canChange && state === "applied" && (
+                  <button type="button" disabled={busy !== null} onClick={() => rollBack(id)}>
+                    Roll back
+                  </button>
+                )}
+              </div>
+              {fault !== null && <FaultReport fault={fault} />}
+            </li>
+          );
+        })}
+      </ol>
+    </section>
+  );
+}
+
+function FaultReport({ fault: { policy, rank, step, error } }: { fault: Fault }) {
+  return (
+    <details class="problem">
+      <summary>
+        <code class="name">{policy}</code> failed on rank {rank} in step {formatCount(step)}: {error.split("\n", 1)[0]}
+      </summary>
+      <pre>{error}</pre>
+    </details>
+  );
+}

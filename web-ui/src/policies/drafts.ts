@@ -1,0 +1,37 @@
+// The policies that the reader is about to try.
+
+import type { Policy, PolicyChoice } from "../api/records";
+import { configOf, type Entries, entriesOf, type Field, fieldsOf, parseJson } from "./schema";
+
+export const KINDS = ["bucketing", "reduction"] as const;
+export type Kind = (typeof KINDS)[number];
+
+/** A policy and its config as typed: into a form's `entries`, or as `json` where there are no fields. */
+export interface Draft {
+  policy: Policy;
+  fields: Field[] | null;
+  entries: Entries;
+  json: string;
+}
+
+/** A kind that is left out stays as it is. */
+export type Drafts = Partial<Record<Kind, Draft>>;
+
+export const kindOf = ({ world }: Policy): Kind => (world === "bucketing" ? "bucketing" : "reduction");
+
+/** A draft of `policy`, which begins with the config of the one in use if it has the same name. */
+export function draftOf(policy: Policy, inUse: PolicyChoice | null): Draft {
+  const config = inUse?.name === policy.name ? inUse.config : null;
+  const fields = fieldsOf(policy.config_schema);
+  return { policy, fields, entries: entriesOf(fields ?? [], config), json: JSON.stringify(config ?? {}) };
+}
+
+/** The body of a preview or a swap. Throws an error that names the field at fault. */
+export function requestOf(drafts: Drafts): Partial<Record<Kind, PolicyChoice>> {
+  return Object.fromEntries(
+    Object.entries(drafts).map(([kind, { policy, fields, entries, json }]) => {
+      const config = fields === null ? parseJson(json, `the ${kind} config`, "JSON") : configOf(fields, entries);
+      return [kind, { name: policy.name, sha256: policy.sha256, config }];
+    }),
+  );
+}

@@ -1,0 +1,130 @@
+import { useMemo, useState } from "preact/hooks";
+
+import type { BucketSummary } from "../api/records";
+import type { Report } from "../feed/useScene";
+import { countOf, formatBytes, formatCount, formatTime } from "../format";
+import { greatest } from "../numbers";
+import { PLAN_COLUMNS, type PlanRow, planRows } from "./planColumns";
+import { recipeWords, rowWords } from "./recipeWords";
+import { type Column, figures, Table } from "./Table";
+
+const MOST_NAMES = 200;
+
+type Row = PlanRow & { timed: BucketSummary | undefined };
+
+const rowsOf = ({ timed }: Row) => timed?.rows ?? null;
+
+function columnsFor(rows: Row[]): Column<Row>[] {
+  const time = (title: string, help: string, value: (timed: BucketSummary) => number | undefined, colour?: string) => {
+    const valueOf = ({ timed }: Row) => (timed && value(timed)) ?? null;
+    const bar = colour === undefined ? undefined : { colour, most: greatest(rows.map((row) => valueOf(row) ?? 0)) };
+    return figures(title, valueOf, formatTime, { help, bar, width: bar ? 88 : 76 });
+  };
+  const sparse: Column<Row> = {
+    title: "Rows touched",
+    help: "In a sparse bucket: the median of the rows that some rank touched, and the commonest strategy",
+    value: rowsOf,
+    cell: (row) => {
+      const count = rowsOf(row);
+      return count !== null && rowWords(count, row.timed?.strategy ?? null);
+    },
+    width: 190,
+  };
+  return [
+    ...PLAN_COLUMNS,
+    figures<Row>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
+    time("p50", "The median time transferring", (timed) => timed.transfer_us?.p50, "transferring"),
+    time("p99", "The 99th percentile of the time transferring", (timed) => timed.transfer_us?.p99),
+    figures<Row>(
+      "Bandwidth",
+      ({ timed }) => timed?.bytes_per_second ?? null,
+      (rate) => `${formatBytes(rate)}/s`,
+      {
+        help: "Bytes sent, over the median time transferring",
+        width: 98,
+      },
+    ),
+    time("Waiting", "The median time waiting for peers", (timed) => timed.wait_us, "waiting"),
+    time("Exposed", "The median time transferring after the end of backward", (timed) => timed.exposed_us, "exposed"),
+    {
+      title: "Arrives last",
+      help: "The parameter whose gradient most often fills the bucket",
+      value: ({ timed }) => timed?.last_parameter ?? null,
+      cell: ({ timed }) => <code title={timed?.last_parameter ?? undefined}>{timed?.last_parameter}</code>,
+    },
+    ...(rows.some(({ layout }) => layout === "sparse") ? [sparse] : []),
+  ];
+}
+
+interface Props {
+  report: Report;
+  marked: number | null;
+  onMark: (bucket: number | null) => void;
+}
+
+/** The plan's buckets with what each costs. */
+export function BucketTable({ report: { plan, summary }, marked, onMark }: Props) {
+  const [search, setSearch] = useState("");
+  const rows = useMemo(
+    () => planRows(plan).map((row) => ({ ...row, timed: summary.buckets[row.number] })),
+    [plan, summary],
+  );
+  const columns = useMemo(() => columnsFor(rows), [rows]);
+  const found = useMemo(
+    () => rows.filter((row) => row.parameters.some((name) => name.includes(search))),
+    [rows, search],
+  );
+  const opened = marked === null ? undefined : rows[marked];
+  return (
+    <section class="card" aria-label="Buckets">
+      <header>
+        <h2>{countOf(rows.length, "bucket")}</h2>
+        <p>
+          plan {plan.version} · <code>{plan.bucketing}</code> · <code>{plan.reduction}</code>
+        </p>
+        <input
+          type="search"
+          aria-label="Find a parameter"
+          placeholder="Find a parameter"
+          value={search}
+          onInput={(event) => setSearch(event.currentTarget.value)}
+        />
+      </header>
+      <Table
+        label="Bucket table"
+        rows={found}
+        columns={columns}
+        keyOf={(row) => row.number}
+        marked={marked}
+        onChoose={(bucket) => onMark(bucket === marked ? null : bucket)}
+      />
+      {found.length === 0 && search !== "" && <p class="empty">No parameter has that in its name.</p>}
+      {opened !== undefined && <Contents bucket={opened} search={search} />}
+    </section>
+  );
+}
+
+/** A bucket's parameters. Where there are too many to list, those that were searched for come first. */
+function Contents({ bucket, search }: { bucket: Row; search: string }) {
+  const { number, parameters, dtype } = bucket;
+  const names = parameters.length > MOST_NAMES ? parameters.filter((name) => name.includes(search)) : parameters;
+  const shown = names.slice(0, MOST_NAMES);
+  return (
+    <section class="contents" aria-label={`Bucket ${number}`}>
+      <h3>
+        Bucket {number}{" "}
+        <span class="muted">
+          {countOf(parameters.length, "parameter")} · {dtype} · {recipeWords(bucket)}
+        </span>
+      </h3>
+      <ul>
+        {shown.map((name) => (
+          <li key={name}>
+            <code>{name}</code>
+          </li>
+        ))}
+        {shown.length < parameters.length && <li>and {formatCount(parameters.length - shown.length)} more</li>}
+      </ul>
+    </section>
+  );
+}

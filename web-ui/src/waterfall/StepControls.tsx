@@ -1,0 +1,55 @@
+import type { Scene } from "../feed/useScene";
+import { Icon, IconButton } from "../shell/Icon";
+
+interface Props {
+  scene: Scene;
+  current: number;
+  disabled: boolean;
+  /** Null for a record, which has nothing to pause. */
+  onTogglePause: (() => void) | null;
+}
+
+/** Pauses, and moves from step to step. */
+export function StepControls({ scene: { first, last, held, hold }, current, disabled, onTogglePause }: Props) {
+  const isFollowing = held === null;
+  return (
+    <div class="controls steps">
+      <div class="joined">
+        <IconButton
+          icon="back"
+          label="Previous step"
+          disabled={disabled || current <= first}
+          onClick={() => hold(current - 1)}
+        />
+        {onTogglePause !== null && (
+          <button
+            type="button"
+            class={isFollowing ? "pause" : "pause primary"}
+            disabled={disabled}
+            onClick={onTogglePause}
+          >
+            <Icon name={isFollowing ? "pause" : "play"} />
+            {isFollowing ? "Pause" : "Resume"}
+          </button>
+        )}
+        <IconButton
+          icon="forward"
+          label="Next step"
+          disabled={disabled || isFollowing || current >= last}
+          onClick={() => hold(current + 1)}
+        />
+      </div>
+      {onTogglePause === null && (
+        <input
+          type="range"
+          aria-label="Step"
+          min={first}
+          max={last}
+          value={current}
+          disabled={disabled}
+          onInput={(event) => hold(event.currentTarget.valueAsNumber)}
+        />
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,89 @@
+// Paints the part of the waterfall that is in view.
+
+import { colour } from "../shell/theme";
+import { type Lane, PHASES } from "./lanes";
+import { HEADING_PX, type Rows } from "./rows";
+import type { TimeAxis } from "./timeAxis";
+
+const HATCH_PX = 6;
+
+/** What to paint: the rows from `top` to `bottom`. */
+export interface Scene {
+  lanes: Lane[];
+  rows: Rows;
+  axis: TimeAxis;
+  top: number;
+  bottom: number;
+}
+
+type Pen = CanvasRenderingContext2D;
+
+/** Diagonal stripes over a faint ground. */
+function hatching(pen: Pen, ink: string): CanvasPattern | string {
+  const size = Math.round(HATCH_PX * devicePixelRatio);
+  const tile = new OffscreenCanvas(size, size);
+  const tilePen = tile.getContext("2d");
+  if (tilePen === null) return ink;
+  tilePen.fillStyle = tilePen.strokeStyle = ink;
+  tilePen.lineWidth = size / 3;
+  for (const shift of [-size, 0, size]) {
+    tilePen.moveTo(shift - size, 2 * size);
+    tilePen.lineTo(shift + 2 * size, -size);
+  }
+  tilePen.stroke();
+  tilePen.globalAlpha = 0.4;
+  tilePen.fillRect(0, 0, size, size);
+  const pattern = pen.createPattern(tile, "repeat");
+  pattern?.setTransform(new DOMMatrix().scale(1 / devicePixelRatio));
+  return pattern ?? ink;
+}
+
+/** Fills a stretch of time, at least a pixel wide, so that a short phase does not vanish. */
+function bar(pen: Pen, axis: TimeAxis, fromUs: number, toUs: number, y: number, height: number): void {
+  const [left, right] = [Math.max(axis.x(fromUs), -1), Math.min(axis.x(toUs), axis.width + 1)];
+  if (toUs > fromUs && right > left) pen.fillRect(left, y, Math.max(right - left, 1), height);
+}
+
+export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom }: Scene): void {
+  canvas.width = Math.round(axis.width * devicePixelRatio);
+  canvas.height = Math.round((bottom - top) * devicePixelRatio);
+  const pen = canvas.getContext("2d");
+  if (pen === null) return;
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.translate(0, -top);
+
+  const [grid, wash, text] = [colour("line"), colour("exposed-wash"), colour("text")];
+  const inks = PHASES.map(({ name }) =>
+    name === "waiting" && rows.areNamed ? hatching(pen, colour(name)) : colour(name),
+  );
+  for (const { lane: index, buckets } of rows.between(top, bottom)) {
+    const lane = lanes[index];
+    if (lane === undefined) continue;
+    const laneTop = Math.max(index * rows.laneHeight + HEADING_PX - 2, top);
+    const laneHeight = Math.max(Math.min((index + 1) * rows.laneHeight - 4, bottom) - laneTop, 0);
+    const backwardEndUs = lane.offsetUs + lane.backward_us;
+
+    pen.fillStyle = grid;
+    for (const tick of axis.ticks()) pen.fillRect(Math.round(axis.x(tick)), laneTop, 1, laneHeight);
+    pen.fillStyle = wash;
+    bar(pen, axis, backwardEndUs, backwardEndUs + lane.exposed_us, laneTop, laneHeight);
+
+    // Phase by phase, so that where squeezed rows overlap, the later and costlier phase shows.
+    PHASES.forEach(({ from, to, thickness }, phase) => {
+      pen.fillStyle = inks[phase] ?? text;
+      const height = Math.max(Math.round(rows.rowHeight * thickness), 1);
+      for (const bucket of buckets) {
+        const timing = lane.buckets[bucket];
+        const y = Math.round(rows.topOf({ lane: index, bucket }) + (rows.rowHeight - height) / 2);
+        if (timing !== undefined) bar(pen, axis, lane.offsetUs + timing[from], lane.offsetUs + timing[to], y, height);
+      }
+    });
+
+    pen.strokeStyle = text;
+    pen.setLineDash([4, 3]);
+    pen.beginPath();
+    pen.moveTo(Math.round(axis.x(backwardEndUs)) + 0.5, laneTop);
+    pen.lineTo(Math.round(axis.x(backwardEndUs)) + 0.5, laneTop + laneHeight);
+    pen.stroke();
+  }
+}
