@@ -113,7 +113,7 @@ def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
     page.evaluate(DROP, ["notes.wasm", list(b"no component")])
     expect(problem).to_contain_text("notes is not binary WebAssembly")
     page.evaluate(DROP, [f"{MARKUP}.wasm", list(b"no component")])
-    expect(problem).to_contain_text(f"{MARKUP} cannot name a policy")
+    expect(problem).to_contain_text(f"{MARKUP} is not binary WebAssembly")
 
     page.get_by_label("cap_mb", exact=True).fill("-1")
     button(page, "Activate").click()
@@ -129,9 +129,38 @@ def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
     page.get_by_label("Reduction policy").select_option("half")
     button(page, "Preview").click()
     expect(rows_of(region(page, "Preview"))).to_have_count(3)
-    expect(region(page, "Preview")).to_contain_text("bfloat16 on the wire")
+    expect(region(page, "Preview")).to_contain_text("via bfloat16")
     page.get_by_label("dtype").select_option("float16")
     expect(region(page, "Preview")).to_have_count(0)
+
+
+def test_a_form_is_made_from_any_schema_and_json_stands_in_where_it_cannot_be(page, job):
+    choices = {"oneOf": [{"const": MARKUP}, {"const": 2}], "description": MARKUP}
+    schemas = {
+        "odd": {"additionalProperties": False, "properties": {"__proto__": choices, "any": True, "n": {"type": 7}}},
+        "open": {"type": "object"},
+        "none": None,
+    }
+    listed = [
+        {"name": name, "sha256": "0", "world": "reduction", "builtin": False, "config_schema": schema}
+        for name, schema in schemas.items()
+    ]
+    page.route("**/policies", lambda route: route.fulfill(json=listed))
+    page.goto(job.url)
+
+    def previewed_config():
+        with page.expect_request("**/preview") as request:
+            button(page, "Preview").click()
+        return request.value.post_data_json["reduction"]["config"]
+
+    page.get_by_label("Reduction policy").select_option("odd")
+    page.get_by_label("__proto__").select_option("2")
+    page.get_by_label("any", exact=True).fill("[null]")
+    assert previewed_config() == {"__proto__": 2, "any": [None]}
+    for name in ("open", "none"):
+        page.get_by_label("Reduction policy").select_option(name)
+        page.get_by_label("Reduction config as JSON").fill(f'{{"for": "{name}"}}')
+        assert previewed_config() == {"for": name}
 
 
 def test_a_guests_log_and_its_fault_show(page, job):

@@ -64,3 +64,10 @@ export function formatScale(scale: number): string {
   if (!Number.isInteger(exponent) || (exponent >= 0 && exponent < 10)) return threeDigitsAtMost.format(scale);
   return `2${String(exponent).replace(/./g, (sign) => "⁻⁰¹²³⁴⁵⁶⁷⁸⁹".charAt("-0123456789".indexOf(sign)))}`;
 }
+
+/** From one formatted value to another, with a shared unit only once, such as "12.0–14.5 ms". */
+export function formatRange(from: string, to: string): string {
+  const unit = /[^\d.,]*$/.exec(to)?.[0] ?? "";
+  const bare = from.slice(0, from.length - unit.length);
+  return from.endsWith(unit) && /\d$/.test(bare) ? `${bare}–${to}` : `${from} – ${to}`;
+}

@@ -140,8 +140,8 @@ export interface Summary {
 export interface RankStatus {
   rank: number;
   state: "working" | "waiting" | "gave-up" | "left" | "dead";
-  place: string | null;
-  since_us: number | null;
+  place: string;
+  since_us: number;
 }
 
 /** Where the ranks are now. */

@@ -8,10 +8,17 @@ const PLANS_KEPT = 8;
 /** Fetches one of a model's routes. */
 export type Get = <T>(route: string) => Promise<T>;
 
+/** Steps of one rank, or of all. */
+interface Fetched {
+  rank: number | null;
+  steps: Step[];
+}
+
 /** It lasts for one connection, as the next job at the same address counts its plans and steps anew. */
 export class Source {
   private readonly plans = new Map<number, Plan>();
-  private block: { rank: number | null; steps: Step[] } | null = null;
+  private latest: Fetched = { rank: null, steps: [] };
+  private block: Fetched = { rank: null, steps: [] };
 
   constructor(
     readonly client: Client,
@@ -33,17 +40,24 @@ export class Source {
     return this.plans.get(version) ?? this.addPlan(await get<Plan>(withQuery("plan", { version })));
   }
 
+  async latestStep(get: Get, rank: number | null): Promise<Step | undefined> {
+    this.latest = { rank, steps: await get<Step[]>(withQuery("steps", { last: 1, rank })) };
+    return this.latest.steps[0];
+  }
+
   /**
    * A step, fetched in a block of `count` with its neighbours up to `until`. A job soon forgets its steps, so without
    * the block a reader who had paused for a while could not step back.
    */
   async step(get: Get, step: number, rank: number | null, count: number, until: number): Promise<Step | undefined> {
-    const find = () => (this.block?.rank === rank ? this.block.steps.find((kept) => kept.step === step) : undefined);
-    if (find() === undefined) {
+    const findIn = (fetched: Fetched) =>
+      fetched.rank === rank ? fetched.steps.find((kept) => kept.step === step) : undefined;
+    const latest = findIn(this.latest);
+    if (findIn(this.block) === undefined && (latest === undefined || count > 1)) {
       const query = { last: count, until: Math.min(step + (count >> 1), until), rank };
-      const steps = await get<Step[]>(withQuery("steps", query));
-      if (steps.some((fetched) => fetched.step === step)) this.block = { rank, steps };
+      const block = { rank, steps: await get<Step[]>(withQuery("steps", query)) };
+      if (findIn(block) !== undefined) this.block = block;
     }
-    return find();
+    return findIn(this.block) ?? latest;
   }
 }

@@ -27,6 +27,7 @@ export interface Answer<T> {
 export function useAnswer<T>(source: Source, question: Question<T> | null, news: unknown, restMs: number): Answer<T> {
   const [answer, setAnswer] = useState<Answer<T>>({ value: null, problem: null });
   const newsRef = useRef(news);
+  const askedAtRef = useRef(-Infinity);
   useEffect(() => {
     newsRef.current = news;
   }, [news]);
@@ -43,8 +44,11 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
     };
 
     const run = async () => {
+      // A dragged slider makes a new question in every frame.
+      await sleep(askedAtRef.current + LOOK_MS - performance.now());
       while (isWanted()) {
-        const [askedAbout, began] = [newsRef.current, performance.now()];
+        const askedAbout = newsRef.current;
+        askedAtRef.current = performance.now();
         let mayPass = false;
         bytes = 0;
         try {
@@ -54,7 +58,7 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
           mayPass = !(error instanceof Refusal && error.status === 404);
           if (isWanted()) setAnswer(({ value }) => ({ value, problem: causeOf(error) }));
         }
-        const took = performance.now() - began;
+        const took = performance.now() - askedAtRef.current;
         await sleep(mayPass ? RETRY_MS : Math.max(restMs, bytes / BYTES_PER_MS, took * REST_FACTOR));
         while (isWanted() && (document.hidden || (!mayPass && newsRef.current === askedAbout))) await sleep(LOOK_MS);
       }

@@ -31,6 +31,8 @@ export interface Report {
 export interface Scene {
   ticks: Tick[];
   report: Report | null;
+  /** Why the report is missing or out of date. */
+  problem: string | null;
   frame: Answer<Frame>;
   /** The oldest and the newest step that can be held. */
   first: number;
@@ -52,12 +54,12 @@ interface Hold {
 
 /** Nothing is asked of a job that is not `reachable`, so its last answers stay. */
 export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model, reachable: boolean): Scene {
-  const last = latestTicks.at(-1)?.step ?? null;
+  const lastTicked = latestTicks.at(-1)?.step ?? -1;
   const [hold, setHold] = useState<Hold | null>(null);
   const [chosenRank, showRank] = useState<number | null>();
   const [heldVersion, setHeldVersion] = useState<number | null>(null);
   const [held, until] = [hold?.step ?? null, hold?.until ?? null];
-  const news = hold === null ? last : null;
+  const news = hold === null ? lastTicked : null;
 
   const askHistory = useCallback(
     (get: Get) => get<Tick[]>(withQuery("history", { last: HISTORY_LENGTH, until })),
@@ -73,7 +75,7 @@ export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model,
     },
     [source, version, until],
   );
-  const report = useAnswer(source, reachable ? askReport : null, news, SUMMARY_REST_MS).value;
+  const { value: report, problem } = useAnswer(source, reachable ? askReport : null, news, SUMMARY_REST_MS);
 
   // A summary of steps that are no longer kept whole has no ranks.
   const [rankCount, setRankCount] = useState(0);
@@ -87,7 +89,7 @@ export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model,
     async (get: Get) => {
       const step =
         hold === null
-          ? (await get<Step[]>(withQuery("steps", { last: 1, rank })))[0]
+          ? await source.latestStep(get, rank)
           : await source.step(get, hold.step, rank, blockSteps, hold.until);
       if (step === undefined) throw new Refusal(404, "its timings are not kept");
       setHeldVersion(hold && step.plan_version);
@@ -99,13 +101,15 @@ export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model,
 
   const ticks = until !== null && heldTicks?.some((tick) => tick.step === held) ? heldTicks : latestTicks;
   const first = Math.min(model.first_step ?? 0, ticks[0]?.step ?? Infinity);
+  // The frame may be ahead of the ticks, which are handed on only a few times a second.
+  const last = Math.max(lastTicked, frame.value?.step.step ?? 0, until ?? 0);
   const holdFor = (wanted: number | null): Hold | null => {
-    if (wanted === null || last === null) return null;
+    if (wanted === null) return null;
     const step = clamp(wanted, first, last);
     const end = until ?? last;
     const isInView = step <= end && step > end - HISTORY_LENGTH;
     return { step, until: isInView ? end : Math.min(step + HISTORY_LENGTH / 2, last) };
   };
   const holdAt = (step: number | null) => setHold(holdFor(step));
-  return { ticks, report, frame, first, last: last ?? 0, held, hold: holdAt, rankCount, rank, showRank };
+  return { ticks, report, problem, frame, first, last, held, hold: holdAt, rankCount, rank, showRank };
 }

@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import type { Spread, Summary, Tick } from "../api/records";
 import type { AppliedSwap } from "../feed/policyTrail";
 import type { Scene } from "../feed/useScene";
-import { countOf, formatCount, formatScale, formatShare, formatTick, formatTime } from "../format";
+import { countOf, formatCount, formatRange, formatScale, formatShare, formatTick, formatTime } from "../format";
 import { range } from "../numbers";
 import { type Measure, Trend, wasSkipped } from "./Trend";
 
@@ -13,7 +13,7 @@ const SPREAD_MEASURES: (Measure & { key: keyof Tick & keyof Summary & `${string}
   { key: "exposed_us", title: "Exposed time", colour: "exposed", ...time },
   {
     key: "hidden_share",
-    title: "Hidden behind backward",
+    title: "Transfers hidden behind backward",
     colour: "transferring",
     format: formatShare,
     formatAxis: formatShare,
@@ -58,7 +58,7 @@ export function History({ scene: { ticks, held }, summary, swaps, lostEvents, on
     );
   };
   const spreadWords = ({ format }: Measure, spread: Spread | null) =>
-    spread === null ? "" : `${format(spread.p10)} to ${format(spread.p90)}`;
+    spread === null ? "" : formatRange(format(spread.p10), format(spread.p90));
   return (
     <section class="card history" aria-label="History">
       <div class="trends">

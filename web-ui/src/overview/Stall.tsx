@@ -33,13 +33,13 @@ export function Stall({ status }: { status: Status }) {
       </p>
       <ul>
         {groupsOf(status.ranks).map(({ words, place, members }) => (
-          <li key={`${words} ${place ?? ""}`}>
+          <li key={`${words} ${place}`}>
             <strong>
               {members.length === 1 ? "Rank" : "Ranks"} {formatRuns(members.map(({ rank }) => rank))}: {words}
             </strong>
-            {place && (
+            {place !== "" && (
               <span>
-                entered <code>{place}</code> {formatTime(greatest(members.map(({ since_us }) => since_us ?? 0)))} ago
+                entered <code>{place}</code> {formatTime(greatest(members.map(({ since_us }) => since_us)))} ago
               </span>
             )}
           </li>

@@ -75,7 +75,8 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
     height: HEIGHT,
     padding: [12, 12, 0, 0],
     legend: { show: false },
-    cursor: { y: false, drag: { x: false, y: false }, sync: { key: "history" } },
+    // By default uPlot swallows a click in which the pointer moved at all.
+    cursor: { y: false, drag: { x: false, y: false, click: () => undefined }, sync: { key: "history" } },
     scales: { x: { time: false }, y: { range: (plot) => [0, measure.most ?? ceiling(plot)] } },
     axes: [
       {
@@ -92,7 +93,7 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
         space: 22,
         ...(measure.intervals && { incrs: measure.intervals }),
         grid: { stroke: () => colour("line"), width: 1 },
-        values: (_plot, values) => values.map(measure.formatAxis),
+        values: (_plot, values) => values.map((value) => (value === 0 ? "" : measure.formatAxis(value))),
       },
     ],
     series: [

@@ -5,7 +5,7 @@ import type { Spread, Summary, Tick } from "../api/records";
 import type { AppliedSwap } from "../feed/policyTrail";
 import type { Get, Source } from "../feed/source";
 import { useAnswer } from "../feed/useAnswer";
-import { countOf, formatCount, formatShare, formatTime } from "../format";
+import { countOf, formatCount, formatRange, formatShare, formatTime } from "../format";
 import { greatest } from "../numbers";
 import { Choices } from "./Choices";
 import { verdictOn } from "./verdict";
@@ -61,42 +61,55 @@ export function Comparison({ source, before, after, next, latest, reachable }: P
             <td />
             {sides.map(({ name, swap, summary }) => (
               <th key={name} scope="col">
-                {name} <span class="muted">{summary !== null && countOf(summary.steps, "step")}</span>
+                <span class={`key ${name.toLowerCase()}`}>{name}</span>
+                <p>{summary !== null && countOf(summary.steps, "step")}</p>
                 <Choices swap={swap} />
               </th>
             ))}
+            <td />
           </tr>
         </thead>
         <tbody>
           {FIGURES.map(({ key, title, format }) => {
             const spreads = sides.map(({ summary }) => summary?.[key] ?? null);
-            const most = greatest(spreads.map((spread) => spread?.p90 ?? 0));
             return (
               <tr key={key}>
                 <th scope="row">{title}</th>
                 {spreads.map((spread, side) => (
-                  <td key={side}>{spread === null ? "–" : <Range spread={spread} most={most} format={format} />}</td>
+                  <td key={side}>
+                    <strong>{spread === null ? "–" : format(spread.p50)}</strong>
+                    <p>{spread !== null && formatRange(format(spread.p10), format(spread.p90))}</p>
+                  </td>
                 ))}
+                <td class="ranges">
+                  <Ranges spreads={spreads} />
+                </td>
               </tr>
             );
           })}
         </tbody>
       </table>
-      <footer>Median, and 10th to 90th percentile. The two bars of a row share a scale from zero.</footer>
+      <footer>Median, and 10th to 90th percentile. Bars that overlap much may differ by noise alone.</footer>
     </section>
   );
 }
 
-function Range({ spread, most, format }: { spread: Spread; most: number; format: (value: number) => string }) {
-  const { p10, p50, p90 } = spread;
-  const share = (value: number) => `${(100 * value) / (most || 1)}%`;
+/** Spreads one above the other, on one scale from zero. */
+function Ranges({ spreads }: { spreads: (Spread | null)[] }) {
+  const most = greatest(spreads.map((spread) => spread?.p90 ?? 0)) || 1;
+  const share = (value: number) => `${(100 * value) / most}%`;
   return (
     <>
-      <strong>{format(p50)}</strong>{" "}
-      <span class="muted">
-        {format(p10)} to {format(p90)}
-      </span>
-      <div class="range" style={{ "--from": share(p10), "--middle": share(p50), "--length": share(p90 - p10) }} />
+      {spreads.map((spread, side) => (
+        <div key={side} class={`range ${side === 0 ? "before" : "after"}`}>
+          {spread !== null && (
+            <>
+              <span style={{ left: share(spread.p10), width: share(spread.p90 - spread.p10) }} />
+              <span class="median" style={{ left: share(spread.p50) }} />
+            </>
+          )}
+        </div>
+      ))}
     </>
   );
 }

@@ -30,16 +30,13 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
 
   return (
     <div class="policies">
-      <div>
-        {canChange && (
-          <Editor source={source} base={swaps.find(({ state }) => state === "pending") ?? applied[0]} plan={plan} />
-        )}
-        {reachable && !model.record && !model.can_change && (
-          <p class="notice">This token can only read. Changing a policy needs the job's main token.</p>
-        )}
-        {logList}
-      </div>
-      <div>
+      {reachable && !model.record && !model.can_change && (
+        <p class="notice">This token can only read. Changing a policy needs the job's main token.</p>
+      )}
+      {canChange && (
+        <Editor source={source} base={swaps.find(({ state }) => state === "pending") ?? applied[0]} plan={plan} />
+      )}
+      <div class="outcome">
         {after !== undefined && before !== undefined && (
           <Comparison
             key={after.id}
@@ -59,6 +56,7 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
           onCompare={(id) => setChoice({ id, whileActive: activeId })}
         />
       </div>
+      {logList}
     </div>
   );
 }

@@ -79,8 +79,8 @@ export function parseJson(text: string, what: string, example: string): unknown 
 
 /** What a field takes, for a person. */
 export function hintFor({ types }: Field): string {
-  if (types.includes("array")) return 'a JSON list, such as [1, 2] or ["a"]';
-  if (types.includes("object")) return 'a JSON object, such as {"a": 1}';
+  if (types.includes("array")) return "a JSON list";
+  if (types.includes("object")) return "a JSON object";
   return types.includes("integer") ? "a whole number" : types.includes("number") ? "a number" : "JSON";
 }
 

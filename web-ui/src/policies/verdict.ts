@@ -1,7 +1,7 @@
 // Whether a figure changed by more than its noise.
 
 import type { Spread, Summary } from "../api/records";
-import { countOf, formatShare } from "../format";
+import { countOf, formatShare, formatTime } from "../format";
 
 const LEAST_STEPS = 20;
 
@@ -14,12 +14,22 @@ function differ(before: Spread, after: Spread): boolean {
   return isOutside(before, after) && isOutside(after, before);
 }
 
+/** Exposed time is less noisy than the step time, and so may show what that hides. */
+function onExposed({ exposed_us: old }: Summary, { exposed_us: now }: Summary): string {
+  if (old === null || now === null || !differ(old, now)) return "";
+  return ` Exposed time did ${now.p50 < old.p50 ? "fall" : "rise"}, by ${formatTime(Math.abs(now.p50 - old.p50))}.`;
+}
+
 /** What a swap did to the step time, in words. */
 export function verdictOn(before: Summary, after: Summary): { tone: "better" | "worse" | "unclear"; text: string } {
   const [old, now] = [before.step_us, after.step_us];
   if (old === null || now === null || Math.min(before.steps, after.steps) < LEAST_STEPS)
     return { tone: "unclear", text: `Too few steps to tell: each side needs ${countOf(LEAST_STEPS, "step")}.` };
-  if (!differ(old, now)) return { tone: "unclear", text: "No clear change: the step time moved within its spread." };
+  if (!differ(old, now))
+    return {
+      tone: "unclear",
+      text: `No clear change: the step time moved within its spread.${onExposed(before, after)}`,
+    };
   const change = formatShare(Math.abs(now.p50 - old.p50) / Math.max(old.p50, 1));
   return now.p50 < old.p50
     ? { tone: "better", text: `Faster: a step takes ${change} less time.` }

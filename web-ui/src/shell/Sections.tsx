@@ -36,6 +36,9 @@ export function Sections({ snapshot, model, reachable }: Props) {
   };
   return (
     <>
+      {reachable && scene.problem !== null && (
+        <p class="notice warning">The figures cannot be fetched: {scene.problem}.</p>
+      )}
       {scene.ticks.length === 0 && (
         <Placeholder title="No step yet">Timings appear once a backward pass has run.</Placeholder>
       )}

@@ -4,38 +4,27 @@ import type { BucketSummary } from "../api/records";
 import type { Report } from "../feed/useScene";
 import { countOf, formatBytes, formatCount, formatTime } from "../format";
 import { greatest } from "../numbers";
+import { Name } from "./Parameters";
 import { PLAN_COLUMNS, type PlanRow, planRows } from "./planColumns";
-import { recipeWords, rowWords } from "./recipeWords";
+import { recipeWords } from "./recipeWords";
 import { type Column, figures, Table } from "./Table";
 
 const MOST_NAMES = 200;
 
-type Row = PlanRow & { timed: BucketSummary | undefined };
-
-const rowsOf = ({ timed }: Row) => timed?.rows ?? null;
-
-function columnsFor(rows: Row[]): Column<Row>[] {
-  const time = (title: string, help: string, value: (timed: BucketSummary) => number | undefined, colour?: string) => {
-    const valueOf = ({ timed }: Row) => (timed && value(timed)) ?? null;
-    const bar = colour === undefined ? undefined : { colour, most: greatest(rows.map((row) => valueOf(row) ?? 0)) };
-    return figures(title, valueOf, formatTime, { help, bar, width: bar ? 88 : 76 });
-  };
-  const sparse: Column<Row> = {
-    title: "Rows touched",
-    help: "In a sparse bucket: the median of the rows that some rank touched, and the commonest strategy",
-    value: rowsOf,
-    cell: (row) => {
-      const count = rowsOf(row);
-      return count !== null && rowWords(count, row.timed?.strategy ?? null);
-    },
-    width: 190,
-  };
+function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
+  const most = greatest(rows.map(({ timed }) => Math.max(timed?.transfer_us?.p50 ?? 0, timed?.wait_us ?? 0)));
+  const time = (title: string, help: string, value: (timed: BucketSummary) => number | undefined, colour?: string) =>
+    figures<PlanRow>(title, ({ timed }) => (timed && value(timed)) ?? null, formatTime, {
+      help,
+      bar: colour === undefined ? undefined : { colour, most },
+      width: title.length > 8 ? 108 : 78,
+    });
   return [
     ...PLAN_COLUMNS,
-    figures<Row>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
-    time("p50", "The median time transferring", (timed) => timed.transfer_us?.p50, "transferring"),
+    figures<PlanRow>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
+    time("Transfer p50", "The median time transferring", (timed) => timed.transfer_us?.p50, "transferring"),
     time("p99", "The 99th percentile of the time transferring", (timed) => timed.transfer_us?.p99),
-    figures<Row>(
+    figures<PlanRow>(
       "Bandwidth",
       ({ timed }) => timed?.bytes_per_second ?? null,
       (rate) => `${formatBytes(rate)}/s`,
@@ -50,9 +39,8 @@ function columnsFor(rows: Row[]): Column<Row>[] {
       title: "Arrives last",
       help: "The parameter whose gradient most often fills the bucket",
       value: ({ timed }) => timed?.last_parameter ?? null,
-      cell: ({ timed }) => <code title={timed?.last_parameter ?? undefined}>{timed?.last_parameter}</code>,
+      cell: ({ timed }) => <Name name={timed?.last_parameter ?? ""} />,
     },
-    ...(rows.some(({ layout }) => layout === "sparse") ? [sparse] : []),
   ];
 }
 
@@ -65,10 +53,7 @@ interface Props {
 /** The plan's buckets with what each costs. */
 export function BucketTable({ report: { plan, summary }, marked, onMark }: Props) {
   const [search, setSearch] = useState("");
-  const rows = useMemo(
-    () => planRows(plan).map((row) => ({ ...row, timed: summary.buckets[row.number] })),
-    [plan, summary],
-  );
+  const rows = useMemo(() => planRows(plan, summary.buckets), [plan, summary]);
   const columns = useMemo(() => columnsFor(rows), [rows]);
   const found = useMemo(
     () => rows.filter((row) => row.parameters.some((name) => name.includes(search))),
@@ -105,7 +90,7 @@ export function BucketTable({ report: { plan, summary }, marked, onMark }: Props
 }
 
 /** A bucket's parameters. Where there are too many to list, those that were searched for come first. */
-function Contents({ bucket, search }: { bucket: Row; search: string }) {
+function Contents({ bucket, search }: { bucket: PlanRow; search: string }) {
   const { number, parameters, dtype } = bucket;
   const names = parameters.length > MOST_NAMES ? parameters.filter((name) => name.includes(search)) : parameters;
   const shown = names.slice(0, MOST_NAMES);

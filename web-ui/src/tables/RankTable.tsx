@@ -6,12 +6,14 @@ import { greatest } from "../numbers";
 import { type Column, figures, Table } from "./Table";
 
 function columnsFor(ranks: RankSummary[]): Column<RankSummary>[] {
+  const most = greatest(ranks.flatMap(({ late_us, backward_us, exposed_us }) => [late_us, backward_us, exposed_us]));
   const time = (title: string, help: string, value: (rank: RankSummary) => number | null, colour: string) =>
-    figures(title, value, formatTime, { help, bar: { colour, most: greatest(ranks.map((rank) => value(rank) ?? 0)) } });
+    figures(title, value, formatTime, { help, width: 74, bar: { colour, most } });
   return [
-    { title: "Rank", value: ({ rank }) => rank, cell: ({ rank }) => rank, width: 60 },
+    { title: "Rank", value: ({ rank }) => rank, cell: ({ rank }) => rank, width: 56 },
     figures<RankSummary>("Late in", ({ late_share }) => late_share, formatShare, {
       help: "The share of steps in which it ended backward clearly after the others",
+      width: 62,
       bar: { colour: "waiting", most: 1 },
     }),
     time("Late by", "The median in those steps", ({ late_us }) => late_us || null, "waiting"),
@@ -30,7 +32,7 @@ interface Props {
 export function RankTable({ ranks, shown, onShow }: Props) {
   const columns = useMemo(() => columnsFor(ranks), [ranks]);
   return (
-    <section class="card ranks" aria-label="Ranks">
+    <section class="card" aria-label="Ranks">
       <header>
         <h2>{countOf(ranks.length, "rank")}</h2>
         <p>A late rank waits little itself; the others wait for it.</p>

@@ -7,6 +7,9 @@ import { useViewport } from "../useViewport";
 const ROW_PX = 30;
 const ROWS_IN_VIEW = 12;
 const SPARE_ROWS = 6;
+const LEAST_TEXT_PX = 150;
+/** A shorter bar would look like a comma. */
+const LEAST_BAR_SHARE = 0.05;
 
 /** A column of a table. */
 export interface Column<Row> {
@@ -32,7 +35,6 @@ interface Props<Row> {
   onChoose?: (key: number) => void;
 }
 
-const LEAST_TEXT_PX = 150;
 const byText = new Intl.Collator("en", { numeric: true });
 
 function sorted<Row>(rows: Row[], column: Column<Row> | undefined, sign: number): Row[] {
@@ -124,8 +126,8 @@ export function figures<Row>(
   const cell = (row: Row) => {
     const figure = value(row);
     if (figure === null) return <span class="muted">–</span>;
-    if (bar === undefined) return format(figure);
-    const share = `${(100 * figure) / (bar.most || 1)}%`;
+    if (bar === undefined || figure <= bar.most * LEAST_BAR_SHARE) return format(figure);
+    const share = `${(100 * figure) / bar.most}%`;
     return (
       <span class="meter" style={{ "--share": share, "--ink": `var(--${bar.colour})` }}>
         {format(figure)}

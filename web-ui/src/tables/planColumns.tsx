@@ -1,16 +1,22 @@
-// The columns that a plan alone can fill, for the bucket table and for a preview.
+// The columns that the bucket table and a preview share.
 
-import type { Bucket, Plan } from "../api/records";
+import type { Bucket, BucketSummary, Plan } from "../api/records";
 import { formatBytes } from "../format";
 import { Parameters } from "./Parameters";
-import { recipeWords } from "./recipeWords";
+import { recipeWords, rowWords } from "./recipeWords";
 import { type Column, figures } from "./Table";
 
-export type PlanRow = Bucket & { number: number };
+/** A bucket of a plan, with its costs if it has run. */
+export type PlanRow = Bucket & { number: number; timed: BucketSummary | undefined };
 
-export const planRows = (plan: Plan): PlanRow[] => plan.buckets.map((bucket, number) => ({ ...bucket, number }));
+export const planRows = (plan: Plan, timings: BucketSummary[] = []): PlanRow[] =>
+  plan.buckets.map((bucket, number) => ({ ...bucket, number, timed: timings[number] }));
 
-const recipeOf = (row: PlanRow) => (row.tail ? "no gradient yet" : recipeWords(row));
+function recipeOf({ timed, ...bucket }: PlanRow): string {
+  if (bucket.tail) return "no gradient yet";
+  if (timed === undefined || timed.rows === null) return recipeWords(bucket);
+  return `${bucket.recipe.total} of ${rowWords(timed.rows, timed.strategy)}`;
+}
 
 export const PLAN_COLUMNS: Column<PlanRow>[] = [
   { title: "#", help: "The order of launch", value: (row) => row.number, cell: (row) => row.number, width: 48 },
@@ -22,8 +28,8 @@ export const PLAN_COLUMNS: Column<PlanRow>[] = [
   figures("Size", (row) => row.bytes, formatBytes, { help: "The size of its gradients when dense", width: 82 }),
   {
     title: "Recipe",
+    help: "How it is reduced. A sparse bucket shows the median of the rows touched, and its commonest strategy",
     value: recipeOf,
     cell: (row) => <span title={`${row.dtype}: ${recipeOf(row)}`}>{recipeOf(row)}</span>,
-    width: 124,
   },
 ];

@@ -1,14 +1,14 @@
 import type { Bucket, Strategy } from "../api/records";
 import { countOf } from "../format";
 
-const STRATEGIES = { "all-gather": "gathered", "by-owner": "summed by owner", dense: "sent dense" };
+const STRATEGIES = { "all-gather": "gathered", "by-owner": "by owner", dense: "sent dense" };
 
 /** A bucket's recipe in words, leaving out what is the default or does not apply to it. */
 export function recipeWords({ recipe, layout, dtype }: Bucket): string {
   if (recipe.custom !== null) return "custom";
   const words: string[] = layout === "sparse" ? ["sparse", recipe.total] : [recipe.total];
   const wire = layout === "dense" ? (recipe.wire ?? dtype) : dtype;
-  if (wire !== dtype) words.push(`${wire} on the wire`);
+  if (wire !== dtype) words.push(`via ${wire}`);
   if (!recipe.accumulate_f32 && wire.endsWith("float16")) words.push("summed in 16 bits");
   if (layout === "dense" && recipe.predivide !== 1) words.push(`divided by ${recipe.predivide} first`);
   if (layout === "sparse" && recipe.sparse !== null) words.push(`always ${STRATEGIES[recipe.sparse]}`);

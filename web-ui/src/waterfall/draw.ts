@@ -6,6 +6,8 @@ import { HEADING_PX, type Rows } from "./rows";
 import type { TimeAxis } from "./timeAxis";
 
 const HATCH_PX = 6;
+/** So that a short phase does not vanish. */
+const LEAST_BAR_PX = 1.5;
 
 /** What to paint: the rows from `top` to `bottom`. */
 export interface Scene {
@@ -38,10 +40,10 @@ function hatching(pen: Pen, ink: string): CanvasPattern | string {
   return pattern ?? ink;
 }
 
-/** Fills a stretch of time, at least a pixel wide, so that a short phase does not vanish. */
+/** Fills a stretch of time. */
 function bar(pen: Pen, axis: TimeAxis, fromUs: number, toUs: number, y: number, height: number): void {
   const [left, right] = [Math.max(axis.x(fromUs), -1), Math.min(axis.x(toUs), axis.width + 1)];
-  if (toUs > fromUs && right > left) pen.fillRect(left, y, Math.max(right - left, 1), height);
+  if (toUs > fromUs && right > left) pen.fillRect(left, y, Math.max(right - left, LEAST_BAR_PX), height);
 }
 
 export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom }: Scene): void {
@@ -52,10 +54,12 @@ export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.translate(0, -top);
 
-  const [grid, wash, text] = [colour("line"), colour("exposed-wash"), colour("text")];
-  const inks = PHASES.map(({ name }) =>
-    name === "waiting" && rows.areNamed ? hatching(pen, colour(name)) : colour(name),
-  );
+  const [grid, wash, exposed, text] = [colour("line"), colour("exposed-wash"), colour("exposed"), colour("text")];
+  // Squeezed rows have no room for stripes, and their thin lines merge into an area that would outshine the rest.
+  const special: Record<string, CanvasPattern | string> = rows.areNamed
+    ? { waiting: hatching(pen, colour("waiting")) }
+    : { queued: colour("queued-faint") };
+  const inks = PHASES.map(({ name }) => special[name] ?? colour(name));
   for (const { lane: index, buckets } of rows.between(top, bottom)) {
     const lane = lanes[index];
     if (lane === undefined) continue;
@@ -67,6 +71,8 @@ export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom
     for (const tick of axis.ticks()) pen.fillRect(Math.round(axis.x(tick)), laneTop, 1, laneHeight);
     pen.fillStyle = wash;
     bar(pen, axis, backwardEndUs, backwardEndUs + lane.exposed_us, laneTop, laneHeight);
+    pen.fillStyle = exposed;
+    bar(pen, axis, backwardEndUs, backwardEndUs + lane.exposed_us, laneTop, 1);
 
     // Phase by phase, so that where squeezed rows overlap, the later and costlier phase shows.
     PHASES.forEach(({ from, to, thickness }, phase) => {

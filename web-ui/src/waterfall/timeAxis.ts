@@ -3,7 +3,7 @@
 import { clamp, range } from "../numbers";
 
 const SHORTEST_US = 10;
-const TICK_SPACING_PX = 80;
+const TICK_SPACING_PX = 64;
 
 /** A stretch of time, in microseconds. */
 export interface Span {
@@ -13,7 +13,7 @@ export interface Span {
 
 /** A span that holds a step. The `earlier` one stays while it fits, so that a live picture holds still. */
 export function spanFor(stepUs: number, earlier: Span | null): Span {
-  if (earlier !== null && stepUs <= earlier.to && stepUs > 0.6 * earlier.to) return earlier;
+  if (earlier !== null && stepUs <= earlier.to && stepUs > 0.68 * earlier.to) return earlier;
   return { from: 0, to: Math.max(stepUs * 1.08, SHORTEST_US) };
 }
 
