@@ -1,7 +1,7 @@
 """The page's frame times on a record of 64 ranks and 500 buckets, beside those on a small one.
 
-Each record is replayed as a live job. A frame's work is the time of Chromium's main thread, which a screen's rate does
-not round; the longest frame shows stutter.
+Each record is replayed as a live job. A frame's work is the CPU time of Chromium's main thread, which a screen's rate
+does not round; the longest frame shows stutter.
 """
 
 import statistics
@@ -35,7 +35,7 @@ RUN_FRAMES = """async (element, [action, frames]) => {
 def measure(page):
     """For each activity: the work of a frame, the median frame and the longest, in ms."""
     devtools = page.context.new_cdp_session(page)
-    devtools.send("Performance.enable")
+    devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
 
     def busy_ms():
         metrics = devtools.send("Performance.getMetrics")["metrics"]

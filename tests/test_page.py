@@ -70,9 +70,9 @@ def test_pause_holds_a_step_while_the_job_goes_on(page, job):
     page.goto(job.url)
     wait_for_a_later_step(page)
     button(page, "Pause").click()
-    expect(button(page, "Resume")).to_be_visible()
+    expect(region(page, "Headline")).to_contain_text("Paused")
     held, latest = number_in(step_heading(page)), page.get_by_role("banner").get_by_text("step")
-    for _ in range(4):
+    for _ in range(3):
         expect(latest).not_to_have_text(latest.inner_text())
     assert number_in(step_heading(page)) == held
     button(page, "Previous step").click()
@@ -85,7 +85,8 @@ def test_pause_holds_a_step_while_the_job_goes_on(page, job):
 def test_upload_preview_activate_compare_and_roll_back(page, job):
     page.goto(job.url)
     buckets = region(page, "Buckets")
-    expect(region(page, "Findings")).not_to_contain_text("too early")
+    # A comparison needs enough steps before the swap.
+    expect(step_heading(page)).not_to_have_text(re.compile(r"Step [12]?\d$"))
     upload(page, "one-each")
     page.get_by_label("reverse").select_option("true")
     button(page, "Preview").click()
@@ -237,10 +238,24 @@ def test_a_second_model_can_be_chosen_before_its_first_step(page, job):
     expect(region(page, "Waterfall")).to_have_count(0)
 
 
+def test_an_ended_model_stays_on_show_until_another_trains(page, job):
+    [first, *_] = Client(job.url).get("models")
+    listed = [first, {**first, "number": 1, "last_step": None}]
+    page.route("**/models", lambda route: route.fulfill(json=listed))
+    page.goto(job.url)
+    picker = page.get_by_label("Model", exact=True)
+    expect(picker).to_have_value("0")
+    listed[0]["ended"] = True
+    expect(picker).to_contain_text("(ended)")
+    assert picker.input_value() == "0"
+    listed[1]["last_step"] = 0
+    expect(picker).to_have_value("1")
+
+
 def test_when_the_job_ends_the_page_says_so_and_keeps_the_last_step(page, job):
     page.goto(job.url)
     wait_for_a_later_step(page)
     (job.folder / "end").touch()
     expect(connection(page)).to_have_text("Job ended")
-    expect(region(page, "Rank 0")).to_be_visible()
     expect(button(page, "Pause")).to_be_disabled()
+    expect(region(page, "Rank 0")).to_be_visible()

@@ -173,10 +173,13 @@ def test_a_swap_counts_as_a_gain_only_beyond_the_noise(page, tmp_path, gain_us, 
 
 
 def test_exposed_time_is_explained_even_where_no_finding_does(page, tmp_path):
-    # Beside the slow layer, the late rank costs too small a share for a finding.
-    with viewing(records.write(tmp_path / "run.jsonl", buckets=500, steps=13, late_rank=1, slow_bucket=3)) as url:
+    runs = [list(records.lines(late_rank=rank)) for rank in range(3)]
+    in_turn = [runs[number % 3][number] for number in range(len(runs[0]))]
+    with viewing(write(tmp_path / "run.jsonl", in_turn)) as url:
         page.goto(url)
-        expect(region(page, "Findings")).to_contain_text("goes to waiting for peers.Rank 1 waits least")
+        expect(region(page, "Findings").get_by_role("listitem")).to_have_text(
+            [re.compile(r"^About 2\d\.\d ms goes to waiting for peers")]
+        )
 
 
 def test_names_and_logs_stay_text_in_a_record_that_was_cut_off(page, tmp_path):

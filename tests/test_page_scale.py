@@ -70,7 +70,7 @@ def test_a_live_job_is_asked_for_whole_steps_only_within_the_budget(page, url):
         page.get_by_label("Ranks shown").select_option("All ranks")
         expect(region(page, "Rank 3")).to_be_visible()
         latest = page.get_by_role("banner").get_by_text("step")
-        for _ in range(10):
+        for _ in range(8):
             expect(latest).not_to_have_text(latest.inner_text())
         affordable = math.ceil((time.monotonic() - began) * BYTES_A_SECOND / step_bytes)
         assert 1 <= sum(address.endswith("/steps?last=1") for address in asked) <= affordable

@@ -1,6 +1,6 @@
 // Keeps the answer to a question fresh, as often as the job and the link can afford.
 
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { causeOf, Refusal } from "../api/client";
 import { RETRY_MS, sleep } from "./connection";
@@ -28,11 +28,12 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
   const [answer, setAnswer] = useState<Answer<T>>({ value: null, problem: null });
   const newsRef = useRef(news);
   const askedAtRef = useRef(-Infinity);
-  useEffect(() => {
+  useLayoutEffect(() => {
     newsRef.current = news;
   }, [news]);
 
-  useEffect(() => {
+  // A plain effect would run too late to stop the old answer from showing under the new question.
+  useLayoutEffect(() => {
     if (question === null) return;
     const stopped = new AbortController();
     const isWanted = () => !stopped.signal.aborted;

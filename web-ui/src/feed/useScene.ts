@@ -82,7 +82,9 @@ export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model,
   if (report !== null && ![0, rankCount].includes(report.summary.ranks.length))
     setRankCount(report.summary.ranks.length);
   const buckets = report?.plan.buckets.length ?? 0;
-  const rank = chosenRank === undefined ? (rankCount * buckets > FEW_TIMINGS ? 0 : null) : chosenRank;
+  const defaultRank = rankCount * buckets > FEW_TIMINGS ? 0 : null;
+  // The next job at the same address may have fewer ranks.
+  const rank = chosenRank === undefined || (chosenRank ?? 0) >= rankCount ? defaultRank : chosenRank;
   const blockSteps = clamp(Math.floor(BLOCK_TIMINGS / (buckets * (rank === null ? rankCount : 1))), 1, HISTORY_LENGTH);
 
   const askFrame = useCallback(

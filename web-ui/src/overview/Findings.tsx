@@ -1,5 +1,5 @@
 import type { Summary } from "../api/records";
-import { Prose } from "../Prose";
+
 import { remarksOn } from "./remarks";
 
 type OnShow = (rank: number | null, bucket: number | null) => void;
@@ -10,14 +10,12 @@ export function Findings({ summary, onShow }: { summary: Summary; onShow: OnShow
   return (
     <section class="card findings" aria-label="Findings">
       <h2>Why</h2>
-      <ol tabIndex={0}>
+      <ol>
         {[...findings, ...remarksOn(summary)].map(({ kind, text, advice, rank, bucket }, index) => (
           <li key={`${kind} ${rank ?? ""} ${bucket ?? ""}`} class={index < findings.length ? undefined : "remark"}>
-            <strong>
-              <Prose text={text} />
-            </strong>
+            <strong>{text}</strong>
             <p>
-              <Prose text={advice} />{" "}
+              {advice}{" "}
               {(rank ?? bucket) !== null && (
                 <button type="button" class="link" onClick={() => onShow(rank, bucket)}>
                   Show {bucket === null ? `rank ${rank ?? ""}` : `bucket ${bucket}`}

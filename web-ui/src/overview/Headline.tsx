@@ -1,9 +1,9 @@
-import type { Report } from "../feed/useScene";
+import type { Summary } from "../api/records";
 import { countOf, formatShare, formatTime } from "../format";
 import { sum } from "../numbers";
 
 /** How much of a step is lost to communication, and where the rest goes. */
-export function Headline({ report: { summary } }: { report: Report }) {
+export function Headline({ summary, isPaused }: { summary: Summary; isPaused: boolean }) {
   const [backwardUs, exposedUs] = [summary.backward_us?.p50 ?? 0, summary.exposed_us?.p50 ?? 0];
   if (summary.step_us === null) {
     return (
@@ -26,7 +26,8 @@ export function Headline({ report: { summary } }: { report: Report }) {
       </h2>
       <p>
         After backward, a rank waits {formatTime(exposedUs)} for transfers and for its peers. Medians of{" "}
-        {countOf(summary.steps, "step")} under plan {summary.plan_version}.
+        {countOf(summary.steps, "step")} under plan {summary.plan_version}.{" "}
+        {isPaused && <span class="badge">Paused</span>}
       </p>
       <div class="anatomy" aria-hidden="true">
         {parts.map(({ name, us }) => (

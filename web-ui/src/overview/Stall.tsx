@@ -1,7 +1,6 @@
 import type { RankStatus, Status } from "../api/records";
 import { formatRuns, formatTime } from "../format";
 import { greatest } from "../numbers";
-import { Prose } from "../Prose";
 
 /** The likely culprits come first. */
 const STATES: [RankStatus["state"], string][] = [
@@ -28,9 +27,7 @@ export function Stall({ status }: { status: Status }) {
       <div role="alert">
         <h2>The job is stalled</h2>
       </div>
-      <p>
-        <Prose text={status.text} />
-      </p>
+      <p>{status.text}</p>
       <ul>
         {groupsOf(status.ranks).map(({ words, place, members }) => (
           <li key={`${words} ${place}`}>

@@ -25,12 +25,11 @@ export function verdictOn(before: Summary, after: Summary): { tone: "better" | "
   const [old, now] = [before.step_us, after.step_us];
   if (old === null || now === null || Math.min(before.steps, after.steps) < LEAST_STEPS)
     return { tone: "unclear", text: `Too few steps to tell: each side needs ${countOf(LEAST_STEPS, "step")}.` };
-  if (!differ(old, now))
-    return {
-      tone: "unclear",
-      text: `No clear change: the step time moved within its spread.${onExposed(before, after)}`,
-    };
   const change = formatShare(Math.abs(now.p50 - old.p50) / Math.max(old.p50, 1));
+  if (!differ(old, now)) {
+    const move = `the median step time ${now.p50 < old.p50 ? "fell" : "rose"} by ${change}, but the spreads overlap`;
+    return { tone: "unclear", text: `No clear change: ${move}.${onExposed(before, after)}` };
+  }
   return now.p50 < old.p50
     ? { tone: "better", text: `Faster: a step takes ${change} less time.` }
     : { tone: "worse", text: `Slower: a step takes ${change} more time.` };

@@ -1,6 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 
 import { Client } from "../api/client";
+import type { Model } from "../api/records";
 import { useModels } from "../feed/useModels";
 import { useToken } from "../feed/useToken";
 import { ModelPage } from "./ModelPage";
@@ -19,11 +20,21 @@ export function App() {
   );
 }
 
+/** The model to show unless the reader chooses. One that ended keeps its figures on show until another trains. */
+function modelAfter(shown: Model | undefined, models: Model[]): Model | undefined {
+  const training = models.find(({ ended, last_step }) => !ended && last_step !== null);
+  if (shown === undefined) return training ?? models.find(({ ended }) => !ended) ?? models.at(-1);
+  return shown.ended ? (training ?? shown) : shown;
+}
+
 function Job({ token }: { token: string }) {
   const client = useMemo(() => new Client(token), [token]);
   const { connection, models } = useModels(client);
-  const [chosen, choose] = useState<number | null>(null);
-  const model = models.find(({ number }) => number === chosen) ?? models.find(({ ended }) => !ended) ?? models.at(-1);
+  const [choice, setChoice] = useState<{ number: number; isByReader: boolean } | null>(null);
+  const chosen = models.find(({ number }) => number === choice?.number);
+  const model = choice?.isByReader && chosen !== undefined ? chosen : modelAfter(chosen, models);
+  if (model !== undefined && model !== chosen) setChoice({ number: model.number, isByReader: false });
+  const choose = (number: number) => setChoice({ number, isByReader: true });
 
   if (connection.state === "unauthorized") return <TokenForm problem="wrong" />;
   if (model !== undefined) {

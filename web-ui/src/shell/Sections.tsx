@@ -45,7 +45,7 @@ export function Sections({ snapshot, model, reachable }: Props) {
       {scene.ticks.length > 0 && report !== null && (
         <>
           <div class="overview">
-            <Headline report={report} />
+            <Headline summary={report.summary} isPaused={scene.held !== null && !model.record} />
             <Findings summary={report.summary} onShow={show} />
           </div>
           <History

@@ -34,7 +34,12 @@ function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
       },
     ),
     time("Waiting", "The median time waiting for peers", (timed) => timed.wait_us, "waiting"),
-    time("Exposed", "The median time transferring after the end of backward", (timed) => timed.exposed_us, "exposed"),
+    time(
+      "Exposed",
+      "The median time transferring after the last rank has ended backward",
+      (timed) => timed.exposed_us,
+      "exposed",
+    ),
     {
       title: "Arrives last",
       help: "The parameter whose gradient most often fills the bucket",

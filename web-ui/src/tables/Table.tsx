@@ -46,7 +46,7 @@ function sorted<Row>(rows: Row[], column: Column<Row> | undefined, sign: number)
   });
 }
 
-/** A sortable table of any length. Only the rows in view exist. The first cell of a row is the button that chooses it. */
+/** A sortable table of any length. Only the rows in view exist.  */
 export function Table<Row>({ label, rows, columns, keyOf, marked, onChoose }: Props<Row>) {
   const { scrollerRef, viewport } = useViewport();
   const [order, setOrder] = useState({ title: columns[0]?.title, sign: 1 });
@@ -96,23 +96,35 @@ export function Table<Row>({ label, rows, columns, keyOf, marked, onChoose }: Pr
               class={keyOf(row) === marked ? "marked" : undefined}
               onClick={() => onChoose?.(keyOf(row))}
             >
-              {columns.map(({ title, cell, isNumber }, position) => (
-                <td key={title} class={isNumber ? "number" : undefined}>
-                  {position === 0 && onChoose !== undefined ? (
-                    <button type="button" aria-pressed={keyOf(row) === marked}>
-                      {cell(row)}
-                    </button>
-                  ) : (
-                    cell(row)
-                  )}
-                </td>
-              ))}
+              <Cells row={row} columns={columns} isPressed={onChoose && keyOf(row) === marked} />
             </tr>
           ))}
           <tr aria-hidden="true" style={{ height: `${(rows.length - first - shown.length) * ROW_PX}px` }} />
         </tbody>
       </table>
     </div>
+  );
+}
+
+/** A row's cells, which scrolling does not make anew. With `isPressed`, the first is a button. */
+function Cells<Row>({ row, columns, isPressed }: { row: Row; columns: Column<Row>[]; isPressed: boolean | undefined }) {
+  return useMemo(
+    () => (
+      <>
+        {columns.map(({ title, cell, isNumber }, position) => (
+          <td key={title} class={isNumber ? "number" : undefined}>
+            {position === 0 && isPressed !== undefined ? (
+              <button type="button" aria-pressed={isPressed}>
+                {cell(row)}
+              </button>
+            ) : (
+              cell(row)
+            )}
+          </td>
+        ))}
+      </>
+    ),
+    [row, columns, isPressed],
   );
 }
 

@@ -15,7 +15,7 @@ export const planRows = (plan: Plan, timings: BucketSummary[] = []): PlanRow[] =
 function recipeOf({ timed, ...bucket }: PlanRow): string {
   if (bucket.tail) return "no gradient yet";
   if (timed === undefined || timed.rows === null) return recipeWords(bucket);
-  return `${bucket.recipe.total} of ${rowWords(timed.rows, timed.strategy)}`;
+  return `${rowWords(timed.rows, timed.strategy)}${bucket.recipe.total === "sum" ? ", sum" : ""}`;
 }
 
 export const PLAN_COLUMNS: Column<PlanRow>[] = [

@@ -95,6 +95,10 @@ export function Chart({ plan, lanes, rows, span, marked, onZoom }: Props) {
     event.preventDefault();
   };
 
+  const labels = useMemo(
+    () => <Labels plan={plan} lanes={lanes} rows={rows} top={top} bottom={bottom} marked={marked} />,
+    [plan, lanes, rows, top, bottom, marked],
+  );
   const cursor = pointed !== null && rows.has(pointed) && !dragged?.width ? pointed : null;
   return (
     <div class="chart">
@@ -129,7 +133,7 @@ export function Chart({ plan, lanes, rows, span, marked, onZoom }: Props) {
           onDblClick={() => onZoom(null)}
           onWheel={onWheel}
         >
-          <Labels plan={plan} lanes={lanes} rows={rows} top={top} bottom={bottom} marked={marked} />
+          {labels}
           {cursor !== null && (
             <div
               class="cursor"

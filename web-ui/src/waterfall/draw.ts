@@ -1,7 +1,7 @@
 // Paints the part of the waterfall that is in view.
 
 import { colour } from "../shell/theme";
-import { type Lane, PHASES } from "./lanes";
+import { type Lane, type Phase, PHASES } from "./lanes";
 import { HEADING_PX, type Rows } from "./rows";
 import type { TimeAxis } from "./timeAxis";
 
@@ -10,7 +10,7 @@ const HATCH_PX = 6;
 const LEAST_BAR_PX = 1.5;
 
 /** What to paint: the rows from `top` to `bottom`. */
-export interface Scene {
+export interface Picture {
   lanes: Lane[];
   rows: Rows;
   axis: TimeAxis;
@@ -46,11 +46,32 @@ function bar(pen: Pen, axis: TimeAxis, fromUs: number, toUs: number, y: number, 
   if (toUs > fromUs && right > left) pen.fillRect(left, y, Math.max(right - left, LEAST_BAR_PX), height);
 }
 
-export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom }: Scene): void {
-  canvas.width = Math.round(axis.width * devicePixelRatio);
-  canvas.height = Math.round((bottom - top) * devicePixelRatio);
+/** One phase of a lane's `buckets`. Squeezed rows share lines of pixels, in which bars that touch are drawn as one. */
+function drawPhase(pen: Pen, { lanes, rows, axis }: Picture, phase: Phase, lane: number, buckets: number[]): void {
+  const { offsetUs = 0, buckets: timings = [] } = lanes[lane] ?? {};
+  const height = Math.max(Math.round(rows.rowHeight * phase.thickness), 1);
+  const pixelUs = axis.timeAt(1) - axis.timeAt(0);
+  const runs: { y: number; fromUs: number; toUs: number }[] = [];
+  for (const bucket of buckets) {
+    const timing = timings[bucket];
+    if (timing === undefined || timing[phase.to] <= timing[phase.from]) continue;
+    const [fromUs, toUs] = [offsetUs + timing[phase.from], offsetUs + timing[phase.to]];
+    const y = Math.round(rows.topOf({ lane, bucket }) + (rows.rowHeight - height) / 2);
+    const run = runs.at(-1);
+    if (run?.y === y && fromUs >= run.fromUs && fromUs <= run.toUs + pixelUs) run.toUs = Math.max(run.toUs, toUs);
+    else runs.push({ y, fromUs, toUs });
+  }
+  for (const { y, fromUs, toUs } of runs) bar(pen, axis, fromUs, toUs, y, height);
+}
+
+export function draw(canvas: HTMLCanvasElement, picture: Picture): void {
+  const { lanes, rows, axis, top, bottom } = picture;
+  const [width, height] = [Math.round(axis.width * devicePixelRatio), Math.round((bottom - top) * devicePixelRatio)];
+  // Setting a size, even the same, allocates the pixels anew.
+  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   const pen = canvas.getContext("2d");
   if (pen === null) return;
+  pen.reset();
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.translate(0, -top);
 
@@ -59,7 +80,7 @@ export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom
   const special: Record<string, CanvasPattern | string> = rows.areNamed
     ? { waiting: hatching(pen, colour("waiting")) }
     : { queued: colour("queued-faint") };
-  const inks = PHASES.map(({ name }) => special[name] ?? colour(name));
+  const inks = PHASES.map((phase) => ({ phase, ink: special[phase.name] ?? colour(phase.name) }));
   for (const { lane: index, buckets } of rows.between(top, bottom)) {
     const lane = lanes[index];
     if (lane === undefined) continue;
@@ -75,15 +96,10 @@ export function draw(canvas: HTMLCanvasElement, { lanes, rows, axis, top, bottom
     bar(pen, axis, backwardEndUs, backwardEndUs + lane.exposed_us, laneTop, 1);
 
     // Phase by phase, so that where squeezed rows overlap, the later and costlier phase shows.
-    PHASES.forEach(({ from, to, thickness }, phase) => {
-      pen.fillStyle = inks[phase] ?? text;
-      const height = Math.max(Math.round(rows.rowHeight * thickness), 1);
-      for (const bucket of buckets) {
-        const timing = lane.buckets[bucket];
-        const y = Math.round(rows.topOf({ lane: index, bucket }) + (rows.rowHeight - height) / 2);
-        if (timing !== undefined) bar(pen, axis, lane.offsetUs + timing[from], lane.offsetUs + timing[to], y, height);
-      }
-    });
+    for (const { phase, ink } of inks) {
+      pen.fillStyle = ink;
+      drawPhase(pen, picture, phase, index, buckets);
+    }
 
     pen.strokeStyle = text;
     pen.setLineDash([4, 3]);

@@ -8,7 +8,7 @@ export interface Lane extends RankTiming {
   offsetUs: number;
 }
 
-interface Phase {
+export interface Phase {
   /** Also the name of its colour. */
   name: string;
   label: string;
