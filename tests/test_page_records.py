@@ -178,7 +178,10 @@ def test_exposed_time_is_explained_even_where_no_finding_does(page, tmp_path):
     with viewing(write(tmp_path / "run.jsonl", in_turn)) as url:
         page.goto(url)
         expect(region(page, "Findings").get_by_role("listitem")).to_have_text(
-            [re.compile(r"^About 2\d\.\d ms goes to waiting for peers")]
+            [
+                re.compile(r"^About 2\d\.\d ms goes to waiting for peers"),
+                re.compile(r"^About 3\d\d µs goes to transfers"),
+            ]
         )
 
 

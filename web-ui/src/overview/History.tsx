@@ -68,7 +68,7 @@ export function History({ scene: { ticks, held }, summary, swaps, lostEvents, on
         {lossScale !== null && card(LOSS_SCALE, lossScale, "")}
       </div>
       <footer>
-        <span>Median, and 10th to 90th percentile.{onChoose !== null && " Click a step to see it below."}</span>
+        <span>Median, and 10th to 90th percentile.{onChoose !== null && " Click to see a step."}</span>
         {lostEvents > 0 && <span>{countOf(lostEvents, "event")} dropped to keep up</span>}
         <span class="key swap">Swap</span>
         {(skipped > 0 || lossScale !== null) && (

@@ -41,9 +41,7 @@ export function remarksOn({ steps, step_us, exposed_us, buckets, findings }: Sum
     },
   ];
   return parts
-    .filter(
-      ({ us, explainedBy }) => us > exposed_us.p50 / 10 && !findings.some(({ kind }) => explainedBy.includes(kind)),
-    )
+    .filter(({ us, explainedBy }) => us > 0 && !findings.some(({ kind }) => explainedBy.includes(kind)))
     .sort((left, right) => right.us - left.us)
     .map(({ us, what, advice, bucket }) => remark(what, `About ${formatTime(us)} goes to ${what}.`, advice, bucket));
 }

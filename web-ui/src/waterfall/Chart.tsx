@@ -41,7 +41,7 @@ export function Chart({ plan, lanes, rows, span, marked, onZoom }: Props) {
   const [drag, setDrag] = useState<{ from: number; to: number } | null>(null);
   const { theme } = useContext(ThemeContext);
 
-  const left = rows.areNamed ? Math.min(Math.round(viewport.width * 0.36), 250) : 40;
+  const left = rows.areNamed ? Math.min(Math.round(viewport.width * 0.4), 250) : 40;
   const width = Math.max(viewport.width - left - RIGHT_PX, 1);
   const axis = useMemo(() => new TimeAxis(span, width), [span, width]);
   const top = Math.max(Math.floor(viewport.top / MARGIN_PX) - 1, 0) * MARGIN_PX;
