@@ -1,6 +1,7 @@
 //! One bucket in one step: it is filled, and then reduced.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
 use bucketline_kernels::{all_finite, copy_on};
@@ -153,10 +154,11 @@ impl Filling {
         let Self { bucket, load, statuses, mut timing, .. } = self;
         let sent_before = channel.bytes_sent();
         timing.start_us = context.now_us();
+        let came = SystemTime::now();
         let name = call_name(&bucket, context);
         let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
         let (call, note) =
-            (Call::named(&name), Note { statuses, counts: context.counts, loss_scale: context.loss_scale });
+            (Call::named(&name), Note { statuses, counts: context.counts, loss_scale: context.loss_scale, came });
         let watch_for_overflow = |values: &[u8]| {
             context
                 .custom
@@ -196,6 +198,10 @@ impl Filling {
         };
         let reduced = usage.members(&bucket).map(|member| member.parameter).zip(results).collect();
         timing.met_us = context.us_at(usage.agreed_at);
+        // A rank that is short of cores notices late, which is no fault of the others'.
+        if let (1, Ok(waited)) = (channel.hosts(), usage.last_came.duration_since(came)) {
+            timing.met_us = timing.met_us.min(timing.start_us.saturating_add(waited.as_micros() as u64));
+        }
         timing.end_us = context.now_us();
         timing.bytes_sent += channel.bytes_sent() - sent_before;
         Ok(Outcome { timing, marks, segment, reduced })

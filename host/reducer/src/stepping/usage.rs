@@ -1,7 +1,7 @@
 //! Which of a bucket's parameters are reduced in a step, and over how many ranks.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,7 @@ pub struct Note {
     pub statuses: Vec<Status>,
     pub counts: bool,
     pub loss_scale: Option<f32>,
+    pub came: SystemTime,
 }
 
 pub struct Usage {
@@ -32,20 +33,24 @@ pub struct Usage {
     pub ranks: usize,
     /// That of any rank, since one that has run out of input scales no loss.
     pub loss_scale: Option<f32>,
-    /// When all ranks had come.
+    /// When this rank noticed that all had come.
     pub agreed_at: Instant,
+    /// When the last came, if they share a clock.
+    pub last_came: SystemTime,
 }
 
 impl Usage {
     pub fn agreed(notes: &[Note]) -> Self {
         let is_used = |&at: &usize| notes.iter().map(|note| note.statuses[at]).max() == Some(Status::Used);
         let positions = (0..notes[0].statuses.len()).filter(is_used).collect();
+        let last_came = notes.iter().map(|note| note.came).max().unwrap_or(SystemTime::UNIX_EPOCH);
         let loss_scale = notes.iter().find_map(|note| note.loss_scale);
         Self {
             positions,
             ranks: notes.iter().filter(|note| note.counts).count(),
             loss_scale,
             agreed_at: Instant::now(),
+            last_came,
         }
     }
 

@@ -20,6 +20,10 @@ use super::words::{self, capitalised, duration, percent};
 const MIN_STEPS: usize = 12;
 const MAX_FINDINGS_OF_A_KIND: usize = 3;
 const OFTEN_LATE_SHARE: f64 = 0.2;
+/// One cause is named only if it explains this much of a rank's delay.
+const CLEAR_CAUSE_SHARE: f64 = 0.75;
+const SLOW_RANK_ADVICE: &str =
+    "Check whether its batches are larger, or its device or cores are slower or shared. No policy helps.";
 const STANDARD_DEVIATIONS: f64 = 3.0;
 const EXPOSED_SHARE_OF_STEP: f64 = 0.1;
 const OFTEN_SKIPPED_SHARE: f64 = 0.25;
@@ -71,11 +75,10 @@ impl Evidence<'_> {
         // Two counts of the same cause differ by about the root of their sum.
         let stands_out = |times: f64| times - usual >= STANDARD_DEVIATIONS * (times + usual).sqrt();
         let finding = |row: &RankRow| {
-            let (cause, advice) = if row.slower_us >= row.late_us / 2.0 {
-                (
-                    "Its backward takes longer than the others'",
-                    "Check whether its batches are larger, or its device or cores are slower or shared. No policy helps.",
-                )
+            let (cause, advice) = if row.slower_us >= row.late_us * CLEAR_CAUSE_SHARE {
+                ("Its backward takes longer than the others'", SLOW_RANK_ADVICE)
+            } else if row.slower_us > row.late_us * (1.0 - CLEAR_CAUSE_SHARE) {
+                ("It is slower both before backward and in it", SLOW_RANK_ADVICE)
             } else {
                 (
                     "It starts backward after the others",

@@ -144,6 +144,10 @@ fn a_late_rank_is_named_with_where_it_loses_the_time() {
         Job { extra_us: lateness, ..healthy() }.texts(),
         ["Rank 2 is last in 94% of steps, by 31 ms. Its backward takes longer than the others'."]
     );
+    assert_eq!(
+        Job { delay_us: lateness, extra_us: lateness, ..healthy() }.texts(),
+        ["Rank 2 is last in 94% of steps, by 62 ms. It is slower both before backward and in it."]
+    );
 }
 
 #[test]
