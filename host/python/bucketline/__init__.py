@@ -6,7 +6,7 @@ Importing the package registers the `torch.distributed` backend "bucketline".
 import importlib as _importlib
 import typing as _typing
 
-from . import _compiler, _with_torch
+from . import _compiler, _missing, _with_torch
 from ._native import __version__
 from ._policy import Policy
 
@@ -25,9 +25,12 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name in ("accelerate", "lightning", "pytorch_lightning"):
+            return _importlib.import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _importlib.import_module("torch")
+        with _missing.needs(f"{__name__}.{name}", "torch", "torch"):
+            _importlib.import_module("torch")
         return getattr(_importlib.import_module("._api", __name__), name)
 
     def __dir__() -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _backend, _cuda, _loss_scale, _native
+from . import _backend, _cuda, _loss_scale, _native, _profiler
 from ._backward import BackwardWatch, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
@@ -203,7 +203,8 @@ class Reducer:
         self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared)
 
     def _finish(self, joined: bool) -> None:
-        self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
+        with _profiler.event("reduce", self._settings.model_name):
+            self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
         self._has_stepped = True
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
@@ -268,4 +269,4 @@ class Reducer:
         """Every step settles who has joined and which parameters were used, and every step is timed."""
 
     prepare_for_forward = _set_forward_pass_work_handle = _push_all_rebuilt_params = _needs_no_action
-    _set_static_graph = _set_ddp_runtime_logging_sample_rate = _needs_no_action
+    _set_static_graph = _delay_all_reduce = _set_ddp_runtime_logging_sample_rate = _needs_no_action

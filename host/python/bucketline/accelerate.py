@@ -1,0 +1,71 @@
+"""Makes Accelerate, and so the Transformers `Trainer`, use bucketline."""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+from ._missing import needs
+
+with needs(__name__, "accelerate", "'bucketline[accelerate]'"):
+    from accelerate import Accelerator
+
+from torch import nn
+
+from ._ddp import DistributedDataParallel
+from ._spelling import did_you_mean
+
+__all__ = ["enable"]
+
+_stock_prepare_model = Accelerator.prepare_model
+_StockWrapper = nn.parallel.DistributedDataParallel
+
+
+def enable(**options: Any) -> None:
+    """From now on, every `Accelerator` of this process wraps models in `bucketline.DistributedDataParallel`.
+
+    Call it on every rank, before `Accelerator.prepare` or `Trainer.train`. A later call replaces the options.
+
+    Args:
+        options: the wrapper's keyword arguments: `bucketing`, `reduction`, `dashboard`, `record` and all of PyTorch's.
+            They go over those from `DistributedDataParallelKwargs` or `TrainingArguments`.
+    """
+    _check_names(options)
+
+    @functools.wraps(_stock_prepare_model)
+    def prepare_model(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+        kind = accelerator.distributed_type.name
+        if kind.startswith("MULTI_"):
+            _replace_next_wrapper(options)
+        elif kind != "NO":
+            warnings.warn(f"bucketline replaces DDP, and has no part in this {kind} job", stacklevel=2)
+        try:
+            return _stock_prepare_model(accelerator, *args, **kwargs)
+        finally:
+            _restore_wrapper()
+
+    Accelerator.prepare_model = prepare_model
+
+
+def _check_names(options: dict[str, Any]) -> None:
+    """A job of one process makes no wrapper, which would have found a misspelt name."""
+    names = {name for each in (DistributedDataParallel, _StockWrapper) for name in inspect.signature(each).parameters}
+    names -= {"module", "args", "kwargs"}
+    for name in options:
+        if name not in names:
+            raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, names)}")
+
+
+def _replace_next_wrapper(options: dict[str, Any]) -> None:
+    """Accelerate has no setting for the wrapper's class, but looks it up in `torch.nn.parallel` each time."""
+
+    def wrap(module: nn.Module, **theirs: Any) -> DistributedDataParallel:
+        # What Accelerate does next, such as compiling, may ask for the real class.
+        _restore_wrapper()
+        return DistributedDataParallel(module, **{**theirs, **options})
+
+    nn.parallel.DistributedDataParallel = wrap  # type: ignore[assignment, misc]
+
+
+def _restore_wrapper() -> None:
+    nn.parallel.DistributedDataParallel = _StockWrapper  # type: ignore[misc]
