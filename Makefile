@@ -47,7 +47,7 @@ compare: install test-tools
 	"$(BIN)/python" tests/compare_reductions.py
 
 benchmark: install test-tools
-	"$(BIN)/python" tests/benchmark_against_gloo.py
+	"$(BIN)/bucketline" bench
 	"$(BIN)/python" tests/benchmark_swaps.py
 	"$(BIN)/python" tests/benchmark_dashboard.py
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels

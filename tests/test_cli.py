@@ -1,12 +1,14 @@
 """The command line, up to where a command starts its work."""
 
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 import bucketline
-from bucketline._cli import main
+from bucketline._cli import _parser, main
 
 
 def exit_status(*arguments):
@@ -20,17 +22,30 @@ def test_the_package_runs_as_a_module_and_tells_its_version():
     assert done.stdout == f"bucketline {bucketline.__version__}\n"
 
 
-@pytest.mark.parametrize("command", [[], ["demo"]])
-def test_help_has_examples(command, capsys):
-    assert exit_status(*command, "--help") == 0
-    assert "examples:\n  bucketline demo" in capsys.readouterr().out
+POLICY_COMMANDS = [f"policy {name}" for name in ("new", "build", "check", "push", "list")]
+
+
+@pytest.mark.parametrize("command", ["", "demo", "bench", "doctor", "view", "policy", *POLICY_COMMANDS])
+def test_help_has_examples_that_parse(command, capsys):
+    assert exit_status(*command.split(), "--help") == 0
+    examples = capsys.readouterr().out.partition("\nexamples:\n")[2].splitlines()
+    assert examples
+    for example in examples:
+        # A remark or a redirection may follow.
+        words = shlex.split(re.split(r" {3}| > | --help", example.strip())[0])
+        assert words[: 1 + len(command.split())] == ["bucketline", *command.split()]
+        assert _parser().parse_args(words[1:]).run
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("", "required: COMMAND"),
-        ("dmeo", "invalid choice: 'dmeo'"),
+        ("dmeo", "invalid choice: 'dmeo' (did you mean 'demo'?)"),
+        ("policy chek", "(did you mean 'check'?)"),
+        ("policy new mine --lang Rust", "(did you mean 'rust'?)"),
+        ("bench --device tpu", "invalid choice: 'tpu'; choose from cpu, cuda"),
+        ("bench --seconds nan", "--seconds: expected a number of seconds, 0 or more, not 'nan'"),
         ("demo --colour", "unrecognized arguments: --colour"),
         ("demo --text", "--text: expected one argument"),
         ("demo --ranks 0", "--ranks: expected a whole number from 1 to 64, not '0'"),

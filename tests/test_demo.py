@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from bucketline._cli import main
+from bucketline._command import UserError
 from bucketline._demo import text
-from bucketline._demo.job import DemoError
 from bucketline._demo.train import check_replicas
 from ranks import PATIENCE_S, TEST_GUESTS, on_ranks
 
@@ -166,7 +166,7 @@ def test_the_check_of_the_replicas_sees_one_bit(me):
     check_replicas(module)
     if me.rank == 2:
         module.bias.data[1] = -0.0
-    with pytest.raises(DemoError, match=r"ranks \[2\] differ"):
+    with pytest.raises(UserError, match=r"ranks \[2\] differ"):
         check_replicas(module)
 
 

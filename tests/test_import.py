@@ -31,3 +31,30 @@ def test_the_backend_is_registered(imports):
 def test_a_policy_can_be_checked_without_pytorch():
     check = "from bucketline._cli import main; sys.exit(main(['policy', 'check', 'half']))"
     run(f"import sys; sys.modules['torch'] = None; {check}")
+
+
+def without(library, program):
+    command = [sys.executable, "-c", f"import sys; sys.modules[{library!r}] = None; import bucketline; {program}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    return done.stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("library", "program", "requirement"),
+    [
+        ("lightning", "import bucketline.lightning", "'bucketline[lightning]'"),
+        ("pytorch_lightning", "import bucketline.pytorch_lightning", "pytorch-lightning"),
+        ("accelerate", "bucketline.accelerate.enable()", "'bucketline[accelerate]'"),
+        ("torch", "bucketline.DistributedDataParallel", "torch"),
+    ],
+)
+def test_a_missing_library_is_named_with_the_command_that_gets_it(library, program, requirement):
+    last = without(library, program)[-1]
+    assert last.endswith(f"needs {library}, which is not installed; get it with `pip install {requirement}`")
+
+
+@pytest.mark.parametrize("command", ["demo", "bench"])
+def test_a_command_that_needs_pytorch_says_so(command):
+    lines = without("torch", f"from bucketline._cli import main; sys.exit(main([{command!r}]))")
+    assert lines[-1].startswith(f"bucketline {command}: ") and lines[-1].endswith("`pip install torch`")

@@ -1,7 +1,6 @@
 """The `bucketline` command.
 
-A sub-command's module has `add_commands(subparsers)`, which adds its parser and calls `set_defaults(run=function)`.
-The function takes the parsed arguments and returns the exit status.
+A sub-command's module has `add_commands(subparsers)`, which adds its parser with `_command.add_command`.
 """
 
 import argparse
@@ -9,13 +8,15 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import _authoring, _demo, _doctor, _view
+from . import _authoring, _bench, _demo, _doctor, _view
 from ._native import __version__
+from ._spelling import did_you_mean
 
 _EXAMPLES = """\
 examples:
   bucketline demo                             train a small model on 2 ranks, with a live dashboard
   bucketline demo --ranks 4 --text book.txt   the same on 4 ranks and your own text
+  bucketline bench                            measure bucketline beside Gloo and stock DDP on this host
   bucketline view run.jsonl                   show a recorded run in the dashboard
   bucketline policy new mine --lang python    start a policy of your own
   bucketline demo --help                      a command's own options
@@ -28,6 +29,11 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
+    def _check_value(self, action: argparse.Action, value: str) -> None:
+        if action.choices is not None and value not in action.choices:
+            hint, choices = did_you_mean(value, action.choices), ", ".join(action.choices)
+            raise argparse.ArgumentError(action, f"invalid choice: {value!r}{hint}; choose from {choices}")
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
@@ -39,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bucketline {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _demo.add_commands(subparsers)
+    _bench.add_commands(subparsers)
     _doctor.add_commands(subparsers)
     _view.add_commands(subparsers)
     _authoring.add_commands(subparsers)

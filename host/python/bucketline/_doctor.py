@@ -2,17 +2,17 @@
 
 import argparse
 import platform
-from typing import Any
 
 from . import _native
+from ._command import Subparsers, add_command
 
 Finding = tuple[str, bool, str]
 
 
-def add_commands(subparsers: Any) -> None:
+def add_commands(subparsers: Subparsers) -> None:
     summary = "say what was found of PyTorch, the NVIDIA driver, NCCL and NVRTC"
-    parser = subparsers.add_parser("doctor", help=summary, description=f"{summary}. The status is 1 without PyTorch.")
-    parser.set_defaults(run=_run)
+    description = "Says what was found of PyTorch, the NVIDIA driver, NCCL and NVRTC. The status is 1 without PyTorch."
+    add_command(subparsers, "doctor", summary, [""], _run, description)
 
 
 def _pytorch() -> list[Finding]:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from ._policy import Policy, PolicyLike, as_policy
 
 DEFAULT_DASHBOARD = "127.0.0.1:7070"
@@ -49,6 +47,9 @@ def settle(
 def _may_overlap_on_device(stock: Mapping[str, Any]) -> bool:
     """Ranks that use different parameters would launch buckets at different points among backward's own NCCL
     collectives, and their devices could then wait for each other."""
+    # The commands that work without PyTorch import this module too.
+    from torch import nn
+
     has_collectives = any(isinstance(layer, nn.SyncBatchNorm) for layer in stock["module"].modules())
     return bool(stock.get("static_graph")) or not (has_collectives or stock.get("find_unused_parameters"))
 

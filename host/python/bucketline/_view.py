@@ -2,10 +2,9 @@
 
 import argparse
 import signal
-import sys
-from typing import Any
 
 from . import _native
+from ._command import Subparsers, UserError, add_command
 from ._settings import DEFAULT_DASHBOARD
 
 _DESCRIPTION = """\
@@ -13,8 +12,9 @@ Shows a run in the dashboard's page, read-only, from the file that DistributedDa
 It prints the page's address and serves it until Ctrl-C."""
 
 
-def add_commands(subparsers: Any) -> None:
-    parser = subparsers.add_parser("view", help="show a recorded run in the dashboard", description=_DESCRIPTION)
+def add_commands(subparsers: Subparsers) -> None:
+    examples = ["run.jsonl", "run.jsonl --address 127.0.0.1:8000"]
+    parser = add_command(subparsers, "view", "show a recorded run in the dashboard", examples, _run, _DESCRIPTION)
     parser.add_argument("file", metavar="FILE", help="a run record, such as run.jsonl")
     parser.add_argument(
         "--address",
@@ -22,15 +22,13 @@ def add_commands(subparsers: Any) -> None:
         default=DEFAULT_DASHBOARD,
         help="where to listen; port 0 is any free port (default: %(default)s)",
     )
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
         viewer = _native.Viewer(arguments.file, arguments.address)
     except (RuntimeError, UnicodeError) as error:
-        print(f"bucketline view: {error}", file=sys.stderr)
-        return 1
+        raise UserError(str(error)) from None
     print(f"bucketline dashboard: {viewer.url}", flush=True)
     while True:
         signal.pause()

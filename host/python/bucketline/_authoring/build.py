@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from .._command import UserError
 from .build_python import build_python
 from .build_rust import build_rust
-from .errors import UserError
 from .text import say, size
 
 

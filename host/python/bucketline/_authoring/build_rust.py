@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from .errors import UserError
+from .._command import UserError
 from .layout import RUST_WORKSPACE
 
 

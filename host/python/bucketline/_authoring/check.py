@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from .. import _native
+from .._command import UserError
 from .config import read_config
-from .errors import UserError
 from .samples import read_model
 from .text import compact, config_keys, counted, say, say_table, size
 

@@ -9,8 +9,8 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
+from .._command import UserError
 from .config import parse_json
-from .errors import UserError
 
 DEFAULT_ADDRESS = "127.0.0.1:7070"
 # An upload is answered once it is compiled, for which the job allows ten minutes.

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from .._command import UserError
+from .._spelling import did_you_mean
 from .client import Job
 from .config import read_config
-from .errors import UserError
 from .text import config_keys, say, say_table, size
 
 _LONGEST_COMPONENT = 64 << 20
@@ -78,8 +79,10 @@ def _find(known: list[dict[str, Any]], name: str) -> dict[str, Any]:
     for policy in known:
         if policy["name"] == name:
             return policy
-    names = ", ".join(policy["name"] for policy in known)
-    raise UserError(f"the job has no policy {name!r}; name a .wasm file, or one of {names}")
+    names = [policy["name"] for policy in known]
+    raise UserError(
+        f"the job has no policy {name!r}{did_you_mean(name, names)}; name a .wasm file, or one of {', '.join(names)}"
+    )
 
 
 def _described(policy: dict[str, Any]) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
+from .._command import UserError
+from .._spelling import did_you_mean
 from .config import parse_json
-from .errors import UserError
 
 Parameter = dict[str, Any]
 
@@ -61,7 +62,10 @@ def read_model(source: str) -> list[Any]:
         with Path(source).open("rb") as file:
             saved = file.read(_LONGEST_FILE + 1)
     except FileNotFoundError:
-        raise UserError(f"--model {source} is neither a file nor one of {', '.join(SAMPLES)}") from None
+        known = ", ".join(SAMPLES)
+        raise UserError(
+            f"--model {source}{did_you_mean(source, SAMPLES)} is neither a file nor one of {known}"
+        ) from None
     if _RECORD_OPENING.match(saved):
         return _recorded(source)
     if len(saved) > _LONGEST_FILE:

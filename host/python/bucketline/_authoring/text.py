@@ -4,10 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """Escapes what a terminal would obey. Guests, files and servers choose much of what is printed."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+from .._command import printable
 
 
 def say(text: str = "") -> None:

@@ -1,42 +1,36 @@
 """`bucketline demo`: its options. PyTorch is imported only once they have been accepted."""
 
 import argparse
-import sys
-import warnings
-from collections.abc import Callable
+import os
 from pathlib import Path
-from typing import Any
 
+from .._command import Subparsers, add_command, whole_number
+from .._launch import MAX_RANKS, Task, cores_for_each, launch
 from . import text
-from .job import DemoError, Job
+from .job import Job
 
-MAX_RANKS = 64
 MAX_STEPS = 10_000_000
+# The model is too small to gain from more.
+_MAX_THREADS = 4
 
 _DESCRIPTION = """\
 Trains a next-word model, a sparse embedding under dense layers, on ranks that torchrun starts on this host.
 The dashboard is on 127.0.0.1:7070 unless BUCKETLINE_DASHBOARD gives another address. Runs are seeded."""
 
-_EXAMPLES = """\
-examples:
-  bucketline demo
-  bucketline demo --ranks 4 --steps 5000 --text book.txt
-  bucketline demo --bucketing fine-grained
-  bucketline demo --bucketing mine.wasm
-"""
 
-
-def add_commands(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "demo",
-        help="train a small model on this host, with a live dashboard",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--ranks", type=_count(MAX_RANKS), default=2, metavar="N", help="processes (default: 2)")
+def add_commands(subparsers: Subparsers) -> None:
+    examples = ["", "--ranks 4 --steps 5000 --text book.txt", "--bucketing fine-grained", "--bucketing mine.wasm"]
+    summary = "train a small model on this host, with a live dashboard"
+    parser = add_command(subparsers, "demo", summary, examples, _run, _DESCRIPTION)
     parser.add_argument(
-        "--steps", type=_count(MAX_STEPS), default=800, metavar="N", help="training steps (default: %(default)s)"
+        "--ranks", type=whole_number(1, MAX_RANKS), default=2, metavar="N", help="processes (default: 2)"
+    )
+    parser.add_argument(
+        "--steps",
+        type=whole_number(1, MAX_STEPS),
+        default=800,
+        metavar="N",
+        help="training steps (default: %(default)s)",
     )
     parser.add_argument(
         "--text",
@@ -50,37 +44,21 @@ def add_commands(subparsers: Any) -> None:
     )
     parser.add_argument("--reduction", metavar="POLICY", help="a policy's name or .wasm file (default: mean)")
     parser.add_argument("--record", metavar="FILE", help="record the run there, for `bucketline view FILE`")
-    parser.set_defaults(run=_run)
-
-
-def _count(most: int) -> Callable[[str], int]:
-    def parse(given: str) -> int:
-        try:
-            if 1 <= int(given) <= most:
-                return int(given)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, not {given!r}")
-
-    return parse
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    try:
-        corpus = text.python_topics() if arguments.text is None else text.read(arguments.text)
-        print(f"Text: {corpus.description}", flush=True)
-        job = Job(
-            arguments.steps,
-            arguments.bucketing,
-            arguments.reduction,
-            corpus.words,
-            corpus.vocabulary_size,
-            arguments.record,
-        )
-        warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-        from .launch import launch
-
-        return launch(job, arguments.ranks)
-    except DemoError as error:
-        print(f"bucketline demo: {error}", file=sys.stderr)
-        return 1
+    corpus = text.python_topics() if arguments.text is None else text.read(arguments.text)
+    print(f"Text: {corpus.description}", flush=True)
+    job = Job(
+        arguments.steps,
+        arguments.bucketing,
+        arguments.reduction,
+        corpus.words,
+        corpus.vocabulary_size,
+        arguments.record,
+    )
+    os.environ["BUCKETLINE_DASHBOARD"] = os.environ.get("BUCKETLINE_DASHBOARD") or "1"
+    ranks = arguments.ranks
+    print(f"Starting {ranks} rank{'s' * (ranks > 1)} through torchrun; Ctrl-C stops the demo", flush=True)
+    task = Task("bucketline", f"{__name__}.train:train", job)
+    return launch("demo", task, ranks, min(cores_for_each(ranks), _MAX_THREADS))

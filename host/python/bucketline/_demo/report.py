@@ -7,8 +7,9 @@ from statistics import fmean, median
 import torch
 import torch.distributed as dist
 
+from .._command import UserError
 from .._ddp import DistributedDataParallel
-from .job import DemoError, Job
+from .job import Job
 
 _MAX_STEPS_A_LINE = 50
 _FIRST_LOSS_STEPS = 5
@@ -53,7 +54,7 @@ class Report:
         loss = _mean_over_ranks(self._unreported_losses)
         self._unreported_losses.clear()
         if not math.isfinite(loss):
-            raise DemoError(f"the loss became {loss} by step {self._done}; try --reduction mean")
+            raise UserError(f"the loss became {loss} by step {self._done}; try --reduction mean")
         steps = str(self._job.steps)
         _say(f"step {self._done:{len(steps)}}/{steps}  loss {loss:.3f}")
 

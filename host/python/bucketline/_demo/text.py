@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from .job import DemoError
+from .._command import UserError
 
 MAX_MIB = 8
 MAX_VOCABULARY = 4000
@@ -38,14 +38,14 @@ def read(path: Path) -> Corpus:
             data = file.read(MAX_MIB << 20)
             is_whole = not file.read(1)
     except OSError as error:
-        raise DemoError(f"cannot read {name}: {error.strerror}") from None
+        raise UserError(f"cannot read {name}: {error.strerror}") from None
     text = _decode(name, data, is_whole)
     return _number(name if is_whole else f"the first {MAX_MIB} MiB of {name}", text)
 
 
 def _decode(name: str, data: bytes, is_whole: bool) -> str:
     encoding = json.detect_encoding(data)
-    binary = DemoError(f"{name} holds binary data; give a plain text file, in UTF-8")
+    binary = UserError(f"{name} holds binary data; give a plain text file, in UTF-8")
     try:
         # The limit on size may have cut the last character in two.
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
@@ -53,7 +53,7 @@ def _decode(name: str, data: bytes, is_whole: bool) -> str:
         if b"\0" in data:
             raise binary from None
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise DemoError(
+        raise UserError(
             f"{name} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}. If it is text in an "
             "older encoding, convert it, for example with: iconv -f WINDOWS-1252 -t UTF-8"
         ) from None
@@ -80,10 +80,10 @@ def _spaced(character: str) -> str:
 def _number(name: str, text: str) -> Corpus:
     words = split_words(text)
     if len(words) < MIN_WORDS:
-        raise DemoError(f"{name} is too short: training needs {MIN_WORDS} words or more, and it has {len(words)}")
+        raise UserError(f"{name} is too short: training needs {MIN_WORDS} words or more, and it has {len(words)}")
     counts = Counter(words)
     if len(counts) == 1:
-        raise DemoError(f"{name} repeats one word, which leaves nothing to predict; give another text")
+        raise UserError(f"{name} repeats one word, which leaves nothing to predict; give another text")
     numbers = {word: number for number, (word, _) in enumerate(counts.most_common(MAX_VOCABULARY))}
     description = f"{name}, {len(words):,} words, {len(counts):,} different"
     if len(counts) > MAX_VOCABULARY:

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._command import UserError
 from .._ddp import DistributedDataParallel
 from .._policy import Policy
-from .job import DemoError, Job
+from .job import Job
 from .model import NextWord, batches, schedules
 from .report import Report
 
@@ -54,4 +55,4 @@ def check_replicas(module: nn.Module) -> None:
     differs[dist.get_rank()] = not torch.equal(own, first)
     dist.all_reduce(differs)
     if ranks := differs.nonzero().flatten().tolist():
-        raise DemoError(f"the parameters of ranks {ranks} differ from rank 0's; please report this as a bug")
+        raise UserError(f"the parameters of ranks {ranks} differ from rank 0's; please report this as a bug")

@@ -1,7 +1,8 @@
-"""The process that torchrun starts for each rank. Its arguments are the job's folder and the launcher's id."""
+"""The process that torchrun starts for each rank. Its arguments are the task's folder and the launcher's id."""
 
 import logging
 import os
+import pkgutil
 import sys
 import threading
 import time
@@ -10,8 +11,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from .._backend import register
-from .job import DemoError, load_job, report_failure
-from .train import train
+from .._command import UserError
+from .folder import load_task, report_failure
 
 
 def _exit_without(launcher: int) -> None:
@@ -27,11 +28,12 @@ def main(folder: Path, launcher: int) -> int:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
         register()
+        task = load_task(folder)
         store = dist.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
-        dist.init_process_group("bucketline", store=store, rank=rank, world_size=size)
-        train(load_job(folder))
+        dist.init_process_group(task.backend, store=store, rank=rank, world_size=size)
+        pkgutil.resolve_name(task.function)(task.argument)
         dist.destroy_process_group()
-    except (DemoError, OSError, RuntimeError, ValueError) as error:
+    except (UserError, OSError, RuntimeError, ValueError) as error:
         report_failure(folder, str(error))
         # An orderly exit could wait for ranks that are gone.
         os._exit(1)

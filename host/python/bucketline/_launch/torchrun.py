@@ -11,14 +11,13 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from .job import DemoError, Job, first_failure, save_job
-
-# The model is too small to gain from more.
-_MAX_THREADS = 4
+from .._command import UserError
+from .folder import Task, first_failure, save_task
 
 
-def launch(job: Job, ranks: int) -> int:
-    _prepare_environment(ranks)
+def run(command: str, task: Task, ranks: int) -> int:
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     # torchrun would log each stop and failure at length.
     logging.disable(logging.ERROR)
     received: list[int] = []
@@ -29,28 +28,19 @@ def launch(job: Job, ranks: int) -> int:
             # torchrun passes this signal on. SIGINT would make each rank print a traceback.
             raise SignalException("stopped", sigval=signal.SIGTERM)
 
-    with tempfile.TemporaryDirectory(prefix="bucketline-demo-") as name:
+    with tempfile.TemporaryDirectory(prefix=f"bucketline-{command}-") as name:
         folder = Path(name)
-        save_job(folder, job)
-        print(f"Starting {ranks} rank{'s' * (ranks > 1)} through torchrun; Ctrl-C stops the demo", flush=True)
+        save_task(folder, task)
         try:
             signal.signal(signal.SIGINT, stop)
             signal.signal(signal.SIGTERM, stop)
             torchrun.run(torchrun.parse_args(_torchrun_arguments(folder, ranks)))
         except SignalException as stopped:
-            print("bucketline demo: stopped", file=sys.stderr)
+            print(f"bucketline {command}: stopped", file=sys.stderr)
             return 128 + (received[0] if received else stopped.sigval)
         except ChildFailedError as error:
-            raise DemoError(first_failure(folder) or _describe_exit(error)) from None
+            raise UserError(first_failure(folder) or _describe_exit(error)) from None
     return 0
-
-
-def _prepare_environment(ranks: int) -> None:
-    threads = min(max(len(os.sched_getaffinity(0)) // ranks, 1), _MAX_THREADS)
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    os.environ["BUCKETLINE_DASHBOARD"] = os.environ.get("BUCKETLINE_DASHBOARD") or "1"
-    os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 
 
 def _torchrun_arguments(folder: Path, ranks: int) -> list[str]:

@@ -1,0 +1,91 @@
+"""One rank's part in a run."""
+
+import gc
+import os
+import platform
+import sys
+from typing import Any, TextIO
+
+import torch
+import torch.distributed as dist
+
+from .. import _backend, _native
+from .._command import UserError
+from . import report
+from .all_reduce import Groups, dense_peers, sparse_peers
+from .catalogue import WORK, Dense, Settings, Sparse
+from .models import MODELS
+from .steps import step_peers
+from .timing import OURS, Clock, Peer
+
+
+def join_and_run(settings: Settings) -> None:
+    """For a rank that the user's own torchrun started."""
+    try:
+        dist.init_process_group("gloo")
+        run(settings)
+        dist.destroy_process_group()
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"rank {os.environ['RANK']}: {error}") from None
+
+
+def run(settings: Settings) -> None:
+    """The default group must be on Gloo."""
+    output = _take_stdout()
+    # That is the default, but PyTorch 2.11 warns unless it is chosen.
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    device = torch.device("cpu")
+    if settings.device == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    _backend.register()
+    backends = [OURS, "nccl", "gloo"] if device.type == "cuda" else [OURS, "gloo"]
+    groups = {backend: dist.new_group(backend=backend) for backend in backends}
+    clock, setup = Clock(device, settings.turn_s), _setup(settings, device)
+
+    form = report.Json if settings.as_json else report.Table
+    shown = form(setup, output) if dist.get_rank() == 0 else None
+    for name in settings.work:
+        try:
+            peers = _peers(name, groups, device, clock)
+            results = report.summarise(name, peers, clock.rounds(peers, settings.rounds))
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        if shown:
+            shown.add(results)
+        del peers
+        gc.collect()
+    if shown:
+        shown.end()
+    # No rank leaves while another may still need it.
+    dist.barrier()
+
+
+def _take_stdout() -> TextIO:
+    """NCCL logs to standard output, where it would spoil the report. From now on that goes to standard error."""
+    output = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return output
+
+
+def _peers(name: str, groups: Groups, device: torch.device, clock: Clock) -> list[Peer]:
+    work = WORK[name]
+    if isinstance(work, Dense):
+        return dense_peers(work, groups, device)
+    if isinstance(work, Sparse):
+        return sparse_peers(work, groups, device)
+    return step_peers(MODELS[work.model], groups, device, clock)
+
+
+def _setup(settings: Settings, device: torch.device) -> dict[str, Any]:
+    firsts_of_hosts = torch.tensor(int(os.environ.get("LOCAL_RANK", "0") == "0"))
+    dist.all_reduce(firsts_of_hosts)
+    return {
+        "bucketline": _native.__version__,
+        "torch": torch.__version__,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+        "hosts": int(firsts_of_hosts),
+        "ranks": dist.get_world_size(),
+        "threads_a_rank": torch.get_num_threads(),
+        "rounds": settings.rounds,
+    }
