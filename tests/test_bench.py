@@ -78,8 +78,8 @@ def test_ratios_are_taken_within_a_round(capsys):
     assert (ours, other) == ("work bucketline 2.00 1.00 to 500", "other 4.00 3.00 to 1250 2.50 1.50 to 4.00 cap=5")
 
 
-def refused(peers):
-    return pytest.raises(UserError, match=rf"{peers} gave a wrong result on ranks \[2\]")
+def refused(peer, ranks):
+    return pytest.raises(UserError, match=rf"{peer} gave a wrong result on ranks \[{ranks}\]")
 
 
 @cases_on_ranks(3, backend="gloo")
@@ -98,28 +98,17 @@ class TestOnRanks:
 
         for make, name in [(all_reduce.dense_peers, "dense/4KiB"), (all_reduce.sparse_peers, "sparse/20k-of-1M")]:
             peers = make(WORK[name], {"gloo": None}, CPU)
-            with mock.patch.object(all_reduce, "dist", mock.Mock(all_reduce=faulty)), refused("gloo"):
+            with mock.patch.object(all_reduce, "dist", mock.Mock(all_reduce=faulty)), refused("gloo", "2"):
                 Clock(CPU, 0).rounds(peers, 1)
 
-    def test_a_wrapper_that_leaves_one_ranks_gradients_unreduced_is_refused(me):
-        def faulty(module, process_group):
-            if me.rank != 2:
-                for parameter in module.parameters():
-                    parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", mean))
-            return module
-
-        model = Model(
-            lambda: torch.nn.Embedding(50, 4, sparse=True), lambda rng: torch.randint(50, (9,), generator=rng)
-        )
-        torch.manual_seed(0)
-        module = model.build()
-        for rank in range(3):
-            (module(model.batch(torch.Generator().manual_seed(rank))).square().mean() / 3).backward()
-        mean, clock = module.weight.grad, Clock(CPU, 0)
-        with mock.patch.object(steps, "DistributedDataParallel", faulty):
-            peers = steps.step_peers(model, {"bucketline": None, "gloo": None}, CPU, clock)
-        with refused("bucketline"):
-            clock.rounds(peers, 1)
+    def test_a_wrapper_that_reduces_nothing_is_refused(me):
+        for is_sparse in (False, True):
+            table = functools.partial(torch.nn.Embedding, 50, 4, sparse=is_sparse)
+            model, clock = Model(table, lambda generator: torch.randint(50, (9,), generator=generator)), Clock(CPU, 0)
+            with mock.patch.multiple(steps, DistributedDataParallel=lambda module, process_group: module, _CAPS_MB=[1]):
+                peers = steps.step_peers(model, {"bucketline": None, "gloo": None}, CPU, clock)
+            with refused("bucketline", "0, 1, 2"):
+                clock.rounds(peers, 1)
 
     def test_every_model_gives_every_parameter_a_gradient(me):
         for model in list(MODELS.values())[me.rank :: me.size]:

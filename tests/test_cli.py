@@ -44,7 +44,7 @@ def test_help_has_examples_that_parse(command, capsys):
         ("dmeo", "invalid choice: 'dmeo' (did you mean 'demo'?)"),
         ("policy chek", "(did you mean 'check'?)"),
         ("policy new mine --lang Rust", "(did you mean 'rust'?)"),
-        ("bench --device tpu", "invalid choice: 'tpu'; choose from cpu, cuda"),
+        ("bench --device metal", "invalid choice: 'metal'; choose from cpu, cuda"),
         ("bench --seconds nan", "--seconds: expected a number of seconds, 0 or more, not 'nan'"),
         ("demo --colour", "unrecognized arguments: --colour"),
         ("demo --text", "--text: expected one argument"),

@@ -9,6 +9,6 @@ _NOTHING = contextlib.nullcontext()
 
 def event(action: str, subject: str) -> contextlib.AbstractContextManager[object]:
     """Asks first, since `record_function` costs microseconds even when no profiler runs."""
-    if not torch.autograd._profiler_enabled():
+    if not torch._C._autograd._profiler_enabled():
         return _NOTHING
     return torch.profiler.record_function(f"bucketline::{action} {subject}")

@@ -21,7 +21,7 @@ class Model:
 
 class _Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        change: Tensor = super().forward(input)
+        change: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         return input + change
 
 

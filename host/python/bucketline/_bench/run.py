@@ -40,7 +40,7 @@ def run(settings: Settings) -> None:
         torch.cuda.set_device(device)
     _backend.register()
     backends = [OURS, "nccl", "gloo"] if device.type == "cuda" else [OURS, "gloo"]
-    groups = {backend: dist.new_group(backend=backend) for backend in backends}
+    groups: dict[str, Any] = {backend: dist.new_group(backend=backend) for backend in backends}
     clock, setup = Clock(device, settings.turn_s), _setup(settings, device)
 
     form = report.Json if settings.as_json else report.Table
