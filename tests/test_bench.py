@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import socket
@@ -28,6 +29,11 @@ CPU = torch.device("cpu")
 QUICK = ["--rounds", "2", "--seconds", "0"]
 
 
+def tiny_table(is_sparse):
+    build = functools.partial(torch.nn.Embedding, 50, 4, sparse=is_sparse)
+    return Model(build, lambda generator: torch.randint(50, (9,), generator=generator), is_sparse)
+
+
 def test_alone_it_starts_its_ranks_and_prints_a_table():
     command = [sys.executable, "-m", "bucketline", "bench", "dense/4KiB", *QUICK]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -49,6 +55,7 @@ def test_as_ranks_on_two_hosts_it_prints_json_once():
     def rank(me, address):
         os.environ.update(RANK=str(me.rank), WORLD_SIZE="3", LOCAL_RANK=str(me.rank % 2))
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        MODELS["deep"] = tiny_table(is_sparse=False)
         path = me.folder / f"output-{me.rank}"
         with path.open("w") as output, contextlib.redirect_stdout(output):
             assert main(["bench", *work, *QUICK, "--json"]) == 0
@@ -82,7 +89,13 @@ def refused(peer, ranks):
     return pytest.raises(UserError, match=rf"{peer} gave a wrong result on ranks \[{ranks}\]")
 
 
-@cases_on_ranks(3, backend="gloo")
+@contextlib.contextmanager
+def quick_to_collect(_):
+    gc.freeze()
+    yield
+
+
+@cases_on_ranks(3, backend="gloo", around=quick_to_collect)
 class TestOnRanks:
     def test_peers_take_turns_and_each_round_starts_with_another(me):
         calls = []
@@ -103,8 +116,7 @@ class TestOnRanks:
 
     def test_a_wrapper_that_reduces_nothing_is_refused(me):
         for is_sparse in (False, True):
-            table = functools.partial(torch.nn.Embedding, 50, 4, sparse=is_sparse)
-            model, clock = Model(table, lambda generator: torch.randint(50, (9,), generator=generator)), Clock(CPU, 0)
+            model, clock = tiny_table(is_sparse), Clock(CPU, 0)
             with mock.patch.multiple(steps, DistributedDataParallel=lambda module, process_group: module, _CAPS_MB=[1]):
                 peers = steps.step_peers(model, {"bucketline": None, "gloo": None}, CPU, clock)
             with refused("bucketline", "0, 1, 2"):

@@ -43,6 +43,8 @@ def run(settings: Settings) -> None:
     groups: dict[str, Any] = {backend: dist.new_group(backend=backend) for backend in backends}
     clock, setup = Clock(device, settings.turn_s), _setup(settings, device)
 
+    # A collection, within a turn or between models, need not go through all that PyTorch has imported.
+    gc.freeze()
     form = report.Json if settings.as_json else report.Table
     shown = form(setup, output) if dist.get_rank() == 0 else None
     for name in settings.work:
