@@ -146,6 +146,7 @@ def test_a_refused_upload_is_not_activated(job, run, answer, expected):
     ("arguments", "expected"),
     [
         (["other"], "no policy 'other'; name a .wasm file, or one of size-cap"),
+        (["sizecap"], "no policy 'sizecap' (did you mean 'size-cap'?)"),
         (["other.wasm"], "there is no file other.wasm"),
         (["size-cap", "--no-activate"], "are for an upload"),
         (["mine.wasm", "--no-activate", "--set", "a=1"], "belongs to an activation"),
