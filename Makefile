@@ -18,7 +18,7 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test lint compare benchmark wheel install venv test-tools browser
+.PHONY: demo test lint compare benchmark check-install wheel install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
@@ -50,7 +50,12 @@ benchmark: install test-tools
 	"$(BIN)/bucketline" bench
 	"$(BIN)/python" tests/benchmark_swaps.py
 	"$(BIN)/python" tests/benchmark_dashboard.py
+	"$(BIN)/python" tests/benchmark_page.py
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels
+	"$(BIN)/python" tests/benchmark_hosts.py
+
+check-install: install
+	tests/check_install
 
 # For tests/gpu/run, which may have to be carried to another machine.
 wheel: install

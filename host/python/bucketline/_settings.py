@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._policy import Policy, PolicyLike, as_policy
+from torch import nn
 
-DEFAULT_DASHBOARD = "127.0.0.1:7070"
+from ._address import dashboard_address
+from ._policy import Policy, PolicyLike, as_policy
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def settle(
         bucketing=_bucketing(stock, bucketing),
         reduction=as_policy("mean" if reduction is None else reduction),
         reduction_was_chosen=reduction is not None,
-        dashboard=_dashboard_address(dashboard),
+        dashboard=dashboard_address(dashboard),
         record=_record_path(record),
         in_place=bool(stock.get("gradient_as_bucket_view")),
         retain_buffers=not stock.get("lazy_bucket_allocation"),
@@ -47,9 +48,6 @@ def settle(
 def _may_overlap_on_device(stock: Mapping[str, Any]) -> bool:
     """Ranks that use different parameters would launch buckets at different points among backward's own NCCL
     collectives, and their devices could then wait for each other."""
-    # The commands that work without PyTorch import this module too.
-    from torch import nn
-
     has_collectives = any(isinstance(layer, nn.SyncBatchNorm) for layer in stock["module"].modules())
     return bool(stock.get("static_graph")) or not (has_collectives or stock.get("find_unused_parameters"))
 
@@ -68,18 +66,6 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
             f"bucketing={bucketing!r}; put the size in that policy's config"
         )
     return as_policy(bucketing)
-
-
-def _dashboard_address(dashboard: bool | str | None) -> str | None:
-    if dashboard is None:
-        text = os.environ.get("BUCKETLINE_DASHBOARD", "").strip()
-        switches = {"": False, "0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
-        dashboard = switches.get(text.lower(), text)
-    if isinstance(dashboard, bool):
-        return DEFAULT_DASHBOARD if dashboard else None
-    if not isinstance(dashboard, str):
-        raise TypeError(f"dashboard must be True, False or an address such as {DEFAULT_DASHBOARD!r}, not {dashboard!r}")
-    return dashboard
 
 
 def _record_path(record: str | os.PathLike[str] | None) -> str | None:

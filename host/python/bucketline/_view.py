@@ -4,8 +4,8 @@ import argparse
 import signal
 
 from . import _native
+from ._address import DEFAULT_DASHBOARD
 from ._command import Subparsers, UserError, add_command
-from ._settings import DEFAULT_DASHBOARD
 
 _DESCRIPTION = """\
 Shows a run in the dashboard's page, read-only, from the file that DistributedDataParallel(..., record=FILE) wrote.
