@@ -122,7 +122,7 @@ impl Parcel {
     /// Queues its sum over the ranks.
     pub fn all_reduce(&mut self, gpu: &Gpu, name: &str) -> Result<()> {
         let Passage { wire, predivide, is_mean, accumulate_f32, .. } = self.passage;
-        let in_order = accumulate_f32 && wire.accumulator() != wire;
+        let in_order = gpu.size > 1 && accumulate_f32 && wire.accumulator() != wire;
         // A 16-bit sum may overflow where its mean does not. A pre-divided one would lose its small values.
         let divisor = if in_order && is_mean && predivide == 1.0 { gpu.size } else { 1 };
         let data = self.memory.span();

@@ -13,7 +13,6 @@ use crate::watchdog::Watchdog;
 
 /// The host may be some steps ahead of the device when it leaves, and the other ranks still need that work.
 const TIME_TO_FINISH: Duration = Duration::from_secs(30);
-const TIME_TO_FLUSH: Duration = Duration::from_secs(2);
 const LEAST_STAGING_BYTES: usize = 64 << 10;
 
 /// Where some work begins and ends on a stream. Both events are timed.
@@ -64,7 +63,7 @@ impl Gpu {
         let (rank, size, call) = (channel.rank(), channel.size(), Call::named("setting up CUDA"));
         let prepare = || -> Result<_> {
             let context = Context::of(ordinal)?;
-            kernels::nvrtc_version().and_then(|_| nccl::version())?;
+            kernels::dense::load_spoil(context).and_then(|()| nccl::version())?;
             let id = if rank == 0 { context.enter(nccl::unique_id)?? } else { Vec::new() };
             Ok((Stream::new(context)?, Flag::new(context)?, id))
         };
@@ -142,15 +141,10 @@ impl Gpu {
         if context.is_inherited() {
             return;
         }
-        let within = |limit| move |since: Instant| if since.elapsed() < limit { Ok(()) } else { Err(Error::Closed) };
-        let leave = || {
-            watchdog.check()?;
-            watchdog.poll(|| watchdog.is_idle(), within(TIME_TO_FINISH))?;
-            watchdog.communicator.finalize()?;
-            watchdog.poll(|| watchdog.communicator.is_ready(), within(TIME_TO_FLUSH))
-        };
-        // Whatever stops an orderly end, the communicator is aborted next.
-        let _ = (!at_once).then(leave);
+        let in_time = |since: Instant| if since.elapsed() < TIME_TO_FINISH { Ok(()) } else { Err(Error::Closed) };
+        if !at_once && watchdog.check().and_then(|()| watchdog.poll(|| watchdog.is_idle(), in_time)).is_ok() {
+            watchdog.communicator.close();
+        }
         watchdog.fail(Error::Closed);
         let _ = context.trim();
     }
@@ -171,9 +165,11 @@ impl Gpu {
         self.check()?;
         let queue = || {
             let start = self.stream.timed_mark()?;
+            // From now on, as the driver can make `work` wait for a kernel that it has just queued.
+            self.watchdog.watch(name, &start);
             work(&Turn { gpu: self, name })?;
-            let stretch = Stretch { start, end: self.stream.timed_mark()? };
-            self.watchdog.watch(name, &stretch, Box::new(in_use)).map(|()| stretch)
+            let end = self.stream.timed_mark()?;
+            self.watchdog.watch_until(&end, Box::new(in_use)).map(|()| Stretch { start, end })
         };
         queue().map_err(|error| self.watchdog.fail(error))
     }

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use bucketline_collectives::{Error, Lookout, RankState, Result, check_interrupt, name_ranks};
 use parking_lot::Mutex;
 
-use crate::Stretch;
-use crate::driver::{Flag, allow_queries_during_capture};
+use crate::driver::{Event, Flag, allow_queries_during_capture};
 use crate::nccl::Communicator;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -17,13 +16,17 @@ const TICK: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(5);
 /// NCCL may notice a broken connection just before the channel knows which rank died.
 const TIME_TO_NAME: Duration = Duration::from_secs(1);
+/// An aborted kernel passes stale data on, with which another rank's can end as if all were well. This is the time for
+/// that rank to notice the same fault, and to mark its results.
+const TIME_TO_NOTICE: Duration = Duration::from_millis(300);
 
 struct Watched {
     name: String,
-    stretch: Stretch,
+    start: Event,
+    /// Its end and what it has in use, once all of it is queued.
+    end: Option<(Event, Box<dyn Send>)>,
     /// When the device was first seen to have reached it. Until then it waits for this rank's own work.
     running_since: Option<Instant>,
-    _in_use: Box<dyn Send>,
 }
 
 pub struct Watchdog {
@@ -47,10 +50,17 @@ impl Watchdog {
         Ok(watchdog)
     }
 
-    /// Watches a collective, and keeps what it has `in_use` until it is done.
-    pub fn watch(&self, name: &str, stretch: &Stretch, in_use: Box<dyn Send>) -> Result<()> {
-        let watched = Watched { name: name.into(), stretch: stretch.clone(), running_since: None, _in_use: in_use };
+    /// Watches a collective that is about to be queued after `start`.
+    pub fn watch(&self, name: &str, start: &Event) {
+        let watched = Watched { name: name.into(), start: start.clone(), end: None, running_since: None };
         self.unfinished.lock().push_back(watched);
+    }
+
+    /// Gives the last collective its `end`, and keeps what it has `in_use` until then.
+    pub fn watch_until(&self, end: &Event, in_use: Box<dyn Send>) -> Result<()> {
+        if let Some(last) = self.unfinished.lock().back_mut() {
+            last.end = Some((end.clone(), in_use));
+        }
         self.is_idle().map(drop)
     }
 
@@ -59,7 +69,7 @@ impl Watchdog {
         // Dropped after the lock, since letting go of a tensor can run any code.
         let mut done = Vec::new();
         let mut unfinished = self.unfinished.lock();
-        while unfinished.front().map_or(Ok(false), |oldest| oldest.stretch.end.is_done())? {
+        while unfinished.front().and_then(|oldest| oldest.end.as_ref()).map_or(Ok(false), |(end, _)| end.is_done())? {
             done.push(unfinished.pop_front());
         }
         Ok(unfinished.is_empty())
@@ -81,6 +91,9 @@ impl Watchdog {
         let first = self.failure.get_or_init(|| if is_interrupt { Error::Broken(error.into()) } else { error }).clone();
         if !matches!(first, Error::Closed) || !self.is_idle().unwrap_or(false) {
             self.aborted.set();
+        }
+        if matches!(first, Error::Peer { .. }) && !self.communicator.has_ended() {
+            thread::sleep(TIME_TO_NOTICE);
         }
         self.communicator.abort();
         if is_interrupt { Error::Interrupted } else { first }
@@ -146,14 +159,17 @@ impl Watchdog {
 
     fn look(&self) -> Result<()> {
         self.is_idle()?;
-        let running = match self.unfinished.lock().front_mut() {
-            Some(oldest) if oldest.stretch.start.is_done()? => {
-                (oldest.name.clone(), *oldest.running_since.get_or_insert_with(Instant::now))
+        let (name, since) = {
+            let mut unfinished = self.unfinished.lock();
+            let Some(oldest) = unfinished.front_mut() else { return Ok(()) };
+            if oldest.running_since.is_none() && oldest.start.is_done()? {
+                oldest.running_since = Some(Instant::now());
             }
-            _ => return Ok(()),
+            // One that has not started is never late, but a death dooms it too.
+            (oldest.name.clone(), oldest.running_since.unwrap_or_else(Instant::now))
         };
-        self.is_ready(&running.0)?;
-        self.judge(&running.0, running.1)
+        self.is_ready(&name)?;
+        self.judge(&name, since)
     }
 }
 

@@ -73,6 +73,8 @@ class BackwardWatch:
         self._lookouts: list[RemovableHandle] = []
         self._thread: int | None = None
         self._forward_thread: int | None = None
+        # A device's thread may drop a task that raised only after the trainer's thread has gone on.
+        self._failing = threading.RLock()
         self.is_running = False
 
     def enter(self, *_: Any) -> None:
@@ -93,22 +95,24 @@ class BackwardWatch:
         """A task that raises before it has run one of our hooks gives no sign, but that its thread has moved on."""
         if not in_backward():
             self._forward_thread = threading.get_ident()
-            if self.is_running and self._thread == self._forward_thread:
-                self._fail()
+            with self._failing:
+                if self.is_running and self._thread == self._forward_thread:
+                    self._fail()
 
     def _fail(self) -> None:
         self._stop()
         self._listener.backward_failed()
 
     def _task_ended(self, task: int, well: bool) -> None:
-        if task not in self._unfinished:
-            return
-        self._unfinished.remove(task)
-        if self._unfinished:
-            return
-        if not well:
-            self._fail()
-            return
+        with self._failing:
+            if task not in self._unfinished:
+                return
+            self._unfinished.remove(task)
+            if self._unfinished:
+                return
+            if not well:
+                self._fail()
+                return
         outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
         following = [node for node, _ in outer_node.next_functions if node is not None] if outer_node else []
         # A task around this one has run none of our hooks yet, but it is sure to run these nodes next.

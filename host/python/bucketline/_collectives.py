@@ -256,8 +256,15 @@ class Collectives(dist.ProcessGroup):
     # Barriers and messages
 
     def barrier(self, *given: Any, **named: Any) -> Work:
-        """As on Gloo, the collectives before it have their results in place when it ends."""
-        started = self._native.barrier(Options(given, named).request("barrier", ""))
+        """As on Gloo, the collectives before it have their results in place when it ends.
+
+        One in the background does not wait for those on a device.
+        """
+        options = Options(given, named)
+        started = self._native.barrier(options.request("barrier", ""))
+        if not options.background:
+            for on_device in self._routes.on_devices.values():
+                on_device.wait_for_all()
         return Work([started], [], self._settle_backlog)
 
     def _settle_backlog(self, _: Sequence[Any]) -> None:

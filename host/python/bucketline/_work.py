@@ -112,7 +112,7 @@ class Work(dist.Work):
             device = next(filter(None, map(_cuda.device_of, self._outputs)), None)
             ended: Future[Any] = _cuda.future_on(device) if device else Future()
             self._future = ended.then(lambda _: self._outputs_or_raise())
-            if device:
+            if device and all(work.is_on_device for work in self._running):
                 self._complete_on(device, ended)
             elif self.is_completed():
                 ended.set_result(None)

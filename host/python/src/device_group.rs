@@ -139,6 +139,11 @@ impl DeviceGroup {
         self.start(py, request, Collective::AllToAll { inputs, outputs })
     }
 
+    /// Makes the host wait for the collectives that are queued.
+    fn wait_for_all(&self, py: Python<'_>) -> PyResult<()> {
+        blocking(py, || self.gpu.wait_for_all())
+    }
+
     fn set_timeout(&self, timeout_s: f64) -> PyResult<()> {
         duration(timeout_s).map(|timeout| self.gpu.set_timeout(timeout))
     }

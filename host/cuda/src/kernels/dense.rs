@@ -4,8 +4,8 @@ use bucketline_collectives::Result;
 use bucketline_kernels::DType;
 use bytemuck::{Pod, Zeroable};
 
-use super::{address_of, blocks_for, launch, type_name};
-use crate::driver::{Flag, Span, Stream, THREADS};
+use super::{address_of, blocks_for, launch, load, type_name};
+use crate::driver::{Context, Flag, Span, Stream, THREADS};
 
 const PIECES: usize = 128;
 const GROUPS: usize = 4;
@@ -66,6 +66,11 @@ pub fn sum_parts(stream: &Stream, dtype: DType, parts: Span<'_>, divisor: usize,
     let arguments = [parts.address(), part_count as u64, groups as u64, target.address(), (divisor as f64).to_bits()];
     // SAFETY: the words are those of `SumArgs`, and its counts come from the spans.
     unsafe { launch(stream, &format!("sum_parts_{}", type_name(dtype)?), blocks_for(groups), &arguments) }
+}
+
+/// Readies [`spoil`], which follows a collective and must not make the host wait for that.
+pub fn load_spoil(context: &Context) -> Result<()> {
+    load(context, "spoil").map(drop)
 }
 
 /// Fills `target` with NaN if `aborted` is set by the time that the stream gets there.

@@ -10,7 +10,7 @@ use bucketline_kernels::DType;
 use bytemuck::NoUninit;
 
 pub use self::nvrtc::version as nvrtc_version;
-use crate::driver::{Flag, Function, Stream, THREADS};
+use crate::driver::{Context, Flag, Function, Stream, THREADS};
 
 const SOURCE: &str = concat!(
     include_str!("../../kernels/common.cuh"),
@@ -31,17 +31,17 @@ unsafe fn launch<A: NoUninit>(stream: &Stream, name: &str, blocks: usize, argume
     if blocks == 0 {
         return Ok(());
     }
-    let context = stream.context;
-    let known = context.functions.lock().get(name).copied();
-    let function = match known {
-        Some(function) => function,
-        None => {
-            let function = Function::load(context, &compile(&[name], context.architecture)?, name)?;
-            *context.functions.lock().entry(name.to_owned()).or_insert(function)
-        }
-    };
     // SAFETY: the caller vouches for it.
-    unsafe { function.launch(stream, blocks, arguments) }
+    unsafe { load(stream.context, name)?.launch(stream, blocks, arguments) }
+}
+
+/// The first time, the driver may wait for all kernels that are running on the device.
+fn load(context: &Context, name: &str) -> Result<Function> {
+    if let Some(&known) = context.functions.lock().get(name) {
+        return Ok(known);
+    }
+    let function = Function::load(context, &compile(&[name], context.architecture)?, name)?;
+    Ok(*context.functions.lock().entry(name.to_owned()).or_insert(function))
 }
 
 fn blocks_for(threads: usize) -> usize {

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::ptr;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use bucketline_collectives::{Error, Result};
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclUniqueId};
@@ -16,11 +18,13 @@ use crate::driver::{Context, Stream};
 const CONFIG_VERSION: u32 = 22600;
 const CONFIG_MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;
+/// After this, a communicator is left to end in the background.
+const TIME_TO_END: Duration = Duration::from_secs(5);
 
 pub struct Communicator {
     nccl: &'static Nccl,
     context: &'static Context,
-    /// Is held for every call, so that no thread is inside NCCL when it is aborted. None after that.
+    /// Is held for every call, so that no thread is inside NCCL when it is ended. None after that.
     raw: Mutex<Option<usize>>,
 }
 
@@ -78,19 +82,31 @@ impl Communicator {
         })
     }
 
-    /// Begins to flush what is still on its way to other hosts. That is done once the communicator is ready again.
-    pub fn finalize(&self) -> Result<()> {
-        // SAFETY: the communicator lives while the lock is held.
-        self.with(|raw| self.nccl.check(unsafe { (self.nccl.ncclCommFinalize)(raw) }))
+    /// Sends what its finished kernels have left in the network's buffers, which an abort would lose, and frees it.
+    pub fn close(&self) {
+        self.end(self.nccl.ncclCommDestroy);
     }
 
-    /// Ends its kernels, finished or not, and frees it. Unlike `ncclCommDestroy`, this waits for no other rank.
+    /// Ends its kernels, finished or not, and frees it.
     pub fn abort(&self) {
-        let _nothing_to_do = self.context.enter(|| {
-            let raw = self.raw.lock().take();
-            // SAFETY: it was taken under the lock, so no call is in progress and none will follow.
-            raw.map(|raw| unsafe { (self.nccl.ncclCommAbort)(raw as ncclComm_t) })
-        });
+        self.end(self.nccl.ncclCommAbort);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.raw.lock().is_none()
+    }
+
+    /// Either `call` may wait for other ranks, and for every kernel on the device. So it runs on a thread of its own.
+    fn end(&self, call: unsafe extern "C" fn(ncclComm_t) -> c_int) {
+        let context = self.context;
+        let Ok(Some(raw)) = context.enter(|| self.raw.lock().take()) else { return };
+        // SAFETY: it was taken under the lock, so no call is in progress and none will follow.
+        let end = move || drop(context.enter(|| unsafe { call(raw as ncclComm_t) }));
+        let (report, ended) = mpsc::channel();
+        match thread::Builder::new().name("bucketline-end".into()).spawn(move || (end(), report.send(()))) {
+            Ok(_) => ended.recv_timeout(TIME_TO_END).unwrap_or_default(),
+            Err(_) => end(),
+        }
     }
 }
 

@@ -20,7 +20,7 @@ function_table!(Nccl {
     ncclGetLastError(ncclComm_t) -> *const c_char;
     ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut ncclConfig_t) -> c_int;
     ncclCommGetAsyncError(ncclComm_t, *mut c_int) -> c_int;
-    ncclCommFinalize(ncclComm_t) -> c_int;
+    ncclCommDestroy(ncclComm_t) -> c_int;
     ncclCommAbort(ncclComm_t) -> c_int;
     ncclGroupStart() -> c_int;
     ncclGroupEnd() -> c_int;

@@ -45,6 +45,7 @@ impl Reducer {
             gradients.read(&step.missing(), false, &mut |index, gradient| {
                 step.put(index, &self.planner.known.parameters[index], gradient, self.touched[index]).map(drop)
             })?;
+            step.launch_open()?;
             Ok(marks)
         };
         let backward = match flush() {

@@ -129,6 +129,11 @@ impl Step {
     /// devices sum theirs regardless, so those are launched here too.
     pub fn withhold(&mut self) -> collectives::Result<()> {
         self.open.iter_mut().for_each(Filling::withhold);
+        self.launch_open()
+    }
+
+    /// Hands the open buckets to their devices, which then need not wait for what the hosts say in between.
+    pub fn launch_open(&mut self) -> collectives::Result<()> {
         self.open.iter_mut().try_for_each(|filling| filling.launch(&self.context))
     }
 
