@@ -1,10 +1,13 @@
-"""What happens where CUDA is missing or broken, and that every kernel compiles."""
+"""What happens where CUDA is missing or broken, that every kernel compiles, and what a device's own thread may do."""
 
+import contextlib
 import ctypes
 import os
 import re
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from torch import nn
 
 import bucketline
 from bucketline import _cuda
+from bucketline._backward import BackwardWatch
 from ranks import on_ranks
 
 KERNELS = Path(__file__).parents[1] / "host" / "cuda" / "kernels"
@@ -82,3 +86,29 @@ def test_every_kernel_compiles_and_packing_moves_16_bytes_at_a_time(me):
         if name.startswith(("move_", "sum_parts_")):
             for access in ("ld", "st"):
                 assert re.search(rf"{access}\.global\.(v4\.\w32|v2\.\w64)", body), f"{name} has no wide {access}"
+
+
+@on_ranks(1, backend=None)
+def test_a_forward_waits_while_a_devices_thread_drops_a_failed_backward(me):
+    class Listener:
+        def backward_began(self):
+            events.append("began")
+
+        def backward_failed(self):
+            is_dropping.set()
+            time.sleep(0.3)
+            events.append("failed")
+
+    def backward():
+        loss = torch.ones((), requires_grad=True) * 2
+        loss.grad_fn.register_prehook(watch.enter)
+        loss.grad_fn.register_prehook(lambda _: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            loss.backward()
+
+    events, is_dropping, listener = [], threading.Event(), Listener()
+    watch = BackwardWatch(listener)
+    threading.Thread(target=backward).start()
+    is_dropping.wait()
+    watch.fail_if_cut_short()
+    assert events == ["began", "failed"]

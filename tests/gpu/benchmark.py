@@ -2,10 +2,12 @@
 
 import os
 import statistics
+import sys
 import time
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
+import pytest
 import torch
 import torch.distributed as dist
 from card import CARDS, DEVICE, SEVERAL, claim
@@ -101,18 +103,25 @@ def main():
     if CARDS < SEVERAL:
         print("Two ranks share one card and talk over sockets, so their figures say little about a real job.")
     print(f"{'ranks':>5} {'ours, ms':>9} {'peer, ms':>9}  times as fast (range)")
+    status = 0
     for work, size, backend in [
         (pack, 1, "bucketline"),
         (steps, 1, "nccl"),
         (steps, SEVERAL, "nccl"),
         (sparse, SEVERAL, "bucketline"),
     ]:
-        for title, rounds in run_ranks(work, size, backend)[0].items():
+        try:
+            results = run_ranks(work, size, backend, patience_s=60)[0]
+        except pytest.fail.Exception as failure:
+            print(f"{size:>5} {work.__name__} failed: {failure}", flush=True)
+            results, status = {}, 1
+        for title, rounds in results.items():
             ours, theirs = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
             ratios = sorted(peer / own for own, peer in rounds)
             spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(f"{size:>5} {ours:>9.3f} {theirs:>9.3f}  {spread}  {title}", flush=True)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

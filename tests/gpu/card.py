@@ -22,6 +22,8 @@ IS_REAL = CARDS > 0
 SEVERAL = max(2, CARDS) if IS_REAL else 3
 SIZES = (1, SEVERAL) if IS_REAL else (2, SEVERAL)
 DEVICE = "cuda" if IS_REAL else "cpu"
+# On a card, one hang must not use up the time of all the other tests.
+PATIENCE_S = 90 if IS_REAL else 280
 
 needs_a_card = pytest.mark.skipif(not IS_REAL, reason="PyTorch's own CUDA code does not run on the stand-in")
 needs_the_stand_in = pytest.mark.skipif(IS_REAL, reason="it looks into the stand-in")
@@ -55,7 +57,8 @@ def claim(me):
         return StandIn()
     if me.size > CARDS:
         # NCCL refuses two ranks on one card unless it takes them for two hosts.
-        os.environ.update(NCCL_HOSTID=f"rank-{me.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_HOSTID=f"rank-{me.rank}", NCCL_MNNVL_ENABLE="0")
+        os.environ.update(NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(me.rank % CARDS)
     torch.backends.cudnn.allow_tf32 = False
     return None
@@ -72,7 +75,7 @@ def on_card(me):
 
 
 def cases_on_cards(*sizes, **options):
-    return cases_on_ranks(*(sizes or SIZES), around=on_card, **options)
+    return cases_on_ranks(*(sizes or SIZES), around=on_card, patience_s=PATIENCE_S, **options)
 
 
 def keep_on_cpu(module):

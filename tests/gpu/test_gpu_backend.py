@@ -133,6 +133,12 @@ class TestBetweenRanks:
         works = [dist.isend(numbers(me.rank), (me.rank + 1) % me.size), dist.irecv(received, before)]
         assert all(work.wait() for work in works) and received.equal(numbers(before))
 
+    def test_a_future_for_a_message_does_not_wait_for_it(me):
+        received, before = torch.empty(37, device=DEVICE), (me.rank - 1) % me.size
+        future = dist.irecv(received, before).get_future()
+        dist.send(numbers(me.rank), (me.rank + 1) % me.size)
+        assert future.wait()[0].equal(numbers(before))
+
     def test_calls_that_differ_raise_before_they_reach_the_device(me):
         dist.all_reduce(numbers(me.rank))
         with pytest.raises(RuntimeError, match=r"rank 1 asked for all_reduce #\d+ \(float32\[5\]"):

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -39,6 +40,11 @@ class Streams:
 
     def synchronize(self):
         self.call("cuStreamSynchronize", ctypes.c_void_p(self.stand_in.stream))
+
+    def clear_first_element(self, tensor):
+        """On the current stream, where the stand-in reports it if it is out of order with other work."""
+        address, stream = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(self.stand_in.stream)
+        self.call("cuMemsetD8Async", address, 0, ctypes.c_size_t(tensor.element_size()), stream)
 
     @contextlib.contextmanager
     def held(self):
@@ -90,14 +96,41 @@ class TestStreams:
             assert not work.is_completed()
             streams.use(1)
             work.wait()
-            streams.call(
-                "cuMemsetD8Async",
-                ctypes.c_void_p(tensor.data_ptr()),
-                0,
-                ctypes.c_size_t(4),
-                ctypes.c_void_p(streams.handles[1]),
-            )
+            streams.clear_first_element(tensor)
         assert tensor.tolist() == [0, *[me.size**2] * 99]
+
+    def test_a_blocking_collective_lies_between_the_work_before_and_after_it(me):
+        dist.all_reduce(torch.ones(1))
+        streams, tensor = Streams(me, 1), torch.ones(3)
+        with streams.held():
+            streams.clear_first_element(tensor)
+            dist.all_reduce(tensor)
+            streams.clear_first_element(tensor[1:])
+        assert tensor.tolist() == [0, 0, me.size]
+
+    def test_a_bucket_is_packed_between_the_work_before_and_after_it_on_each_stream(me):
+        def after_the_launch(_):
+            streams.use(0)
+            streams.clear_first_element(first.grad[1:])
+
+        wrapped = wrap([(3,)] * 3, bucket_cap_mb=24 / 2**20)
+        reduced(wrapped, [torch.ones(3)] * 3)
+        streams, (third, second, first) = Streams(me, 2), wrapped.parameters()
+        first.register_post_accumulate_grad_hook(lambda _: streams.clear_first_element(first.grad))
+        second.register_hook(lambda _: streams.use(1))
+        third.register_hook(after_the_launch)
+        with streams.held():
+            results = reduced(wrapped, [torch.ones(3)] * 3)
+        assert [result.tolist() for result in results] == [[1, 1, 1], [1, 1, 1], [0, 1, 1]]
+
+    def test_a_barrier_waits_for_the_collectives_before_it(me):
+        dist.all_reduce(torch.ones(1))
+        streams, tensor = Streams(me, 1), torch.ones(3)
+        with streams.held():
+            dist.all_reduce(tensor, async_op=True)
+            threading.Timer(0.5, streams.stand_in.library.stand_in_hold, [0]).start()
+            dist.barrier()
+            assert tensor.tolist() == [me.size] * 3
 
     def test_buckets_wait_for_the_end_of_a_backward_that_may_have_collectives(me):
         def with_batch_norm():
@@ -140,13 +173,20 @@ def test_steps_and_wrappers_leave_nothing_behind(me):
 
 
 @on_ranks(3, dies=[1])
-def test_gradients_that_were_queued_when_a_rank_died_become_nan(me):
-    wrapped = (claim(me), wrap())[1]
+def test_results_that_were_queued_when_a_rank_died_become_nan(me):
+    stand_in, model = claim(me), Given(FEW_SHAPES, torch.float32)
+    model.register_buffer("count", torch.ones(3))
+    wrapped = bucketline.DistributedDataParallel(model)
     reduced(wrapped, dense(me.rank, 0))
     with Streams(me, 1).held():
         results = reduced(wrapped, dense(me.rank, 1))
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        # Before the device has got there, or another rank's abort could end the collectives with stale data.
+        while stand_in.count("live communicators"):
+            time.sleep(0.05)
     assert all(result.isnan().all() for result in results)
-    with pytest.raises(RuntimeError, match=r"step 1, bucket 0 .*rank 1 died"):
+    assert model.count.isnan().all() or me.rank == 0
+    wrapped.require_forward_param_sync = False
+    with pytest.raises(RuntimeError, match=r"step 1, broadcast of buffers.*rank 1 died"):
         reduced(wrapped, dense(me.rank, 2))

@@ -249,4 +249,8 @@ def test_training_on_a_side_stream_with_inputs_moved_by_the_wrapper(me):
         return model(batch(rank, number) if is_wrapped else batch(rank, number).double()).sin().mean()
 
     with on_card(me), torch.cuda.stream(torch.cuda.Stream()):
-        Pair(me, small_net(), device_ids=[torch.cuda.current_device()], bucket_cap_mb=ONE_EACH).train(loss)
+        pair = Pair(me, small_net(), device_ids=[torch.cuda.current_device()], bucket_cap_mb=ONE_EACH)
+        # A device that lags behind its host, and behind the other ranks', shows a missing wait between streams.
+        for parameter in pair.model.parameters():
+            parameter.register_hook(lambda _: torch.cuda._sleep(10_000_000 * (1 + me.rank)))
+        pair.train(loss)
