@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bucketline_dashboard::{Config, Dashboard, Record, StartError};
-use bucketline_reducer::Reducer;
+use bucketline_reducer::{Library, Reducer};
 use parking_lot::Mutex;
 
 use crate::policy::library;
@@ -17,11 +17,16 @@ static MODELS: AtomicUsize = AtomicUsize::new(0);
 
 /// Starts the dashboard on `address`, unless this process has one already.
 pub fn start_dashboard(address: &str) -> Result<Arc<Dashboard>, String> {
+    start_dashboard_with(address, library())
+}
+
+/// The same, with the library that its clients are to see.
+pub fn start_dashboard_with(address: &str, library: Arc<dyn Library>) -> Result<Arc<Dashboard>, String> {
     let mut running = DASHBOARD.lock();
     if let Some((_, dashboard)) = running.as_ref().filter(|(owner, _)| *owner == std::process::id()) {
         return Ok(Arc::clone(dashboard));
     }
-    let dashboard = Dashboard::start(config(address), library()).map_err(cannot_start)?;
+    let dashboard = Dashboard::start(config(address), library).map_err(cannot_start)?;
     Ok(Arc::clone(&running.insert((std::process::id(), Arc::new(dashboard))).1))
 }
 

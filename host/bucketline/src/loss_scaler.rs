@@ -10,7 +10,9 @@ const STATE_VERSION: u32 = 1;
 /// Keeps small f16 gradients from vanishing, by the rule of PyTorch's `GradScaler`.
 ///
 /// In each step, multiply the loss by [`scale`](Self::scale), pass every gradient to [`unscale`](Self::unscale), and
-/// let the optimizer step only if [`update`](Self::update) returns true.
+/// let the optimizer step only if [`update`](Self::update) returns true. Reduce the gradients while they are scaled,
+/// in a [`Reducer::scaled_step`](crate::Reducer::scaled_step). Then widen them to f32 to unscale them: in f16 the small
+/// ones would vanish after all.
 ///
 /// ```no_run
 /// # fn step(group: &bucketline::Group, gradient: &mut [f32]) -> Result<(), bucketline::Error> {

@@ -71,7 +71,10 @@ fn an_overflow_in_the_sum_of_repeated_rows_counts() {
 #[test]
 fn malformed_rows_are_refused() {
     for (rows, count) in [(&[0, 1][..], 3), (&[], 1), (&[-1], 1)] {
-        assert!(matches!(LossScaler::dynamic().unscale_sparse(rows, &mut vec![0.0; count]), Err(Error::Invalid(_))));
+        assert!(matches!(
+            LossScaler::dynamic().unscale_sparse(rows, &mut vec![0.0; count]),
+            Err(Error::Invalid { .. })
+        ));
     }
 }
 

@@ -1,5 +1,12 @@
-//! The public API, with threads as the ranks.
+//! The public API, on real processes: this binary starts itself once for each rank.
 
+mod dashboard;
+mod faults;
 mod group;
 mod loss_scaler;
+mod misuse;
+mod policies;
+mod steps;
+mod store;
 mod support;
+mod surface;

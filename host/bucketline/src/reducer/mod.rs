@@ -1,0 +1,104 @@
+//! One model's reducer, as a Rust trainer drives it.
+
+mod builder;
+mod declared;
+mod gradients;
+mod lease;
+mod plan;
+mod policy;
+mod step;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketline_collectives::Lane;
+use bucketline_dashboard::Recorder;
+use bucketline_reducer::{self as reducer, Selection};
+
+pub use self::builder::ReducerBuilder;
+use self::declared::Declared;
+pub use self::plan::{Bucket, Plan};
+pub use self::policy::Policy;
+pub use self::step::Step;
+use crate::{Error, Group, LossScaler};
+
+/// How long dropping a reducer waits for the other ranks to hear of a step that was dropped just before.
+const PARTING_GRACE: Duration = Duration::from_secs(2);
+
+/// Averages one model's gradients over the ranks. It has a connection of its own, so it neither collides with other
+/// reducers nor needs the [`Group`] to stay.
+pub struct Reducer {
+    inner: reducer::Reducer,
+    lane: Arc<Lane>,
+    declared: Declared,
+    recorder: Option<Recorder>,
+    dashboard_url: Option<String>,
+}
+
+impl Reducer {
+    /// Starts to describe a model that `group` trains.
+    pub fn builder(group: &Group) -> ReducerBuilder<'_> {
+        ReducerBuilder::new(group)
+    }
+
+    /// Begins a step, which every rank must do. Call it just before backward: the dashboard's times count from here.
+    pub fn step(&mut self) -> Result<Step<'_>, Error> {
+        Step::begin(self, None)
+    }
+
+    /// The same, for a backward pass of the loss times `scaler`'s scale. The means stay scaled. Policies and the
+    /// dashboard are told the scale, and the step fails unless all ranks have the same.
+    pub fn scaled_step(&mut self, scaler: &LossScaler) -> Result<Step<'_>, Error> {
+        Step::begin(self, Some(scaler.scale()))
+    }
+
+    /// Says that the optimizer did not take the last finished step, as when [`LossScaler::update`] returned false. Call
+    /// it on every rank. A policy with state, such as `top-k`, then forgets that step, and the dashboard marks it.
+    pub fn note_skipped(&mut self) {
+        self.inner.note_skipped();
+    }
+
+    /// A collective call. Rank 0's `policy` holds from the next step. If it fails, nothing changes.
+    pub fn set_bucketing(&mut self, policy: Policy) -> Result<(), Error> {
+        let choose = || Ok(Selection { bucketing: Some(policy.select()?), reduction: None });
+        self.inner.set_policy(choose).map_err(Error::from_reducer)
+    }
+
+    /// A collective call. Rank 0's `policy` holds from the next step. If it fails, nothing changes.
+    pub fn set_reduction(&mut self, policy: Policy) -> Result<(), Error> {
+        let choose = || Ok(Selection { bucketing: None, reduction: Some(policy.select()?) });
+        self.inner.set_policy(choose).map_err(Error::from_reducer)
+    }
+
+    /// The plan that holds now.
+    pub fn plan(&self) -> Plan {
+        Plan::of(&self.inner.monitor().plan())
+    }
+
+    /// On rank 0, the address of the dashboard's page, if there is one. It holds the token, which lets its bearer swap
+    /// policies.
+    pub fn dashboard_url(&self) -> Option<&str> {
+        self.dashboard_url.as_deref()
+    }
+
+    /// On rank 0, where the run record is, if there is one. A file is never overwritten: if the given path was taken,
+    /// this is a numbered one beside it.
+    pub fn record_path(&self) -> Option<&Path> {
+        self.recorder.as_ref().map(Recorder::path)
+    }
+}
+
+impl Drop for Reducer {
+    fn drop(&mut self) {
+        self.lane.shut_down(PARTING_GRACE);
+    }
+}
+
+/// It leaves out the dashboard's token.
+impl fmt::Debug for Reducer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Reducer").field("plan", &self.plan()).finish_non_exhaustive()
+    }
+}
