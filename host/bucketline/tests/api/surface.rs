@@ -50,7 +50,7 @@ const _: fn(Error) -> bool = |error| {
     matches!(error, Error::Invalid { .. } | Error::Group { .. } | Error::Policy { .. } | Error::Abandoned { .. })
 };
 
-fn generic<'a, T: Element, P: Into<PathBuf>, V: Serialize>() {
+fn generic<'a, T: Element, P: Into<PathBuf>, V: Serialize>(_: &'a Group) {
     type Builder<'a> = ReducerBuilder<'a>;
 
     let _: fn(&Group, &mut [T]) -> Outcome = Group::broadcast::<T>;
@@ -73,7 +73,7 @@ fn generic<'a, T: Element, P: Into<PathBuf>, V: Serialize>() {
     let _: fn(Policy, &str, V) -> Policy = Policy::with;
 }
 
-const _: [fn(); 4] =
+const _: [fn(&Group); 4] =
     [generic::<f32, &str, u8>, generic::<f64, &str, u8>, generic::<f16, &str, u8>, generic::<bf16, &str, u8>];
 
 const _: () = {
