@@ -5,14 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, iter, process};
 
 use bucketline_reducer::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal};
-use bucketline_sandbox::compiler_main;
+use bucketline_sandbox::{compiler_main, is_compiler};
 use serde_json::Value;
 
 use crate::Error;
 use crate::policy::{library, set_compiler};
 
-/// The sandbox sets this for the child.
-const IS_COMPILER: &str = "BUCKETLINE_COMPILER_PARENT";
 /// Unlike the program's path, this still names the running program after a rebuild has replaced the file.
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -27,7 +25,7 @@ static ISOLATED: AtomicBool = AtomicBool::new(false);
 /// Without this call, a [`Policy`](crate::Policy) from a file is compiled in the trainer's process with no such limits,
 /// and the dashboard refuses uploads. A policy *runs* in the sandbox either way.
 pub fn isolate_compiler() -> Result<(), Error> {
-    if env::var_os(IS_COMPILER).is_some() {
+    if is_compiler() {
         process::exit(compiler_main());
     }
     if JOB_STARTED.load(Ordering::Relaxed) {

@@ -34,8 +34,6 @@ mod policy;
 mod reducer;
 mod store;
 
-#[doc(hidden)]
-pub use bucketline_collectives::Store;
 pub use compiler::isolate_compiler;
 pub use element::Element;
 pub use error::Error;

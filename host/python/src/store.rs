@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline::Store;
-use bucketline::internal::collectives::{Carrier, Channel, Membership, Network};
+use bucketline::internal::collectives::{Carrier, Channel, Membership, Network, Store};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 

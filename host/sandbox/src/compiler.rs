@@ -217,3 +217,8 @@ fn data_bytes() -> io::Result<u64> {
     let kib: Option<u64> = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
     Ok(kib.unwrap_or(0) << 10)
 }
+
+/// Whether this process was started to be the compiler, and so should call [`compiler_main`].
+pub fn is_compiler() -> bool {
+    env::var_os(PARENT).is_some()
+}

@@ -18,6 +18,6 @@ mod policies;
 mod sandbox;
 mod uploads;
 
-pub use compiler::compiler_main;
+pub use compiler::{compiler_main, is_compiler};
 pub use identity::component;
 pub use sandbox::{Options, Sandbox};
