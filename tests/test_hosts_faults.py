@@ -2,23 +2,39 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import random
 import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import bucketline
+from bucketline import _native, _reducer
+from bucketline._meeting import Meeting
 from hosts import make_site, needs_namespaces, run_on_hosts, tcp_sockets
 from reference import net_loss, small_net
 from test_faults import WAITS, signals, then_say_done, wait_for_the_others
 
 IMPATIENT_LINKS = {"BUCKETLINE_LINK_TIMEOUT": "2"}
+
+
+def die(me):
+    signals(me).set("died", str(time.monotonic()))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def names_the_dead(me, words):
+    with pytest.raises(RuntimeError, match=words):
+        yield
+    assert time.monotonic() - float(signals(me).get("died")) < 5
 
 
 def in_a_long_transfer():
@@ -42,10 +58,6 @@ def in_a_long_transfer():
 )
 def test_a_killed_rank_is_named_everywhere_though_its_child_lives(prepare, layout):
     def on_rank(me):
-        def die():
-            signals(me).set("died", str(time.monotonic()))
-            os.kill(os.getpid(), signal.SIGKILL)
-
         action = prepare()
         dist.barrier()
         if me.rank == 3:
@@ -55,15 +67,100 @@ def test_a_killed_rank_is_named_everywhere_though_its_child_lives(prepare, layou
                 finally:
                     os._exit(0)
             if prepare is in_a_long_transfer:
-                threading.Timer(0.3, die).start()
+                threading.Timer(0.3, die, [me]).start()
                 action()
-            die()
-        with then_say_done(me), pytest.raises(RuntimeError, match=": rank 3 died"):
+            die(me)
+        with then_say_done(me), names_the_dead(me, ": rank 3 died"):
             signals(me).wait([] if prepare is in_a_long_transfer else ["died"])
             action()
-        assert time.monotonic() - float(signals(me).get("died")) < 5
 
     run_on_hosts(on_rank, layout, dies=[3])
+
+
+class StoreWithHook:
+    """Calls `hook` after it has set a key with `word` in it."""
+
+    def __init__(self, me, word, hook):
+        self.store, self.word, self.hook = signals(me), word, hook
+        self.check, self.get = self.store.check, self.store.get
+
+    def set(self, key, value):
+        self.store.set(key, value)
+        if self.word in key:
+            self.hook()
+
+
+@pytest.mark.parametrize(
+    ("layout", "absent", "victim", "after"),
+    [
+        pytest.param([0, 0, 1, 2], 3, 2, "address", id="while another is missing"),
+        pytest.param([0, 0, 1, 2], 3, 0, "answer", id="rank 0 while another is missing"),
+        pytest.param([0, 1, 1, 2], None, 0, "roster", id="rank 0 later"),
+        pytest.param([0, 0, 1, 1], None, 1, "entry", id="a follower of rank 0"),
+        pytest.param([0, 1, 2, 2], None, 2, "entry", id="a leader"),
+    ],
+)
+def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, victim, after):
+    def on_rank(me):
+        def hook():
+            if me.rank == victim:
+                die(me)
+
+        if me.rank != absent:
+            # Rank 2 comes after the ranks of the first host.
+            signals(me).wait(["waits 0", "waits 1"] if absent and me.rank == 2 else [])
+            time.sleep(0.3 if absent and me.rank == 2 else 0)
+            signals(me).set(f"waits {me.rank}", "")
+            with names_the_dead(me, f"rank {victim} died|could not connect to rank {victim}"):
+                _native.Group(Meeting(StoreWithHook(me, after, hook), me.rank, me.size, 20))
+
+    run_on_hosts(on_rank, layout, backend=None, dies=[victim])
+
+
+def test_a_rank_that_stalls_while_the_group_forms_is_not_dead():
+    def on_rank(me):
+        word = ["roster", "address", "entry"][me.rank]
+        _native.Group(
+            Meeting(StoreWithHook(me, word, lambda: ctypes.PyDLL(None).usleep(700_000)), me.rank, me.size, 20)
+        )
+
+    run_on_hosts(on_rank, [0, 1, 2], backend=None)
+
+
+def test_the_group_names_a_rank_that_is_killed_before_it_shows_up_for_a_wrapper():
+    def on_rank(me):
+        def meet(group):
+            meeting = meet_as_usual(group)
+            if me.rank == 3:
+                die(me)
+            return dataclasses.replace(meeting, store=group.get_group_store())
+
+        meet_as_usual, _reducer._meet = _reducer._meet, meet
+        with names_the_dead(me, "rank 3 died"):
+            bucketline.DistributedDataParallel(small_net())
+
+    run_on_hosts(on_rank, [0, 0, 1, 1], dies=[3])
+
+
+def test_a_receive_tells_the_dead_from_the_slow_after_the_leaders_have_left():
+    def on_rank(me):
+        dist.barrier()
+        if me.rank in (0, 2):
+            dist.destroy_process_group()
+            return signals(me).set(f"gone {me.rank}", "")
+        signals(me).wait(["gone 0", "gone 2"])
+        if me.rank == 3:
+            die(me)
+        if me.rank == 4:
+            signals(me).wait(["done 1"])
+            return dist.send(torch.tensor([7]), 1)
+        slow = dist.irecv(got := torch.tensor([0]), 4)
+        with then_say_done(me), names_the_dead(me, "rank 3 died"):
+            dist.recv(torch.ones(1), 3)
+        slow.wait()
+        assert got == 7
+
+    run_on_hosts(on_rank, [0, 0, 1, 1, 1], dies=[3])
 
 
 def test_a_killed_rank_is_named_when_the_jobs_own_group_is_the_carrier():
@@ -114,6 +211,38 @@ def test_a_short_outage_loses_nothing():
         run_on_hosts(on_rank, [0, 1, 1], site)
 
 
+@needs_namespaces
+@pytest.mark.parametrize("by_broadcast", [False, True], ids=["send", "broadcast"])
+def test_a_host_that_has_finished_may_vanish_before_a_frozen_one_reads(by_broadcast):
+    def on_rank(me):
+        # The sender's kernel could hold it all, and the receiver's cannot.
+        Path("/proc/sys/net/ipv4/tcp_wmem").write_text("4096 8000000 8000000")
+        Path("/proc/sys/net/ipv4/tcp_rmem").write_text("4096 65536 65536")
+        init(me)
+        data = torch.full([1 << 18], me.rank)
+        if me.rank == 1:
+            signals(me).set("pid", str(os.getpid()))
+            work = dist.broadcast(data, 0, async_op=True) if by_broadcast else dist.irecv(data, 0)
+            work.wait()
+            assert data.eq(0).all()
+            return
+        if not by_broadcast:
+            dist.isend(data[:0], 1, tag=1).wait()
+        frozen = int(signals(me).get("pid"))
+        time.sleep(0.3)
+        os.kill(frozen, signal.SIGSTOP)
+        threading.Timer(3 if by_broadcast else 0.5, os.kill, (frozen, signal.SIGCONT)).start()
+        if by_broadcast:
+            dist.broadcast(data, 0)
+            dist.destroy_process_group()
+        else:
+            dist.send(data, 1)
+        site.cut(0)
+
+    with make_site(2) as site:
+        run_on_hosts(on_rank, [0, 1], site, backend=None, environment={"BUCKETLINE_LINK_TIMEOUT": "10"})
+
+
 def test_strangers_at_the_port_are_dropped_and_the_job_goes_on():
     def on_rank(me):
         (address,), _ = tcp_sockets()
@@ -145,7 +274,7 @@ def init(me):
 @needs_namespaces
 def test_an_interface_that_other_hosts_cannot_reach_fails_on_all_ranks():
     def on_rank(me):
-        with pytest.raises(RuntimeError, match=r"rank 2 could not connect to rank 0 at 127.*BUCKETLINE_SOCKET_IFNAME"):
+        with pytest.raises(RuntimeError, match=r"rank [0-3].* at 127\.0\.0\.1:.*BUCKETLINE_SOCKET_IFNAME"):
             init(me)
 
     run_on_hosts(on_rank, [0, 0, 1, 1], backend=None, environment={"BUCKETLINE_SOCKET_IFNAME": "lo"})

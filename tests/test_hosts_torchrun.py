@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from torch.distributed import run as torchrun
 
 import hosts_job
 from hosts import has_namespaces, make_site, run_on_hosts
-from ranks import PATIENCE_S
+from ranks import PATIENCE_S, run_ranks
 
 LINK_TIMEOUT_S = 3
 # For each fault: what the ranks that it did not hit must say, and how soon.
@@ -22,6 +24,12 @@ VERDICTS = {
     "kill": ("rank {rank} died", 5),
     "freeze": ("rank {rank} did not arrive", hosts_job.TIMEOUT.seconds + 5),
     "partition": ("cannot be reached", LINK_TIMEOUT_S + 5),
+}
+# The ranks of each host, the rendezvous, and each fault with its rank and step.
+JOBS = {
+    "2 by 2": ([2, 2], "static", [("kill", 2, 2), ("freeze", 3, 4), ("partition", 2, 6)]),
+    "3 unequal": ([1, 3, 2], "static", [("kill", 3, 2), ("freeze", 4, 4), ("partition", 1, 6)]),
+    "elastic": ([2, 2], "c10d", [("kill", 0, 3)]),
 }
 
 
@@ -78,19 +86,11 @@ def witness(fault, rank, step, site, layout, folder):
         os.kill(int(pid), signal.SIGCONT)
 
 
-@pytest.mark.parametrize(
-    ("counts", "rendezvous", "faults"),
-    [
-        pytest.param([2, 2], "static", [("kill", 2, 2), ("freeze", 3, 4), ("partition", 2, 6)], id="2 by 2"),
-        pytest.param([1, 3, 2], "static", [("kill", 3, 2), ("freeze", 4, 4), ("partition", 1, 6)], id="3 unequal"),
-        pytest.param([2, 2], "c10d", [("kill", 0, 3)], id="elastic"),
-    ],
-)
-def test_a_job_restarts_from_its_checkpoint(counts, rendezvous, faults, tmp_path):
+def restart_through(counts, rendezvous, faults, folder):
     # Loopback cannot be cut.
     faults = [fault for fault in faults if fault[0] != "partition" or has_namespaces()]
     layout = [host for host, count in enumerate(counts) for _ in range(count)]
-    undisturbed, disturbed = tmp_path / "undisturbed", tmp_path / "disturbed"
+    undisturbed, disturbed = folder / "undisturbed", folder / "disturbed"
     undisturbed.mkdir()
     disturbed.mkdir()
     with make_site(len(counts)) as site:
@@ -102,6 +102,25 @@ def test_a_job_restarts_from_its_checkpoint(counts, rendezvous, faults, tmp_path
             for process in started:
                 process.join(PATIENCE_S)
                 assert process.exitcode == 0
-    (steps, weights), (_, expected) = (torch.load(folder / "checkpoint.pt") for folder in (disturbed, undisturbed))
+    (steps, weights), (_, expected) = (torch.load(each / "checkpoint.pt") for each in (disturbed, undisturbed))
     assert steps == hosts_job.STEPS
     assert all(weights[name].numpy().tobytes() == expected[name].numpy().tobytes() for name in expected)
+
+
+@pytest.fixture(scope="module")
+def failures(request):
+    """The jobs mostly wait, so they run side by side."""
+    names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+
+    def run_job(me):
+        try:
+            restart_through(*JOBS[names[me.rank]], Path(tempfile.mkdtemp(dir=me.folder)))
+        except BaseException:
+            return traceback.format_exc()
+
+    return dict(zip(names, run_ranks(run_job, len(names), backend=None, patience_s=280), strict=True))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_restarts_from_its_checkpoint(name, failures):
+    assert failures[name] is None, failures[name]

@@ -6,9 +6,10 @@ use std::thread;
 
 use serde::{Deserialize, Serialize};
 
+use super::notices::Notices;
 use super::{GRACE, Invitation, Meeting, Place, Roster, process_identity};
 use crate::error::{FORMING, name_ranks};
-use crate::net::{Listener, Switchboard};
+use crate::net::Switchboard;
 use crate::patience::{Patience, SLICE};
 use crate::shm::{Admission, Board, Door, Knock, SharedFile};
 use crate::topology::Topology;
@@ -33,6 +34,15 @@ enum Role {
 impl Meeting<'_> {
     pub(super) fn join_hosts(&self, invitation: &Invitation, place: Place) -> Result<Channel> {
         let (rank, process) = (self.member.rank, process_identity());
+        let attempt = self.notices.of_attempt(&invitation.id);
+        let mut vigil = self.vigil(&invitation.id);
+        match &place {
+            Place::WithRank0(_) if rank == 0 => (1..self.member.size).for_each(|other| vigil.watch(other)),
+            Place::Elsewhere(_, roster) if roster.ids.keys().next() == Some(&rank) => vigil.watch(0),
+            _ => {}
+        }
+        let listener = vigil.take_listener(self.network)?;
+        drop(vigil);
         let (leader, mut role) = match place {
             Place::WithRank0(admission) => (0, Role::Admitted(admission.file)),
             Place::Elsewhere(door, roster) => match self.find_leader(invitation, &roster)? {
@@ -40,10 +50,10 @@ impl Meeting<'_> {
                 None => (rank, Role::Leader(door)),
             },
         };
-        let listener = Listener::bind(self.network)?;
         let own = Entry { leader, address: listener.address, process, has_carrier: self.network.carrier.is_some() };
-        self.notices.post(&format!("entry/{rank}"), &own)?;
-        let directory = if rank == 0 { self.compile_directory()? } else { self.await_directory(&mut role)? };
+        attempt.post(&format!("entry/{rank}"), &own)?;
+        let directory =
+            if rank == 0 { self.compile_directory(&attempt)? } else { self.await_directory(&attempt, &mut role)? };
         let topology = self.survey(&directory)?;
 
         let file = self.share_file(role, &topology)?;
@@ -55,13 +65,21 @@ impl Meeting<'_> {
         let addresses = directory.iter().map(|entry| entry.address).collect();
         let switchboard = Switchboard::start(listener, &board, invitation.key, addresses, self.network)?;
         let mut patience = Patience::new(self.member.timeout);
-        let keep_waiting = |missing: &[usize]| {
-            self.notices.check()?;
+        let mut keep_waiting = |missing: &[usize]| {
+            self.check()?;
             patience.check(FORMING, |within| format!("{} did not connect {within}", name_ranks(missing)))
         };
-        let links = (leader == rank).then(|| switchboard.link_hosts(self.network, keep_waiting)).transpose();
+        let link_hosts = || {
+            // The vigil ends with the links, and heartbeats tell only of ranks that have taken their desks.
+            while let Some(&missing) = board.neighbours().iter().find(|&&other| board.process_of(other) == 0) {
+                keep_waiting(&[missing])?;
+                thread::sleep(attempt.pause());
+            }
+            switchboard.link_hosts(self.network, keep_waiting)
+        };
+        let links = (leader == rank).then(link_hosts).transpose();
         // Said before the board is left, so that this host's other ranks find the cause.
-        let links = links.map_err(|error| self.notices.complain(rank, error))?;
+        let links = links.map_err(|error| self.complain(error))?;
         Channel::start(slots, self.member.timeout, links, Some(switchboard))
     }
 
@@ -71,33 +89,33 @@ impl Meeting<'_> {
         roster.ids.range(..self.member.rank).find_map(knock).transpose()
     }
 
-    fn compile_directory(&self) -> Result<Vec<Entry>> {
+    fn compile_directory(&self, attempt: &Notices<'_>) -> Result<Vec<Entry>> {
         let (mut directory, mut patience) = (Vec::new(), Patience::new(self.member.timeout));
         for rank in 0..self.member.size {
             directory.push(loop {
-                if let Some(entry) = self.notices.read(&format!("entry/{rank}"))? {
+                if let Some(entry) = attempt.read(&format!("entry/{rank}"))? {
                     break entry;
                 }
-                self.notices.check()?;
+                self.check()?;
                 patience.check(FORMING, |within| format!("rank {rank} did not give its address {within}"))?;
-                thread::sleep(self.notices.pause());
+                thread::sleep(attempt.pause());
             });
         }
-        self.notices.post("directory", &directory)?;
+        attempt.post("directory", &directory)?;
         Ok(directory)
     }
 
-    fn await_directory(&self, role: &mut Role) -> Result<Vec<Entry>> {
+    fn await_directory(&self, attempt: &Notices<'_>, role: &mut Role) -> Result<Vec<Entry>> {
         let mut patience = Patience::new(self.member.timeout.saturating_add(GRACE));
         loop {
-            if let Some(directory) = self.notices.read("directory")? {
+            if let Some(directory) = attempt.read("directory")? {
                 return Ok(directory);
             }
-            self.notices.check()?;
+            self.check()?;
             patience.check(FORMING, |within| format!("rank 0 did not list the addresses {within}"))?;
             match role {
-                Role::Leader(door) => drop(door.attend(self.notices.pause())?),
-                _ => thread::sleep(self.notices.pause()),
+                Role::Leader(door) => drop(door.attend(attempt.pause())?),
+                _ => thread::sleep(attempt.pause()),
             }
         }
     }
@@ -116,7 +134,7 @@ impl Meeting<'_> {
     fn share_file(&self, role: Role, topology: &Topology) -> Result<SharedFile> {
         let mut patience = Patience::new(self.member.timeout);
         let mut keep_waiting = |ranks: &[usize]| {
-            self.notices.check()?;
+            self.check()?;
             patience.check(FORMING, |within| format!("{} did not share memory {within}", name_ranks(ranks)))
         };
         match role {

@@ -6,10 +6,14 @@
 //!
 //! An invitation from an earlier group or run names a door that is gone, and its roster lacks the random id on the new
 //! card. So a rank reads the invitation again until it gets through the door or finds itself on the roster.
+//! While ranks are missing, rank 0 answers each card by itself, so that a [`vigil`] can begin.
 
+mod group;
 mod hosts;
 mod notices;
+mod vigil;
 
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
@@ -19,6 +23,7 @@ use std::{process, thread};
 use serde::{Deserialize, Serialize};
 
 use self::notices::Notices;
+use self::vigil::Vigil;
 use crate::error::{FORMING, name_ranks};
 use crate::patience::Patience;
 use crate::secret::{Secret, secret};
@@ -49,6 +54,12 @@ struct Card {
 }
 
 #[derive(Serialize, Deserialize)]
+struct Answer {
+    card: Secret,
+    is_witness: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 struct Roster {
     /// Of the ranks that are not on rank 0's host.
     ids: BTreeMap<usize, Secret>,
@@ -63,13 +74,19 @@ enum Place {
 
 struct Meeting<'a> {
     notices: Notices<'a>,
+    /// Those of the group, unless it is the group that meets.
+    group: Option<Notices<'a>>,
     member: Membership,
     network: &'a Network,
+    /// From when this rank knows that the attempt is a present one, and among several hosts.
+    vigil: RefCell<Option<Vigil<'a>>>,
 }
 
 /// Blocks until all ranks have called it with the same `name`.
 pub fn meet(store: &dyn Store, name: &str, member: Membership, network: &Network) -> Result<Channel> {
-    let meeting = Meeting { notices: Notices::new(store, format!("bucketline/{name}")), member, network };
+    let notices_of = |name| Notices::new(store, format!("bucketline/{name}"));
+    let group = (name != group::NAME).then(|| notices_of(group::NAME));
+    let meeting = Meeting { notices: notices_of(name), group, member, network, vigil: RefCell::default() };
     let on_one_host = |file| {
         let slots = Board::open(file, member.rank, Topology::one_host(member.size), process_identity())?;
         Channel::start(slots, member.timeout, None, None)
@@ -77,17 +94,39 @@ pub fn meet(store: &dyn Store, name: &str, member: Membership, network: &Network
     if member.size == 1 {
         return on_one_host(meeting.create_file()?);
     }
-    match if member.rank == 0 { meeting.invite()? } else { meeting.attend()? } {
-        (_, Place::WithRank0(Admission { file, spans_hosts: false })) => on_one_host(file),
-        (invitation, place) => {
-            let notices = meeting.notices.of_attempt(&invitation.id);
-            let meeting = Meeting { notices, ..meeting };
-            meeting.join_hosts(&invitation, place).map_err(|error| meeting.notices.complain(member.rank, error))
-        }
+    let (invitation, place) =
+        if member.rank == 0 { meeting.invite() } else { meeting.attend().map_err(|error| meeting.complain(error)) }?;
+    let channel = match place {
+        Place::WithRank0(Admission { file, spans_hosts: false }) => on_one_host(file),
+        place => meeting.join_hosts(&invitation, place).map_err(|error| meeting.complain(error)),
+    }?;
+    if name == group::NAME {
+        group::register(invitation.id, channel.board());
     }
+    Ok(channel)
 }
 
-impl Meeting<'_> {
+impl<'a> Meeting<'a> {
+    /// Begins the vigil of the attempt `id`, unless it has begun.
+    fn vigil(&self, id: &Secret) -> RefMut<'_, Vigil<'a>> {
+        let begin = || Vigil::new(self.notices.of_attempt(id), self.member.rank);
+        RefMut::map(self.vigil.borrow_mut(), |vigil| vigil.get_or_insert_with(begin))
+    }
+
+    /// Fails if another rank is known to have died or given up.
+    fn check(&self) -> Result<()> {
+        self.group.as_ref().map_or(Ok(()), |notices| group::check(notices, self.member))?;
+        self.vigil.borrow_mut().as_mut().map_or(Ok(()), Vigil::check)
+    }
+
+    /// Tells the other ranks that this one gives up, if they can know of it.
+    fn complain(&self, error: Error) -> Error {
+        match &*self.vigil.borrow() {
+            Some(vigil) => vigil.attempt.complain(self.member.rank, error),
+            None => error,
+        }
+    }
+
     fn invite(&self) -> Result<(Invitation, Place)> {
         let file = self.create_file()?;
         let passwords = Passwords { guest: secret()?, leader: secret()? };
@@ -96,9 +135,10 @@ impl Meeting<'_> {
         self.notices.post("", &invitation)?;
 
         let (attempt, mut ids) = (self.notices.of_attempt(&invitation.id), BTreeMap::new());
-        let mut outcome = self.call_the_roll(&attempt, &mut door, &mut ids);
+        let mut outcome = self.call_the_roll(&invitation.id, &mut door, &mut ids);
         let spans_hosts = !ids.is_empty();
         if spans_hosts {
+            outcome = outcome.and_then(|()| self.vigil(&invitation.id).announce(self.network));
             let failure = outcome.as_ref().err().map(Error::to_string);
             outcome = outcome.and(attempt.post("roster", &Roster { ids, failure }));
         }
@@ -107,8 +147,9 @@ impl Meeting<'_> {
     }
 
     /// Waits until each rank has come to the `door` or has left a card, whose id goes into `ids`.
-    fn call_the_roll(&self, attempt: &Notices<'_>, door: &mut Door, ids: &mut BTreeMap<usize, Secret>) -> Result<()> {
+    fn call_the_roll(&self, id: &Secret, door: &mut Door, ids: &mut BTreeMap<usize, Secret>) -> Result<()> {
         let (size, mut patience) = (self.member.size, Patience::new(self.member.timeout));
+        let (attempt, mut unanswered, mut needs_witness) = (self.notices.of_attempt(id), Vec::new(), true);
         loop {
             let is_missing = |rank: &usize| !door.has_seated(*rank) && !ids.contains_key(rank);
             let missing: Vec<usize> = (0..size).filter(is_missing).collect();
@@ -116,13 +157,21 @@ impl Meeting<'_> {
                 return door.check_still_waiting();
             }
             patience.check(FORMING, |within| format!("{} did not join {within}", name_ranks(&missing)))?;
+            for rank in unanswered.drain(..) {
+                self.vigil(id).announce(self.network)?;
+                self.vigil(id).watch(rank);
+                let answer = Answer { card: ids[&rank], is_witness: std::mem::take(&mut needs_witness) };
+                attempt.post(&format!("answer/{rank}"), &answer)?;
+            }
             if door.attend(attempt.pause())? {
                 continue;
             }
             attempt.check()?;
+            self.check()?;
             for rank in missing {
                 let Some(card) = attempt.read::<Card>(&format!("card/{rank}"))? else { continue };
                 ids.insert(rank, card.id);
+                unanswered.push(rank);
                 if card.size != size {
                     let fault = format!("rank 0 expects {size} ranks, rank {rank} expects {}", card.size);
                     return Err(Error::Invalid(format!("{FORMING}: {fault}")));
@@ -134,7 +183,10 @@ impl Meeting<'_> {
     fn attend(&self) -> Result<(Invitation, Place)> {
         let Membership { rank, size, timeout } = self.member;
         let mut patience = Patience::new(timeout.saturating_add(GRACE));
-        let mut keep_waiting = || patience.check(FORMING, |within| format!("rank 0 did not answer {within}"));
+        let mut keep_waiting = || {
+            self.check()?;
+            patience.check(FORMING, |within| format!("rank 0 did not answer {within}"))
+        };
         // The invitation that this rank has left a card for, with the card's id and door.
         let mut applied: Option<(Secret, Secret, Door)> = None;
         loop {
@@ -149,19 +201,37 @@ impl Meeting<'_> {
                         Some(roster) => return Ok((invitation, Place::Elsewhere(door, roster))),
                         None => applied = Some((id, own_id, door)),
                     }
-                } else if let Some(knock) = Knock::at(&self.door_name(&id), 0, passwords, self.member)? {
-                    if let Some(admission) = knock.wait(&mut keep_waiting)? {
-                        return Ok((invitation, Place::WithRank0(admission)));
-                    }
+                    self.look_for_answer(&id, &own_id)?;
                 } else {
-                    let own_id = secret()?;
-                    applied = Some((id, own_id, Door::open(&self.door_name(&own_id), passwords, self.member)?));
-                    attempt.post(&format!("card/{rank}"), &Card { id: own_id, size })?;
+                    // Any earlier attempt is over.
+                    self.vigil.take();
+                    if let Some(knock) = Knock::at(&self.door_name(&id), 0, passwords, self.member)? {
+                        if let Some(admission) = knock.wait(&mut keep_waiting)? {
+                            return Ok((invitation, Place::WithRank0(admission)));
+                        }
+                    } else {
+                        let own_id = secret()?;
+                        applied = Some((id, own_id, Door::open(&self.door_name(&own_id), passwords, self.member)?));
+                        attempt.post(&format!("card/{rank}"), &Card { id: own_id, size })?;
+                    }
                 }
             }
             keep_waiting()?;
             thread::sleep(self.notices.pause());
         }
+    }
+
+    /// No port is opened before an answer, since a rank of a job on one host may leave a card for an old invitation.
+    fn look_for_answer(&self, id: &Secret, card: &Secret) -> Result<()> {
+        if self.vigil.borrow().is_some() {
+            return Ok(());
+        }
+        let answer = self.notices.of_attempt(id).read::<Answer>(&format!("answer/{}", self.member.rank))?;
+        let Some(answer) = answer.filter(|answer| answer.card == *card) else { return Ok(()) };
+        if answer.is_witness {
+            self.vigil(id).watch(0);
+        }
+        self.vigil(id).announce(self.network)
     }
 
     /// Refuses one from another release, and tells rank 0 so.

@@ -12,11 +12,12 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::frame::{Frame, Header, Kind, garbled};
 use super::socket::{Socket, is_hang_up};
 use crate::Carrier;
+use crate::patience::SLICE;
 use crate::shm::{Board, Fate};
 
 /// The frames that are read ahead of the collective.
@@ -25,8 +26,12 @@ const READ_AHEAD: usize = 4;
 const CARRIED_BYTES: usize = 1 << 10;
 /// A carrier's tags are from this up to twice this: above those that trainers use, and within what MPI libraries take.
 const FIRST_TAG: u32 = 1 << 22;
-/// The time for the heartbeats to explain a carrier's failure, and for a carrier to bring a lost host's last bytes.
+/// The time for the heartbeats to explain a carrier's failure.
 const CARRIER_GRACE: Duration = Duration::from_secs(1);
+
+/// Follows a header once the carrier has taken the payload. From then on the payload comes, however long that takes and
+/// even if its sender ends. The carrier cannot be asked: it sees no death while a forked child holds the sockets.
+const CARRIED: [u8; 1] = [1];
 
 /// A frame on its way out.
 pub struct Parcel {
@@ -170,8 +175,9 @@ impl Link {
             let _room = Arc::clone(&room).acquire_owned().await.ok();
             let mut frame = socket.read_frame().await?;
             if let Some(tag) = frame.header.tag {
-                let (leader, len) = (self.leader(), frame.header.len);
-                frame.payload = self.by_carrier(move |carrier| carrier.receive(leader, tag.get(), len)).await?;
+                let (leader, len, mut carried) = (self.leader(), frame.header.len, CARRIED);
+                let receiving = self.by_carrier(move |carrier| carrier.receive(leader, tag.get(), len));
+                (frame.payload, ()) = tokio::try_join!(receiving, socket.read(&mut carried))?;
             }
             match frame.header.kind {
                 Kind::Farewell => return frame.report().map(|report| self.board.hear(self.host, &report)),
@@ -189,14 +195,27 @@ impl Link {
         while let Some(parcel) = parcels.recv().await {
             if self.carrier.is_none() || parcel.header.len < CARRIED_BYTES || parcel.header.kind == Kind::Farewell {
                 socket.write_frame(parcel.header, &parcel.payload).await?;
+                if parcel.header.kind == Kind::Farewell {
+                    socket.drained().await?;
+                }
                 continue;
             }
             let tag = FIRST_TAG + TAGS.fetch_add(1, Ordering::Relaxed) % FIRST_TAG;
             socket.write_frame(Header { tag: NonZeroU32::new(tag), ..parcel.header }, &[]).await?;
             let (leader, payload) = (self.leader(), Arc::clone(&parcel.payload));
-            self.by_carrier(move |carrier| carrier.send(leader, tag, &payload)).await?;
+            tokio::select! {
+                outcome = self.by_carrier(move |carrier| carrier.send(leader, tag, &payload)) => outcome?,
+                () = self.leader_goes() => return Err(io::ErrorKind::BrokenPipe.into()),
+            }
+            socket.write([&CARRIED, &[]]).await?;
         }
         Ok(())
+    }
+
+    async fn leader_goes(&self) {
+        while !self.board.is_gone(self.leader()) {
+            sleep(SLICE).await;
+        }
     }
 
     async fn by_carrier<T: Send + 'static>(
@@ -204,16 +223,7 @@ impl Link {
         call: impl FnOnce(&dyn Carrier) -> Result<T, String> + Send + 'static,
     ) -> io::Result<T> {
         let carrier = self.carrier.clone().ok_or_else(|| garbled("a frame by a carrier that this rank lacks"))?;
-        let mut running = spawn_blocking(move || call(&*carrier));
-        let outcome = loop {
-            // The carrier does not see a death while the dead rank's forked child holds its sockets.
-            let was_gone = self.board.is_gone(self.leader());
-            match timeout(CARRIER_GRACE, &mut running).await {
-                Ok(outcome) => break outcome?,
-                Err(elapsed) if was_gone => return Err(elapsed.into()),
-                Err(_) => {}
-            }
-        };
+        let outcome = spawn_blocking(move || call(&*carrier)).await?;
         if outcome.is_err() {
             sleep(CARRIER_GRACE).await;
         }

@@ -14,11 +14,11 @@ use super::reactor::Reactor;
 use super::socket::Socket;
 use crate::error::failed_to;
 use crate::patience::SLICE;
-use crate::shm::Board;
+use crate::shm::{Board, Fate};
 use crate::{Network, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
-/// How long a leader that leaves waits for the others to have read all that it sent.
+/// How long a leader whose last bytes have left its host waits for the others to have read them.
 const PARTING: Duration = Duration::from_secs(2);
 
 /// Tells when some frames have all left this process.
@@ -53,13 +53,14 @@ pub struct Links {
     incoming: Mutex<Vec<Option<mpsc::Receiver<Delivery>>>>,
     reports: watch::Sender<Bulletin>,
     tasks: Mutex<Receipt>,
+    link_timeout: Duration,
     _reactor: Reactor,
 }
 
 fn publish_report(board: &Board, reports: &watch::Sender<Bulletin>) {
     // Made under the watch's lock, so that an older report never replaces a newer one.
     reports.send_modify(|bulletin| {
-        bulletin.is_last = board.has_left(board.rank);
+        bulletin.is_last = board.end_of(board.rank) == Some(Fate::Left);
         bulletin.report = Arc::new(postcard::to_stdvec(&board.report()).unwrap_or_default());
     });
 }
@@ -99,7 +100,8 @@ impl Links {
             }
         });
         let (incoming, tasks) = (Mutex::new(incoming), Mutex::new(tasks));
-        Ok(Self { board: Arc::clone(board), outgoing, incoming, reports, tasks, _reactor: reactor })
+        let link_timeout = network.link_timeout;
+        Ok(Self { board: Arc::clone(board), outgoing, incoming, reports, tasks, link_timeout, _reactor: reactor })
     }
 
     /// Queues a frame of this rank's stage for each of `hosts`, and returns how many bytes that makes. It never waits.
@@ -123,17 +125,24 @@ impl Links {
 
     /// Tells the other hosts at once what the board says, and that no collective's bytes will follow.
     pub fn say_farewell(&self) {
+        self.send_farewell(&Receipt::new());
+    }
+
+    fn send_farewell(&self, receipt: &Receipt) {
         publish_report(&self.board, &self.reports);
         if !std::mem::take(&mut *self.incoming.lock()).is_empty() {
             let report = self.reports.borrow().report.to_vec();
-            self.send(0..self.outgoing.len(), Kind::Farewell, report, &Receipt::new());
+            self.send(0..self.outgoing.len(), Kind::Farewell, report, receipt);
         }
     }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
-        self.say_farewell();
+        // A leader that has given up has said it before, and so does not wait for this.
+        let mut receipt = Receipt::new();
+        self.send_farewell(&receipt);
+        receipt.wait_for(self.link_timeout);
         self.tasks.lock().wait_for(PARTING);
     }
 }

@@ -23,9 +23,10 @@ const EXPLAINED_WITHIN: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Queues {
     outgoing: Vec<u8>,
-    /// Written to the pipe, and not yet to the kernel.
+    /// Written to the pipe, and not yet gone from this host.
     unsent: usize,
     incoming: VecDeque<u8>,
+    is_sending: bool,
     is_receiving: bool,
     ended: Option<Instant>,
 }
@@ -41,7 +42,7 @@ pub(super) struct Tray {
 /// The mailbox's end.
 pub struct Pipe {
     exchange: Arc<Exchange>,
-    /// Until the first write has started the connection.
+    /// Until the connection has been started.
     reactor: Option<Handle>,
     peer: usize,
 }
@@ -55,15 +56,28 @@ impl Pipe {
         &self.exchange.trays[self.peer]
     }
 
+    fn connect(&mut self) {
+        if let Some(reactor) = self.reactor.take() {
+            reactor.spawn(Arc::clone(&self.exchange).send_mail(self.peer));
+        }
+    }
+
+    /// Makes sure that the peer's end will be noticed. Once a leader has gone, only a connection of its own shows that.
+    pub fn keep_in_sight(&mut self) {
+        let board = &self.exchange.board;
+        let leaders = [board.leader(), board.topology.leader_of(board.topology.host_of(self.peer))];
+        if self.reactor.is_some() && !board.is_gone(self.peer) && leaders.iter().any(|&leader| board.is_gone(leader)) {
+            self.connect();
+        }
+    }
+
     pub fn room(&self) -> usize {
         QUEUE_BYTES - self.tray().queues.lock().outgoing.len()
     }
 
     /// Writes as much of `bytes` as there is room for, and returns how much that was.
     pub fn write(&mut self, bytes: &[u8]) -> usize {
-        if let Some(reactor) = self.reactor.take() {
-            reactor.spawn(Arc::clone(&self.exchange).send_mail(self.peer));
-        }
+        self.connect();
         let len = bytes.len().min(self.room());
         if len > 0 {
             let mut queues = self.tray().queues.lock();
@@ -74,7 +88,7 @@ impl Pipe {
         len
     }
 
-    /// Whether all that was written would arrive if this process ended now.
+    /// Whether all that was written would arrive if this host went away now.
     pub fn is_flushed(&self) -> bool {
         self.tray().queues.lock().unsent == 0
     }
@@ -102,7 +116,9 @@ impl Pipe {
         let has_ended = queues.ended.is_some_and(|at| at.elapsed() > EXPLAINED_WITHIN);
         // A full queue means that nobody listens, so that only sends can be waiting.
         let may_bring_more = queues.is_receiving && queues.incoming.len() < QUEUE_BYTES;
-        board.is_unreachable(self.peer) || (!may_bring_more && (is_gone || has_ended))
+        // The peer may have taken a message and left before this rank has seen it go.
+        let may_flush = queues.is_sending && queues.unsent > 0;
+        board.is_unreachable(self.peer) || (!may_bring_more && !may_flush && (is_gone || has_ended))
     }
 }
 
@@ -110,18 +126,32 @@ impl Exchange {
     async fn send_mail(self: Arc<Self>, peer: usize) {
         let Err(error) = self.pour_out(peer).await;
         log::debug!("the connection for messages to rank {peer} has ended: {error}");
-        self.trays[peer].queues.lock().ended.get_or_insert_with(Instant::now);
+        let mut queues = self.trays[peer].queues.lock();
+        (queues.is_sending, queues.ended) = (false, queues.ended.or(Some(Instant::now())));
     }
 
     async fn pour_out(&self, peer: usize) -> io::Result<Infallible> {
         let (socket, tray) = (self.call(peer, Purpose::Mail).await?, &self.trays[peer]);
+        tray.queues.lock().is_sending = true;
+        let (mut with_kernel, mut reply) = (0, [0]);
         loop {
-            tray.filled.notified().await;
-            let bytes = std::mem::take(&mut tray.queues.lock().outgoing);
-            self.wake_mailbox();
-            socket.write_frame(Header::new(Kind::Mail, &bytes), &bytes).await?;
-            tray.queues.lock().unsent -= bytes.len();
-            self.wake_mailbox();
+            tokio::select! {
+                biased;
+                () = tray.filled.notified() => {
+                    let bytes = std::mem::take(&mut tray.queues.lock().outgoing);
+                    self.wake_mailbox();
+                    socket.write_frame(Header::new(Kind::Mail, &bytes), &bytes).await?;
+                    with_kernel += bytes.len();
+                }
+                outcome = socket.drained(), if with_kernel > 0 => {
+                    outcome?;
+                    tray.queues.lock().unsent -= std::mem::take(&mut with_kernel);
+                    self.wake_mailbox();
+                }
+                outcome = socket.read(&mut reply), if with_kernel == 0 => {
+                    return outcome.and(Err(garbled("a reply to a message")));
+                }
+            }
         }
     }
 

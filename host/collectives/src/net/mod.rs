@@ -5,6 +5,7 @@
 //! Point-to-point messages go straight from rank to rank, on connections that are made when first needed.
 
 mod address;
+mod backlog;
 mod fork;
 mod frame;
 mod handshake;

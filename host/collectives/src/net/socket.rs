@@ -1,15 +1,18 @@
 //! A TCP connection that one task can read while it writes.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{SendAncillaryBuffer, SendFlags, sockopt};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
+use tokio::time::sleep;
 
+use super::backlog::unsent_bytes;
 use super::fork::ClosedInForks;
 use super::frame::{Frame, HEADER_BYTES, Header};
+use crate::patience::SLICE;
 
 /// Often enough that a firewall does not forget an idle connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
@@ -70,6 +73,19 @@ impl Socket {
             let send = || Ok(rustix::net::sendmsg(&self.stream, left, &mut control(), SendFlags::NOSIGNAL)?);
             let count = self.stream.async_io(Interest::WRITABLE, send).await?;
             IoSlice::advance_slices(&mut left, count);
+        }
+        Ok(())
+    }
+
+    /// Waits until all that was written has left this host. What a kernel still holds when the process ends is lost
+    /// with its container, or if the far end makes no room for a few minutes.
+    pub async fn drained(&self) -> io::Result<()> {
+        let start = Instant::now();
+        while unsent_bytes(&self.stream) > 0 {
+            if let Some(error) = self.stream.take_error()? {
+                return Err(error);
+            }
+            sleep((start.elapsed() / 8).clamp(Duration::from_micros(100), SLICE)).await;
         }
         Ok(())
     }

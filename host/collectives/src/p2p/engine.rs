@@ -98,6 +98,11 @@ impl Engine {
     }
 
     fn give_up_on_the_gone(&mut self) {
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            if self.posted.iter().any(|request| listens_to(request, peer)) {
+                link.wire.keep_in_sight();
+            }
+        }
         let is_gone = |&rank: &usize| self.links[rank].wire.is_dead(&self.board, rank);
         let gone: Vec<usize> = (0..self.board.size).filter(is_gone).collect();
         // What a rank sent before it left still counts.
@@ -109,7 +114,7 @@ impl Engine {
             let cause = if ranks.iter().any(|&rank| self.board.is_gone(rank)) {
                 describe_gone(&self.board, ranks)
             } else {
-                format!("the connection with {} has ended, or could not be made", name_ranks(ranks))
+                format!("{} died, left the group or cannot be reached", name_ranks(ranks))
             };
             request.promise.keep(Err(Error::Peer { call, cause }));
         };

@@ -24,7 +24,7 @@ impl Wire {
         }
     }
 
-    /// Whether all that was written would arrive if this process ended now.
+    /// Whether all that was written would arrive if this rank went away now.
     pub fn is_flushed(&self) -> bool {
         match self {
             Self::Shared(..) => true,
@@ -44,6 +44,13 @@ impl Wire {
         match self {
             Self::Shared(_, reader) => reader.read(bytes),
             Self::Network(pipe) => pipe.read(bytes),
+        }
+    }
+
+    /// To be called while a receive waits for the peer.
+    pub fn keep_in_sight(&mut self) {
+        if let Self::Network(pipe) = self {
+            pipe.keep_in_sight();
         }
     }
 

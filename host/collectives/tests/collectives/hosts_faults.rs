@@ -1,12 +1,16 @@
 //! Ranks on other hosts that disagree, stall or leave.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Call, Channel, RankState};
+use bucketline_collectives::{Call, Carrier, Channel, Network, RankState};
 use bucketline_kernels::{DType, Op, Reduction};
 
-use crate::support::{CALL, PATIENCE, SLOT_BYTES, assert_fails, channels_on, in_parallel};
+use crate::support::{
+    CALL, MemoryStore, PATIENCE, SLOT_BYTES, assert_fails, channels_on, in_parallel, join_over, network,
+};
 
 fn sum(channel: &mut Channel, data: &mut [u8]) -> bucketline_collectives::Result<()> {
     channel.all_reduce(CALL, Reduction::new(Op::Sum, DType::U8).unwrap(), data)
@@ -59,6 +63,34 @@ fn a_host_that_finishes_and_leaves_takes_no_result_from_the_others() {
             }
         });
     }
+}
+
+/// Takes a message at once, and is as slow to hand it over as one that waits for the GIL.
+#[derive(Default)]
+struct SlowCarrier(Mutex<HashMap<u32, Vec<u8>>>);
+
+impl Carrier for SlowCarrier {
+    fn send(&self, _: usize, tag: u32, bytes: &[u8]) -> Result<(), String> {
+        self.0.lock().unwrap().insert(tag, bytes.to_vec());
+        Ok(())
+    }
+
+    fn receive(&self, _: usize, tag: u32, _: usize) -> Result<Vec<u8>, String> {
+        thread::sleep(Duration::from_secs(3));
+        eventually(|| self.0.lock().unwrap().contains_key(&tag));
+        Ok(self.0.lock().unwrap()[&tag].clone())
+    }
+}
+
+#[test]
+fn a_slow_carrier_still_brings_the_last_bytes_of_a_host_that_has_left() {
+    let (store, carrier) = (MemoryStore::default(), Arc::new(SlowCarrier::default()));
+    in_parallel(0..2, |rank, host| {
+        let network = Network { carrier: Some(carrier.clone()), ..network(host) };
+        let mut data = vec![rank as u8 + 1; SLOT_BYTES];
+        join_over(&network, &store, rank, 2).unwrap().broadcast(CALL, 0, &mut [&mut data]).unwrap();
+        assert!(data.iter().all(|&byte| byte == 1));
+    });
 }
 
 #[test]
