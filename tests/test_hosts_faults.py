@@ -106,13 +106,15 @@ def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, vi
             if me.rank == victim:
                 die(me)
 
-        if me.rank != absent:
-            # Rank 2 comes after the ranks of the first host.
-            signals(me).wait(["waits 0", "waits 1"] if absent and me.rank == 2 else [])
-            time.sleep(0.3 if absent and me.rank == 2 else 0)
-            signals(me).set(f"waits {me.rank}", "")
-            with names_the_dead(me, f"rank {victim} died|could not connect to rank {victim}"):
-                _native.Group(Meeting(StoreWithHook(me, after, hook), me.rank, me.size, 20))
+        if me.rank == absent:
+            return
+        if absent and me.rank == 2:
+            # So that rank 1 has its seat by the time of the death.
+            signals(me).wait(["comes 0", "comes 1"])
+            time.sleep(0.5)
+        signals(me).set(f"comes {me.rank}", "")
+        with names_the_dead(me, f"rank {victim} died|could not connect to rank {victim}"):
+            _native.Group(Meeting(StoreWithHook(me, after, hook), me.rank, me.size, 20))
 
     run_on_hosts(on_rank, layout, backend=None, dies=[victim])
 
@@ -227,7 +229,8 @@ def test_a_host_that_has_finished_may_vanish_before_a_frozen_one_reads(by_broadc
             assert data.eq(0).all()
             return
         if not by_broadcast:
-            dist.isend(data[:0], 1, tag=1).wait()
+            # Makes the connection, which a frozen rank would not.
+            dist.send(data[:0], 1, tag=1)
         frozen = int(signals(me).get("pid"))
         time.sleep(0.3)
         os.kill(frozen, signal.SIGSTOP)
