@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import os
 import random
 import signal
@@ -135,7 +134,7 @@ def test_the_group_names_a_rank_that_is_killed_before_it_shows_up_for_a_wrapper(
             meeting = meet_as_usual(group)
             if me.rank == 3:
                 die(me)
-            return dataclasses.replace(meeting, store=group.get_group_store())
+            return meeting
 
         meet_as_usual, _reducer._meet = _reducer._meet, meet
         with names_the_dead(me, "rank 3 died"):

@@ -36,7 +36,8 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
         options.device, options.asyncOp = torch.device("cpu"), False
         if (work := group.barrier(opts=options)) is not None:
             work.wait()
-    store = known[1] if known else group.get_group_store()
+    # The very store that our own group formed in, by which the new channel asks that group who is alive.
+    store = known[1] if known and not isinstance(group, _backend.ProcessGroup) else group.get_group_store()
     return Meeting(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
 
 
