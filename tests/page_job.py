@@ -32,7 +32,7 @@ class Network(nn.Module):
 
 
 def wrap(module):
-    return bucketline.DistributedDataParallel(module, dashboard="127.0.0.1:0")
+    return bucketline.DistributedDataParallel(module, bucketing="size-cap", dashboard="127.0.0.1:0")
 
 
 def train(me, folder):

@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import io
 import json
+import logging.handlers
 import os
 import shutil
 import subprocess
@@ -31,6 +32,12 @@ PROJECTS = [
 # Appended to the class of the Python bucketing project, which takes too long to build for a project of their own.
 MISHAPS = """
         print("planned", len(model.parameters), "on", model.ranks, end="")
+        if self.count == 12:
+            plan.call_again_after(2)
+            if model.timed_steps:
+                step, first = model.timed_steps[-1], model.parameters[0]
+                assert step.ready_us(0) + step.transfer_us(0) > 0 and step.backward_us + step.exposed_us > 0
+                raise ValueError(f"{len(model.timed_steps)} {first.usage} {first.bucket} {step.bytes_sent(0) > 0}")
         if self.count == 13:
             raise KeyError(model.parameters[0].name)
 """
@@ -161,6 +168,19 @@ def test_a_python_policy_can_print_and_raise(built):
     assert f"KeyError: 'head.weight' (at policy.py:{line})" in policy(
         "check", component, "--set", "count=13", fails=True
     )
+
+
+def test_a_python_policy_is_called_again_with_timings(built):
+    bucketing = bucketline.Policy(built("python", "bucketing"), count=12)
+
+    def train(me):
+        logging.getLogger("bucketline").addHandler(logged := logging.handlers.BufferingHandler(1000))
+        model = bucketline.DistributedDataParallel(nn.Linear(4, 4), bucketing=bucketing)
+        while model.plan().bucketing != "fallback":
+            model(torch.ones(4)).sum().backward()
+        return [record.getMessage() for record in logged.buffer]
+
+    assert any("it refused: 2 1.0 0 True" in line for line in run_ranks(train, 2)[0])
 
 
 @pytest.mark.parametrize(

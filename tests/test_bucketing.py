@@ -38,9 +38,13 @@ def test_size_cap_agrees_with_pytorch(me):
         weights = [nn.Parameter(torch.zeros(length, 256, dtype=choose.choice(types))) for length in lengths]
         is_sparse = [choose.random() < 0.15 for _ in weights]
         caps = [choose.choice([0.25, 1, choose.uniform(0.01, 2)]) for _ in range(choose.randint(1, 4))]
-        options, caps = [({}, [1, 25]), ({"bucket_cap_mb": caps[0]}, caps[:1]), ({"bucket_cap_mb_list": caps}, caps)][
-            seed % 3
-        ]
+        # The default, `auto`, starts with these buckets too.
+        default = {"bucketing": "size-cap"} if seed % 2 else {}
+        options, caps = [
+            (default, [1, 25]),
+            ({"bucket_cap_mb": caps[0]}, caps[:1]),
+            ({"bucket_cap_mb_list": caps}, caps),
+        ][seed % 3]
         expected, _ = dist._compute_bucket_assignment_by_size(weights, [int(cap * MIB) for cap in caps], is_sparse)
         assert sorted(buckets_of(weights, is_sparse, **options)) == sorted(expected), f"seed {seed}"
 

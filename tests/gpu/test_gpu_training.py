@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
-from ranks import on_ranks
+from ranks import TEST_GUESTS, on_ranks
 from reference import ONE_EACH, Custom, Tagger, assert_gradients_match, batch, small_net, tokens
 
 
@@ -149,6 +149,20 @@ class TestTraining:
         for cap in (ONE_EACH, 25, 1e-4):
             pair.wrapped.set_policy(bucketing=bucketline.Policy("size-cap", cap_mb=cap))
             pair.train(tagger_loss, steps=2)
+
+    def test_deterministic_algorithms_select_size_cap(me):
+        torch.use_deterministic_algorithms(True)
+        try:
+            pairs = [Pair(me, small_net()), Pair(me, small_net(), keep_on_cpu), Pair(me, small_net(), bucketing="auto")]
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert [pair.wrapped.plan().bucketing for pair in pairs] == ["size-cap", "auto", "auto"]
+
+    def test_a_policy_is_called_again_although_timings_come_late(me):
+        policy = bucketline.Policy(TEST_GUESTS / "misfit.wasm", behaviour="alternate", again_after=3)
+        pair = Pair(me, small_net(), bucketing=policy)
+        for buckets in (4, 1, 4):
+            assert any(len(pair.train(net_loss, steps=1).wrapped.plan().buckets) == buckets for _ in range(2000))
 
     def test_timings_come_from_the_device_and_are_in_order(me):
         pair = Pair(me, Tagger(), bucket_cap_mb=ONE_EACH).train(tagger_loss, steps=5)

@@ -29,4 +29,10 @@ impl Plan<'_> {
     pub fn add_bucket(&mut self, positions: &[u32]) {
         self.0.add_bucket(positions);
     }
+
+    /// Asks for one more call, with [timings](Model::timed_steps), once this plan has run for so many steps. Training
+    /// goes on during that call. If it writes the same plan, nothing changes.
+    pub fn call_again_after(&mut self, steps: u32) {
+        self.0.call_again_after(steps);
+    }
 }

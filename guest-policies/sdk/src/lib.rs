@@ -20,6 +20,6 @@ mod size;
 pub use bindings::base::bucketline::policy::log;
 pub use bucketing::{Bucketing, Plan};
 pub use custom::{Chunk, CustomReduction, Encoding, Span};
-pub use model::{Model, Parameter};
+pub use model::{Model, Parameter, TimedStep};
 pub use reduction::{Bucket, Fallback, Recipe, Reduction, SparseStrategy, Total};
 pub use size::Size;

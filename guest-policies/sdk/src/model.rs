@@ -25,6 +25,12 @@ impl<'call> Model<'call> {
     pub fn parameter(&self, position: u32) -> Parameter<'call> {
         Parameter { model: self.0, position }
     }
+
+    /// The latest steps since the last call, oldest first, which all ran under the plan that holds now. Only a call
+    /// that the policy [asked for](crate::Plan::call_again_after) has any.
+    pub fn timed_steps(&self) -> impl DoubleEndedIterator<Item = TimedStep<'call>> + ExactSizeIterator {
+        (0..self.0.timed_steps()).map(|step| TimedStep { model: self.0, step })
+    }
 }
 
 /// One of the model's parameters.
@@ -35,7 +41,7 @@ pub struct Parameter<'call> {
 }
 
 impl Parameter<'_> {
-    /// Its place in arrival order. It may differ in a later call, while the name does not.
+    /// Its place in arrival order. It may differ in a later call without timed steps, while the name does not.
     pub fn position(self) -> u32 {
         self.position
     }
@@ -75,8 +81,53 @@ impl Parameter<'_> {
         self.model.kind(self.position) as usize
     }
 
-    /// When its gradient was complete, in microseconds from the start of backward, if a step has shown it.
+    /// When its gradient was complete, in microseconds from the start of backward, if a step has shown it. With timed
+    /// steps it is the recent mean. On an accelerator it says when the work was queued.
     pub fn arrival_us(self) -> Option<u64> {
         self.model.arrival_us(self.position)
+    }
+
+    /// The share of the ranks' recent backward passes that gave it a gradient, if there are timed steps.
+    pub fn usage(self) -> Option<f32> {
+        self.model.usage(self.position)
+    }
+
+    /// The bucket that held it in the timed steps, if there are any, from 0 in launch order.
+    pub fn bucket(self) -> Option<u32> {
+        self.model.bucket(self.position)
+    }
+}
+
+/// The timings of one step over all ranks, in microseconds from when the last of them began backward.
+#[derive(Clone, Copy)]
+pub struct TimedStep<'call> {
+    model: &'call facts::Model,
+    step: u32,
+}
+
+impl TimedStep<'_> {
+    /// When the last rank had done backward's own work.
+    pub fn backward_us(self) -> u64 {
+        self.model.backward_us(self.step)
+    }
+
+    /// How long the ranks then still waited for reduction.
+    pub fn exposed_us(self) -> u64 {
+        self.model.exposed_us(self.step)
+    }
+
+    /// When every rank had the last gradient of that [bucket](Parameter::bucket).
+    pub fn ready_us(self, bucket: u32) -> u64 {
+        self.model.ready_us(self.step, bucket)
+    }
+
+    /// How long reducing it took once all ranks had come.
+    pub fn transfer_us(self, bucket: u32) -> u64 {
+        self.model.transfer_us(self.step, bucket)
+    }
+
+    /// The most bytes that one rank sent for it.
+    pub fn bytes_sent(self, bucket: u32) -> u64 {
+        self.model.bytes_sent(self.step, bucket)
     }
 }

@@ -15,47 +15,20 @@ struct SizeCap {
     cap_mb_list: Option<Vec<Size>>,
 }
 
-/// The progress of one kind of parameter through the caps.
-#[derive(Clone, Default)]
-struct Filling {
-    open: Vec<u32>,
-    bytes: u64,
-    closed: usize,
-}
-
 impl SizeCap {
     /// Never empty.
     fn caps(&self) -> Vec<Size> {
+        let [first, later] = cap_rule::DEFAULT_CAPS;
         match &self.cap_mb_list {
             Some(caps) if !caps.is_empty() => caps.clone(),
-            _ => vec![self.first_cap_mb.or(self.cap_mb).unwrap_or(Size::mib(1)), self.cap_mb.unwrap_or(Size::mib(25))],
+            _ => vec![self.first_cap_mb.or(self.cap_mb).unwrap_or(first), self.cap_mb.unwrap_or(later)],
         }
     }
 }
 
 impl Bucketing for SizeCap {
     fn plan(&mut self, model: &Model, plan: &mut Plan) -> Result<(), String> {
-        let caps = self.caps();
-        let mut fillings: Vec<Filling> = Vec::new();
-        // Buckets launch in the order in which they close, so that none waits for one that is still filling.
-        for parameter in model.parameters() {
-            if parameter.is_sparse() {
-                plan.add_bucket(&[parameter.position()]);
-                continue;
-            }
-            let kind = parameter.kind();
-            fillings.resize(fillings.len().max(kind + 1), Filling::default());
-            let filling = &mut fillings[kind];
-            filling.open.push(parameter.position());
-            filling.bytes = filling.bytes.saturating_add(parameter.bytes());
-            if filling.bytes >= caps[filling.closed.min(caps.len() - 1)].bytes() {
-                plan.add_bucket(&filling.open);
-                *filling = Filling { open: Vec::new(), bytes: 0, closed: filling.closed + 1 };
-            }
-        }
-        fillings.retain(|filling| !filling.open.is_empty());
-        fillings.sort_by_key(|filling| filling.open.last().copied());
-        fillings.iter().for_each(|filling| plan.add_bucket(&filling.open));
+        cap_rule::buckets(model, &self.caps()).iter().for_each(|bucket| plan.add_bucket(bucket));
         Ok(())
     }
 }

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from . import _cuda
 from ._address import dashboard_address
 from ._policy import Policy, PolicyLike, as_policy
 
@@ -58,6 +60,8 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
         caps["cap_mb"] = float(stock["bucket_cap_mb"])
     if stock.get("bucket_cap_mb_list"):
         caps["cap_mb_list"] = [float(cap) for cap in stock["bucket_cap_mb_list"]]
+    if bucketing is None and not caps and not _needs_fixed_buckets(stock["module"]):
+        return Policy("auto")
     if bucketing is None or bucketing == "size-cap":
         return Policy("size-cap", **caps)
     if caps:
@@ -66,6 +70,11 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
             f"bucketing={bucketing!r}; put the size in that policy's config"
         )
     return as_policy(bucketing)
+
+
+def _needs_fixed_buckets(module: nn.Module) -> bool:
+    """NCCL's order of summation depends on the buckets, which `auto` takes from timings."""
+    return torch.are_deterministic_algorithms_enabled() and any(map(_cuda.device_of, module.parameters()))
 
 
 def _record_path(record: str | os.PathLike[str] | None) -> str | None:

@@ -31,8 +31,8 @@ pub use monitor::{Event, Monitor};
 pub use parameter::{Device, Layout, Parameter};
 pub use planning::{Selected, Selection, rehearse};
 pub use policy::{
-    Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES, ModelFacts,
-    ParameterFacts, PolicyError, Reducing, Span,
+    BucketFacts, Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES,
+    ModelFacts, ParameterFacts, PolicyError, Reducing, Span, StepFacts,
 };
 pub use recipe::{Fallback, Recipe, Total};
 pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};

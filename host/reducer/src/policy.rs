@@ -11,6 +11,32 @@ pub struct ParameterFacts {
     pub parameter: Parameter,
     /// When its gradient was complete, from the start of backward; unknown before the first step.
     pub arrival_us: Option<u64>,
+    /// The share of the ranks' recent backward passes that gave it a gradient; known when there are timed steps.
+    pub usage: Option<f32>,
+    /// The bucket that held it in the timed steps, if there are any.
+    pub bucket: Option<usize>,
+}
+
+/// One step over all ranks. Times count from when the last of them began backward.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepFacts {
+    /// When the last rank had done backward's own work.
+    pub backward_us: u64,
+    /// How long the ranks then still waited for reduction.
+    pub exposed_us: u64,
+    /// In launch order.
+    pub buckets: Vec<BucketFacts>,
+}
+
+/// One bucket in one step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct BucketFacts {
+    /// When every rank had its last gradient.
+    pub ready_us: u64,
+    /// How long reducing it took once all ranks had come.
+    pub transfer_us: u64,
+    /// The most bytes that one rank sent for it.
+    pub bytes_sent: u64,
 }
 
 /// Everything that a policy is told.
@@ -22,6 +48,8 @@ pub struct ModelFacts {
     pub ranks: usize,
     /// The number of hosts that they run on.
     pub hosts: usize,
+    /// The latest steps since the last call, oldest first, in a call that the policy asked for.
+    pub timed_steps: Vec<StepFacts>,
 }
 
 /// Why a call to a policy failed.
@@ -65,6 +93,11 @@ pub trait Guest: Send {
 pub trait Bucketing: Guest {
     /// The buckets in launch order, each as positions in `model.parameters`. The reducer validates them.
     fn plan(&mut self, model: &ModelFacts) -> Result<Vec<Vec<usize>>, PolicyError>;
+
+    /// The steps after which its last plan asked for another call, with timings.
+    fn again_after(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// Decides how each bucket is reduced. Runs on rank 0 alone.

@@ -10,7 +10,8 @@ macro_rules! builtins {
     };
 }
 
-static BUILTINS: &[(&str, &[u8])] = builtins!["size-cap", "fine-grained", "by-name", "mean", "half", "top-k", "median"];
+static BUILTINS: &[(&str, &[u8])] =
+    builtins!["auto", "size-cap", "fine-grained", "by-name", "mean", "half", "top-k", "median"];
 
 /// Their names.
 pub fn names() -> impl Iterator<Item = &'static str> {

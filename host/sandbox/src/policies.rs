@@ -18,28 +18,44 @@ fn lent<T: 'static>() -> Resource<T> {
 }
 
 /// A policy that gives buckets or recipes. Their size is bounded, but the reducer validates them.
-pub struct Planner(pub Runner);
+pub struct Planner {
+    runner: Runner,
+    again_after: Option<u32>,
+}
+
+impl Planner {
+    /// One that has not planned yet.
+    pub fn new(runner: Runner) -> Self {
+        Self { runner, again_after: None }
+    }
+}
 
 impl Guest for Planner {
     fn take_log(&mut self) -> Vec<LogLine> {
-        self.0.take_log()
+        self.runner.take_log()
     }
 }
 
 impl Bucketing for Planner {
     fn plan(&mut self, model: &ModelFacts) -> Result<Vec<Vec<usize>>, PolicyError> {
-        self.0.call_on_new_thread(|store, exports| {
+        let plan = self.runner.call_on_new_thread(|store, exports| {
             store.data_mut().call = Call { facts: Facts::new(model), ..Call::default() };
             let (answer,) = exports.plan(store)?.call(&mut *store, (lent(), lent()))?;
-            Ok(answer.map(|()| mem::take(&mut store.data_mut().call.plan.buckets)))
-        })
+            Ok(answer.map(|()| mem::take(&mut store.data_mut().call.plan)))
+        });
+        self.again_after = plan.as_ref().ok().and_then(|plan| plan.again_after);
+        Ok(plan?.buckets)
+    }
+
+    fn again_after(&self) -> Option<u32> {
+        self.again_after
     }
 }
 
 impl Reducing for Planner {
     fn recipes(&mut self, model: &ModelFacts, buckets: &[Vec<usize>]) -> Result<Vec<Recipe>, PolicyError> {
-        let recipes = Recipes::new(buckets, self.0.world() == World::CustomReduction);
-        self.0.call_on_new_thread(|store, exports| {
+        let recipes = Recipes::new(buckets, self.runner.world() == World::CustomReduction);
+        self.runner.call_on_new_thread(|store, exports| {
             store.data_mut().call = Call { facts: Facts::new(model), recipes, ..Call::default() };
             let (answer,) = exports.write_recipes(store)?.call(&mut *store, (lent(), lent(), lent()))?;
             Ok(answer.map(|()| mem::take(&mut store.data_mut().call.recipes.written)))

@@ -92,11 +92,11 @@ impl Library for Sandbox {
     }
 
     fn bucketing(&self, component: &Component, config: &Value) -> Result<Box<dyn Bucketing>, Refusal> {
-        Ok(Box::new(Planner(self.start(component, config, World::Bucketing)?)))
+        Ok(Box::new(Planner::new(self.start(component, config, World::Bucketing)?)))
     }
 
     fn reducing(&self, component: &Component, config: &Value) -> Result<Box<dyn Reducing>, Refusal> {
-        Ok(Box::new(Planner(self.start(component, config, World::Reduction)?)))
+        Ok(Box::new(Planner::new(self.start(component, config, World::Reduction)?)))
     }
 
     fn codec(&self, component: &Component, config: &Value) -> Result<Box<dyn Codec>, Refusal> {

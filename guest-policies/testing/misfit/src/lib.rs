@@ -13,6 +13,8 @@ struct Misfit {
     behaviour: Behaviour,
     /// The one call to an instance in which it does so: 1 is the first plan, 0 the config. By default, every plan.
     on_call: Option<u32>,
+    /// The steps after which it asks to be called again.
+    again_after: Option<u32>,
     #[serde(skip)]
     calls: u32,
 }
@@ -32,11 +34,15 @@ enum Behaviour {
     FloodHostCalls,
     HugeBucket,
     AskOutOfRange,
+    AskForAnUntimedBucket,
     Drop,
     Repeat,
     OutOfRange,
     OneBucket,
+    /// One bucket if the timed steps had several.
+    Alternate,
     ReportFacts,
+    ReportTimings,
     ReportFloats,
 }
 
@@ -55,15 +61,22 @@ impl Bucketing for Misfit {
                 Behaviour::FloodHostCalls => forever(|| _ = model.ranks()),
                 Behaviour::HugeBucket => buckets.push(vec![0; 16 << 20]),
                 Behaviour::AskOutOfRange => _ = model.parameter(buckets.len() as u32).name(),
+                Behaviour::AskForAnUntimedBucket => model.timed_steps().for_each(|step| _ = step.ready_us(u32::MAX)),
                 Behaviour::Drop => _ = buckets.pop(),
                 Behaviour::Repeat => buckets.push(vec![0]),
                 Behaviour::OutOfRange => buckets.push(vec![buckets.len() as u32]),
                 Behaviour::OneBucket => buckets = vec![buckets.concat()],
+                Behaviour::Alternate if model.parameters().any(|parameter| parameter.bucket() > Some(0)) => {
+                    buckets = vec![buckets.concat()];
+                }
+                Behaviour::Alternate => {}
                 Behaviour::ReportFacts => return Err(facts(model)),
+                Behaviour::ReportTimings => return Err(timings(model)),
                 other => misbehave_alone(other)?,
             }
         }
         buckets.iter().for_each(|bucket| plan.add_bucket(bucket));
+        self.again_after.into_iter().for_each(|steps| plan.call_again_after(steps));
         Ok(())
     }
 }
@@ -112,6 +125,18 @@ fn facts(model: &Model) -> String {
             parameter.kind(),
             parameter.arrival_us(),
         );
+    }
+    report
+}
+
+fn timings(model: &Model) -> String {
+    let mut report = String::new();
+    for parameter in model.parameters() {
+        report += &format!("usage={:?} bucket={:?}; ", parameter.usage(), parameter.bucket());
+    }
+    for step in model.timed_steps() {
+        let first_bucket = [step.ready_us(0), step.transfer_us(0), step.bytes_sent(0)];
+        report += &format!("{}+{} {first_bucket:?}; ", step.backward_us(), step.exposed_us());
     }
     report
 }

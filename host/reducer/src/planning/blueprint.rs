@@ -23,6 +23,8 @@ pub struct Blueprint {
     pub recipes: Vec<Recipe>,
     /// Identifies the guest and config that every rank must run, if a recipe is custom.
     pub codec: Option<String>,
+    /// Whether the buckets came of timings, and so may differ from run to run.
+    pub is_tuned: bool,
 }
 
 impl Blueprint {
@@ -64,7 +66,7 @@ impl Blueprint {
         } else {
             FALLBACK
         };
-        Self { bucketing: bucketing.into(), reduction: reduction.into(), groups, recipes, codec: None }
+        Self { bucketing: bucketing.into(), reduction: reduction.into(), groups, recipes, ..Self::default() }
     }
 
     /// The plan for people, with a tail that lists the trainable parameters which it does not place.

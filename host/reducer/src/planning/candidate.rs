@@ -39,11 +39,11 @@ impl Change {
     fn draft(
         &self,
         brief: Brief<'_>,
-        bucketing: Option<&mut Running<dyn Bucketing>>,
-        reduction: Option<&mut Running<dyn Reducing>>,
+        bucketing: Option<&Running<dyn Bucketing>>,
+        reduction: Option<&Running<dyn Reducing>>,
     ) -> Result<Blueprint, Unusable> {
         let brief = Brief { before: self.basis.as_deref().unwrap_or(brief.before), ..brief };
-        let grouping = if self.bucketing { brief.grouping(bucketing)? } else { brief.kept_grouping() };
+        let grouping = if self.bucketing { brief.grouping(bucketing, None)? } else { brief.kept_grouping() };
         brief.blueprint(&grouping, reduction)
     }
 
@@ -73,8 +73,8 @@ impl Candidate {
     ) -> Result<Self, Refusal> {
         // The running job's own instances are not to be touched from here, and kept buckets need no policy.
         let selection = change.applied_to(&Selection { bucketing: None, reduction: active.reduction.clone() });
-        let mut policies = Policies::start(library, selection)?;
-        let blueprint = change.draft(brief, policies.bucketing.as_mut(), policies.reduction.as_mut())?;
+        let policies = Policies::start(library, selection)?;
+        let blueprint = change.draft(brief, policies.bucketing.as_ref(), policies.reduction.as_ref())?;
 
         let mut planned = blueprint.groups.iter().zip(&blueprint.recipes);
         if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || brief.before.codec.is_none())
@@ -91,10 +91,10 @@ impl Candidate {
     }
 
     /// Makes the blueprint again, for a job that has moved on.
-    pub fn refresh(&mut self, active: &mut Policies, brief: Brief<'_>) -> Result<(), Unusable> {
+    pub fn refresh(&mut self, active: &Policies, brief: Brief<'_>) -> Result<(), Unusable> {
         let Self { change, policies, .. } = self;
-        let reduction = if change.reduction { &mut policies.reduction } else { &mut active.reduction };
-        self.blueprint = change.draft(brief, policies.bucketing.as_mut(), reduction.as_mut())?;
+        let reduction = if change.reduction { &policies.reduction } else { &active.reduction };
+        self.blueprint = change.draft(brief, policies.bucketing.as_ref(), reduction.as_ref())?;
         Ok(())
     }
 

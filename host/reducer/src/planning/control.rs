@@ -54,11 +54,15 @@ impl Control {
         self.state.lock().snapshot = Arc::new(snapshot);
     }
 
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        Arc::clone(&self.state.lock().snapshot)
+    }
+
     pub fn try_out(&self, change: Change) -> Result<(Candidate, Arc<Snapshot>), Refusal> {
         if self.frozen.load(Relaxed) {
             return Err(Refusal::Conflict(FROZEN.into()));
         }
-        let now = Arc::clone(&self.state.lock().snapshot);
+        let now = self.snapshot();
         let brief = Brief {
             known: &now.known,
             before: &now.blueprint,

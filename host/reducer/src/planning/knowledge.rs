@@ -72,7 +72,10 @@ impl Knowledge {
         let facts = |&at: &usize| ParameterFacts {
             parameter: self.parameters[at].clone(),
             arrival_us: self.seen[at].filter(|&arrival| arrival != LAST).map(|arrival| arrival.time_us),
+            usage: None,
+            bucket: None,
         };
-        ModelFacts { parameters: offered.iter().map(facts).collect(), ranks: self.ranks, hosts: self.hosts }
+        let parameters = offered.iter().map(facts).collect();
+        ModelFacts { parameters, ranks: self.ranks, hosts: self.hosts, timed_steps: Vec::new() }
     }
 }

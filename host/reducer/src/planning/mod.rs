@@ -6,6 +6,8 @@ mod control;
 mod knowledge;
 mod lead;
 mod planner;
+mod recent;
+mod review;
 mod running;
 mod validate;
 

@@ -11,18 +11,29 @@ use super::blueprint::Blueprint;
 use super::candidate::{Candidate, Change};
 use super::control::{Control, Snapshot};
 use super::knowledge::{Arrival, Knowledge};
-use super::lead::Lead;
+use super::lead::{Lead, Redrafted};
+use super::recent::Tally;
+use super::review::Review;
 use super::running::{Brief, Policies, Selected, Selection};
 use crate::custom::CustomGuest;
 use crate::journal::Journal;
 use crate::plan::Plan;
 use crate::{Codec, Error, Event, FaultRecord, Library, Parameter, Refusal, Result, Steering};
 
+/// What rank 0 has for all ranks to do after a step. A new plan comes with the codec that it needs, if any.
+#[derive(Serialize, Deserialize)]
+enum Errand {
+    Swap(Option<String>),
+    /// The bucketing policy is to be asked again, and needs their tallies.
+    Review,
+    /// It has answered with other buckets.
+    Revision(Option<String>),
+}
+
 /// What a rank says about swaps at a close.
 #[derive(Default, Serialize, Deserialize)]
 pub struct SwapNews {
-    /// From rank 0, if a swap is waiting: the codec that it needs, if any.
-    waiting: Option<Option<String>>,
+    waiting: Option<Errand>,
     still_preparing: bool,
 }
 
@@ -38,6 +49,8 @@ pub struct Planner {
     pub journal: Arc<Journal>,
     /// The guest of the plan's custom recipes.
     pub custom: Option<Arc<CustomGuest>>,
+    /// This rank's arrivals since the last plan or review.
+    pub tally: Tally,
     library: Arc<dyn Library>,
     blueprint: Blueprint,
     version: Option<u64>,
@@ -58,6 +71,7 @@ impl Planner {
         let lead = is_lead.then(|| Lead {
             control: Arc::new(Control::new(Arc::clone(&library), Arc::clone(&journal), known.clone())),
             active: Policies::default(),
+            review: Review::default(),
             unannounced: Vec::new(),
         });
         let blueprint = Blueprint::default();
@@ -65,6 +79,7 @@ impl Planner {
             known,
             journal,
             custom: None,
+            tally: Tally::default(),
             library,
             blueprint,
             version: None,
@@ -77,6 +92,11 @@ impl Planner {
 
     pub fn version(&self) -> u64 {
         self.version.unwrap_or(0)
+    }
+
+    /// Whether the buckets came of timings.
+    pub fn is_tuned(&self) -> bool {
+        self.blueprint.is_tuned
     }
 
     /// On rank 0.
@@ -138,9 +158,22 @@ impl Planner {
         Ok(outcome.map_err(|fault| fault.error))
     }
 
-    pub fn swap_news(&self) -> SwapNews {
+    /// For the close of `step`. A swap goes before what the bucketing policy wants.
+    pub fn swap_news(&mut self, step: u64) -> SwapNews {
+        let version = self.version();
+        let of_review = |Lead { control, active, review, .. }: &mut Lead| {
+            if control.frozen.load(Relaxed) || self.known.is_provisional() {
+                return None;
+            }
+            review.poll((step, version));
+            let is_due = review.is_due(step, active.bucketing.as_ref()?, &self.journal.monitor);
+            if is_due { Some(Errand::Review) } else { review.waiting_codec().map(Errand::Revision) }
+        };
         SwapNews {
-            waiting: self.lead.as_ref().and_then(|lead| lead.control.peek()),
+            waiting: self
+                .lead
+                .as_mut()
+                .and_then(|lead| lead.control.peek().map(Errand::Swap).or_else(|| of_review(lead))),
             still_preparing: self.preparing.as_ref().is_some_and(|preparing| !preparing.codec.is_done()),
         }
     }
@@ -150,25 +183,54 @@ impl Planner {
         news[0].waiting.is_some() && !news.iter().any(|of_rank| of_rank.still_preparing)
     }
 
-    /// Has the ranks prepare the waiting swap, or if they are prepared, makes it hold from `step` on.
+    /// Starts a review, or has the ranks prepare the waiting plan, or if they are prepared, makes that hold from
+    /// `step` on.
     pub fn advance_swap(&mut self, channel: &mut Channel, step: u64, news: &[SwapNews]) -> Result<()> {
-        if let Some(Some(key)) = &news[0].waiting
-            && !self.has_codec(key)
-            && self.preparing.is_none()
-        {
-            let selected =
-                self.lead.as_ref().map(|lead| lead.control.next_reduction().filter(|next| next.key() == *key));
-            if let Some(selected) = from_rank_0(channel, selected)? {
-                self.preparing = Some(self.prepare(selected)?);
-                return Ok(());
+        match &news[0].waiting {
+            None => Ok(()),
+            Some(Errand::Review) => {
+                let tallies = channel.gather_messages(Call::named("reviewing"), &std::mem::take(&mut self.tally))?;
+                let Some(Lead { control, active, review, .. }) = &mut self.lead else { return Ok(()) };
+                review.start(step, control.snapshot(), active, &self.journal, tallies)
+            }
+            Some(Errand::Revision(codec)) => {
+                if !self.begin_preparing(channel, codec.as_deref(), |lead| lead.active.selection().reduction)? {
+                    let (step, version) = (step - 1, self.version());
+                    let brief = Brief { known: &self.known, before: &self.blueprint, journal: &self.journal, step };
+                    if let Some(revised) =
+                        from_rank_0(channel, self.lead.as_mut().map(|lead| lead.revise(brief, version)))?
+                    {
+                        self.switch_to(channel, step, revised, None)?;
+                    }
+                }
+                Ok(())
+            }
+            Some(Errand::Swap(codec)) => {
+                if !self.begin_preparing(channel, codec.as_deref(), |lead| lead.control.next_reduction())? {
+                    let (id, candidate) = self.lead.as_ref().and_then(|lead| lead.control.pop()).unzip();
+                    if let Err(fault) = self.commit(channel, step, id, candidate.map(Ok))? {
+                        self.journal.fault(&fault, "the swap is called off");
+                    }
+                    self.preparing = None;
+                }
+                Ok(())
             }
         }
-        let (id, candidate) = self.lead.as_ref().and_then(|lead| lead.control.pop()).unzip();
-        if let Err(fault) = self.commit(channel, step, id, candidate.map(Ok))? {
-            self.journal.fault(&fault, "the swap is called off");
-        }
-        self.preparing = None;
-        Ok(())
+    }
+
+    /// Starts to compile the codec of that `key` unless it is at hand, and says whether it did.
+    fn begin_preparing(
+        &mut self,
+        channel: &mut Channel,
+        key: Option<&str>,
+        reduction: impl FnOnce(&Lead) -> Option<Selected>,
+    ) -> Result<bool> {
+        let is_at_hand = |key: &str| self.has_codec(key) || self.preparing.as_ref().is_some_and(|it| it.key == key);
+        let Some(key) = key.filter(|key| !is_at_hand(key)) else { return Ok(false) };
+        let selected = self.lead.as_ref().map(|lead| reduction(lead).filter(|next| next.key() == key));
+        let Some(selected) = from_rank_0(channel, selected)? else { return Ok(false) };
+        self.preparing = Some(self.prepare(selected)?);
+        Ok(true)
     }
 
     /// Plans again in `step`, for what has been learnt. `arrivals` are this rank's from the last backward.
@@ -179,6 +241,7 @@ impl Planner {
         arrivals: &[Option<Arrival>],
         keep_buckets: bool,
     ) -> Result<()> {
+        self.lead.iter_mut().try_for_each(|lead| lead.review.call_off())?;
         self.known.observe(&channel.gather_messages(Call::named("observing"), &arrivals.to_vec())?);
         self.redraft(channel, step, keep_buckets, None)
     }
@@ -206,8 +269,18 @@ impl Planner {
         cause: Option<FaultRecord>,
     ) -> Result<()> {
         let brief = Brief { known: &self.known, before: &self.blueprint, journal: &self.journal, step };
-        let (blueprint, faults) =
-            from_rank_0(channel, self.lead.as_mut().map(|lead| lead.redraft(brief, keep_buckets)))?;
+        let redrafted = from_rank_0(channel, self.lead.as_mut().map(|lead| lead.redraft(brief, keep_buckets)))?;
+        self.switch_to(channel, step, redrafted, cause)
+    }
+
+    /// Makes a plan of the active policies hold after `step`. The history hears of it only if one was taken out.
+    fn switch_to(
+        &mut self,
+        channel: &mut Channel,
+        step: u64,
+        (blueprint, faults): Redrafted,
+        cause: Option<FaultRecord>,
+    ) -> Result<()> {
         let reduction = self.lead.as_ref().and_then(|lead| lead.active.selection().reduction);
         let codec = self.codec_for(channel, step, &blueprint, reduction)?;
         self.install(blueprint, codec.as_ref().ok().cloned().flatten());
@@ -246,7 +319,7 @@ impl Planner {
         let version = self.version();
         match (self.lead.as_mut(), candidate, &outcome, id) {
             (Some(lead), Some(Ok(candidate)), Ok(()), _) => {
-                candidate.replace(&mut lead.active);
+                lead.activate(candidate);
                 lead.record_applied(id, step, (version, &self.blueprint), None);
             }
             (Some(lead), Some(Ok(candidate)), Err(fault), Some(id)) => {
@@ -258,7 +331,7 @@ impl Planner {
     }
 
     fn install(&mut self, blueprint: Blueprint, custom: Option<Arc<CustomGuest>>) {
-        (self.blueprint, self.custom) = (blueprint, custom);
+        (self.blueprint, self.custom, self.tally) = (blueprint, custom, Tally::default());
         self.version = Some(self.version.map_or(0, |version| version + 1));
     }
 

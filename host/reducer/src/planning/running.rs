@@ -1,10 +1,14 @@
 //! Policies that have been chosen and started, and how they are asked for a plan.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::blueprint::{Blueprint, FALLBACK, Groups};
 use super::knowledge::Knowledge;
+use super::recent::Recent;
 use super::validate;
 use crate::journal::Journal;
 use crate::{Bucketing, Component, Guest, Library, PolicyChoice, PolicyError, Reducing, Refusal};
@@ -47,13 +51,32 @@ pub struct Selection {
     pub reduction: Option<Selected>,
 }
 
+/// A clone is the same instance, for another thread to ask.
 pub struct Running<G: ?Sized> {
     pub selected: Selected,
-    guest: Box<G>,
+    guest: Arc<Mutex<Box<G>>>,
+}
+
+impl<G: ?Sized> Running<G> {
+    fn new(selected: Selected, guest: Box<G>) -> Self {
+        Self { selected, guest: Arc::new(Mutex::new(guest)) }
+    }
+}
+
+impl<G: ?Sized> Clone for Running<G> {
+    fn clone(&self) -> Self {
+        Self { selected: self.selected.clone(), guest: Arc::clone(&self.guest) }
+    }
+}
+
+impl Running<dyn Bucketing> {
+    pub fn again_after(&self) -> Option<u32> {
+        self.guest.lock().again_after()
+    }
 }
 
 /// A role without a policy is filled by the host, from the plan before.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Policies {
     pub bucketing: Option<Running<dyn Bucketing>>,
     pub reduction: Option<Running<dyn Reducing>>,
@@ -62,10 +85,10 @@ pub struct Policies {
 impl Policies {
     pub fn start(library: &dyn Library, selection: Selection) -> Result<Self, Refusal> {
         let bucketing = |selected: Selected| {
-            library.bucketing(&selected.component, &selected.config()).map(|guest| Running { selected, guest })
+            library.bucketing(&selected.component, &selected.config()).map(|guest| Running::new(selected, guest))
         };
         let reduction = |selected: Selected| {
-            library.reducing(&selected.component, &selected.config()).map(|guest| Running { selected, guest })
+            library.reducing(&selected.component, &selected.config()).map(|guest| Running::new(selected, guest))
         };
         Ok(Self {
             bucketing: selection.bucketing.map(bucketing).transpose()?,
@@ -106,56 +129,68 @@ pub struct Brief<'a> {
 pub struct Grouping {
     pub bucketing: String,
     pub groups: Groups,
+    pub is_tuned: bool,
 }
 
 impl Brief<'_> {
     /// The buckets as they are, grown by any new parameters.
     pub fn kept_grouping(self) -> Grouping {
-        Grouping { bucketing: self.before.bucketing.clone(), groups: self.before.extended_groups(self.known) }
+        let Blueprint { bucketing, is_tuned, .. } = self.before;
+        Grouping { bucketing: bucketing.clone(), groups: self.before.extended_groups(self.known), is_tuned: *is_tuned }
     }
 
     pub fn fallback_grouping(self) -> Grouping {
-        Grouping { bucketing: FALLBACK.into(), ..self.kept_grouping() }
+        Grouping { bucketing: FALLBACK.into(), is_tuned: false, ..self.kept_grouping() }
     }
 
-    pub fn grouping(self, policy: Option<&mut Running<dyn Bucketing>>) -> Result<Grouping, Unusable> {
+    pub fn grouping(
+        self,
+        policy: Option<&Running<dyn Bucketing>>,
+        recent: Option<&Recent>,
+    ) -> Result<Grouping, Unusable> {
         let Some(policy) = policy else { return Ok(self.fallback_grouping()) };
         let offered = self.known.offered();
-        let answer = policy.guest.plan(&self.known.facts(&offered));
+        let mut facts = self.known.facts(&offered);
+        recent.inspect(|recent| recent.add_to(&mut facts, &offered, &self.before.groups));
+        let answer = policy.guest.lock().plan(&facts);
         let groups = self.judge(policy, answer, |answer| validate::groups(answer, &offered, &self.known.parameters))?;
-        Ok(Grouping { bucketing: policy.selected.component.name.clone(), groups })
+        Ok(Grouping { bucketing: policy.selected.component.name.clone(), groups, is_tuned: recent.is_some() })
     }
 
-    pub fn fallback_blueprint(self, Grouping { bucketing, groups }: &Grouping) -> Blueprint {
-        self.before.with_fallback_recipes(bucketing, groups)
+    pub fn fallback_blueprint(self, Grouping { bucketing, groups, is_tuned }: &Grouping) -> Blueprint {
+        Blueprint { is_tuned: *is_tuned, ..self.before.with_fallback_recipes(bucketing, groups) }
     }
 
-    pub fn blueprint(
-        self,
-        grouping: &Grouping,
-        policy: Option<&mut Running<dyn Reducing>>,
-    ) -> Result<Blueprint, Unusable> {
+    pub fn blueprint(self, grouping: &Grouping, policy: Option<&Running<dyn Reducing>>) -> Result<Blueprint, Unusable> {
         let Some(policy) = policy else { return Ok(self.fallback_blueprint(grouping)) };
-        let (Grouping { bucketing, groups }, offered) = (grouping, self.known.offered());
+        let (Grouping { bucketing, groups, is_tuned }, offered) = (grouping, self.known.offered());
         let mut position_of = vec![0; self.known.parameters.len()];
         offered.iter().enumerate().for_each(|(position, &at)| position_of[at] = position);
         let buckets: Groups = groups.iter().map(|group| group.iter().map(|&at| position_of[at]).collect()).collect();
 
-        let answer = policy.guest.recipes(&self.known.facts(&offered), &buckets);
+        let answer = policy.guest.lock().recipes(&self.known.facts(&offered), &buckets);
         let recipes = self.judge(policy, answer, |answer| validate::recipes(answer, groups, &self.known.parameters))?;
         let codec = recipes.iter().any(|recipe| recipe.custom.is_some()).then(|| policy.selected.key());
         let reduction = policy.selected.component.name.clone();
-        Ok(Blueprint { bucketing: bucketing.clone(), reduction, groups: groups.clone(), recipes, codec })
+        Ok(Blueprint {
+            bucketing: bucketing.clone(),
+            reduction,
+            groups: groups.clone(),
+            recipes,
+            codec,
+            is_tuned: *is_tuned,
+        })
     }
 
     fn judge<G: Guest + ?Sized, T>(
         self,
-        policy: &mut Running<G>,
+        policy: &Running<G>,
         answer: Result<T, PolicyError>,
         validate: impl FnOnce(T) -> Result<T, String>,
     ) -> Result<T, Unusable> {
         let name = &policy.selected.component.name;
-        self.journal.write(self.step, 0, name, policy.guest.take_log());
+        let lines = policy.guest.lock().take_log();
+        self.journal.write(self.step, 0, name, lines);
         let checked = answer.map_err(|error| error.to_string()).and_then(validate);
         checked.map_err(|error| Unusable { policy: name.clone(), error })
     }

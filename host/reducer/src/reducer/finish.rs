@@ -56,7 +56,8 @@ impl Reducer {
             }
         };
 
-        let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news());
+        self.planner.tally.add(&arrivals);
+        let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news(context.step));
         let report = Report {
             in_place,
             swap,
@@ -134,12 +135,16 @@ impl Reducer {
             // If no bucket has run yet, the step is timed as if it ran under the plan that it leads to.
             let is_first = self.planner.known.is_provisional();
             let is_whole = is_first || hook.is_some();
-            if used.iter().filter(|&&(parameter, layout)| self.planner.known.learn(parameter, layout)).count() > 0 {
+            let learnt =
+                used.iter().filter(|&&(parameter, layout)| self.planner.known.learn(parameter, layout)).count();
+            // A hook's results may depend on its buckets, so it gets those that the policy gives without timings.
+            let must_untune = hook.is_some() && self.planner.is_tuned();
+            if learnt > 0 || must_untune {
                 self.planner.replan(
                     tail.channel,
                     ending.context.step,
                     &ending.arrivals,
-                    hook.is_some() && !is_first,
+                    hook.is_some() && !is_first && !must_untune,
                 )?;
                 self.adopt_plan();
                 if is_whole {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use bucketline_reducer::*;
 use serde_json::Value;
 
+use crate::reviews::Restless;
+
 /// A bucketing policy's config lists its buckets; a reduction policy's is the recipe of every dense bucket.
 pub struct FakeLibrary {
     pub rank: usize,
@@ -44,6 +46,9 @@ impl Library for FakeLibrary {
     }
 
     fn bucketing(&self, component: &Component, config: &Value) -> Result<Box<dyn Bucketing>, Refusal> {
+        if component.name == "restless" {
+            return Ok(Box::new(Restless::new(config)));
+        }
         Ok(self.start(component, config))
     }
 

@@ -3,4 +3,5 @@
 mod fakes;
 mod job;
 mod recipes;
+mod reviews;
 mod swaps;

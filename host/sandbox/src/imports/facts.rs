@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bucketline_reducer::{Layout, ModelFacts, ParameterFacts};
+use bucketline_reducer::{BucketFacts, Layout, ModelFacts, ParameterFacts, StepFacts};
 use wasmtime::component::Resource;
 use wasmtime::{Result, format_err};
 
@@ -16,6 +16,7 @@ pub struct Facts {
     kinds: Vec<u32>,
     ranks: usize,
     hosts: usize,
+    timed_steps: Vec<StepFacts>,
 }
 
 impl Facts {
@@ -26,7 +27,8 @@ impl Facts {
             let next = numbers.len() as u32;
             *numbers.entry((parameter.dtype, parameter.device, parameter.layout)).or_insert(next)
         });
-        Self { kinds: kinds.collect(), parameters: model.parameters.clone(), ranks: model.ranks, hosts: model.hosts }
+        let ModelFacts { parameters, ranks, hosts, timed_steps } = model.clone();
+        Self { kinds: kinds.collect(), parameters, ranks, hosts, timed_steps }
     }
 }
 
@@ -36,6 +38,19 @@ impl Call {
         let parameters = &self.facts.parameters;
         let missing = || format_err!("it asked about parameter {position}, but there are only {}", parameters.len());
         parameters.get(position as usize).ok_or_else(missing)
+    }
+
+    fn timed_step(&mut self, step: u32) -> Result<&StepFacts> {
+        self.host_calls.count(0)?;
+        let steps = &self.facts.timed_steps;
+        let missing = || format_err!("it asked about timed step {step}, but there are only {}", steps.len());
+        steps.get(step as usize).ok_or_else(missing)
+    }
+
+    fn timed_bucket(&mut self, step: u32, bucket: u32) -> Result<&BucketFacts> {
+        let buckets = &self.timed_step(step)?.buckets;
+        let missing = || format_err!("it asked about timed bucket {bucket}, but there are only {}", buckets.len());
+        buckets.get(bucket as usize).ok_or_else(missing)
     }
 }
 
@@ -85,6 +100,38 @@ impl facts::HostModel for Call {
 
     fn arrival_us(&mut self, _: Resource<Model>, position: u32) -> Result<Option<u64>> {
         Ok(self.parameter(position)?.arrival_us)
+    }
+
+    fn usage(&mut self, _: Resource<Model>, position: u32) -> Result<Option<f32>> {
+        Ok(self.parameter(position)?.usage)
+    }
+
+    fn timed_steps(&mut self, _: Resource<Model>) -> Result<u32> {
+        self.number(self.facts.timed_steps.len())
+    }
+
+    fn backward_us(&mut self, _: Resource<Model>, step: u32) -> Result<u64> {
+        Ok(self.timed_step(step)?.backward_us)
+    }
+
+    fn exposed_us(&mut self, _: Resource<Model>, step: u32) -> Result<u64> {
+        Ok(self.timed_step(step)?.exposed_us)
+    }
+
+    fn bucket(&mut self, _: Resource<Model>, position: u32) -> Result<Option<u32>> {
+        Ok(self.parameter(position)?.bucket.map(u32::try_from).transpose()?)
+    }
+
+    fn ready_us(&mut self, _: Resource<Model>, step: u32, bucket: u32) -> Result<u64> {
+        Ok(self.timed_bucket(step, bucket)?.ready_us)
+    }
+
+    fn transfer_us(&mut self, _: Resource<Model>, step: u32, bucket: u32) -> Result<u64> {
+        Ok(self.timed_bucket(step, bucket)?.transfer_us)
+    }
+
+    fn bytes_sent(&mut self, _: Resource<Model>, step: u32, bucket: u32) -> Result<u64> {
+        Ok(self.timed_bucket(step, bucket)?.bytes_sent)
     }
 
     fn drop(&mut self, _: Resource<Model>) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::limits;
 pub struct Plan {
     /// Each as positions in the model.
     pub buckets: Vec<Vec<usize>>,
+    /// The steps after which it wants another call.
+    pub again_after: Option<u32>,
     entries: usize,
 }
 
@@ -28,6 +30,11 @@ impl plans::HostPlanBuilder for Call {
         );
         self.plan.buckets.push(positions.into_iter().map(|position| position as usize).collect());
         Ok(())
+    }
+
+    fn call_again_after(&mut self, _: Resource<PlanBuilder>, steps: u32) -> Result<()> {
+        self.plan.again_after = Some(steps);
+        self.host_calls.count(0)
     }
 
     fn drop(&mut self, _: Resource<PlanBuilder>) -> Result<()> {

@@ -1,10 +1,12 @@
 //! What passes between host and guest, and what lasts from call to call.
 
 use bucketline_reducer::DType::{BF16, F32};
-use bucketline_reducer::ModelFacts;
+use bucketline_reducer::{BucketFacts, ModelFacts, StepFacts};
 use serde_json::json;
 
-use crate::support::{MISFIT, ONE_EACH, assert_mentions, dense, fault, load, misfit, refusal, sparse, uniform};
+use crate::support::{
+    MISFIT, ONE_EACH, assert_mentions, dense, fault, faulted, load, misfit, refusal, sparse, uniform,
+};
 
 #[test]
 fn a_users_policy_plans_by_its_config() {
@@ -18,8 +20,12 @@ fn the_guest_sees_every_fact() {
     first.parameter.name = "head.größe".into();
     first.parameter.shape = vec![2, 3];
     first.arrival_us = Some(17);
-    let model =
-        ModelFacts { parameters: vec![first, sparse(F32, 8), dense(F32, 4), dense(BF16, 2)], ranks: 6, hosts: 3 };
+    let model = ModelFacts {
+        parameters: vec![first, sparse(F32, 8), dense(F32, 4), dense(BF16, 2)],
+        ranks: 6,
+        hosts: 3,
+        timed_steps: Vec::new(),
+    };
     assert_eq!(
         refusal(&mut misfit("report-facts"), &model),
         "6 ranks on 3 hosts; \
@@ -58,4 +64,20 @@ fn a_trap_quotes_the_panic_and_the_next_plan_starts_afresh() {
         assert_eq!(policy.plan(&uniform(2, 4)).unwrap(), [[0], [1]]);
         assert_mentions(fault(&mut policy), &["told to trap", "misfit/src/lib.rs", "\n    at misfit::"]);
     }
+}
+
+#[test]
+fn a_policy_is_told_the_timings_and_may_ask_for_more() {
+    let mut facts = uniform(2, 4);
+    assert_eq!(refusal(&mut misfit("report-timings"), &facts), "usage=None bucket=None; usage=None bucket=None; ");
+    (facts.parameters[1].usage, facts.parameters[1].bucket) = (Some(0.25), Some(0));
+    let buckets = vec![BucketFacts { ready_us: 3, transfer_us: 4, bytes_sent: 5 }];
+    facts.timed_steps = [1, 6].map(|us| StepFacts { backward_us: us, exposed_us: 2, buckets: buckets.clone() }).into();
+    let expected = "usage=None bucket=None; usage=Some(0.25) bucket=Some(0); 1+2 [3, 4, 5]; 6+2 [3, 4, 5]; ";
+    assert_eq!(refusal(&mut misfit("report-timings"), &facts), expected);
+    assert_mentions(faulted(misfit("ask-for-an-untimed-bucket").plan(&facts)), &["timed bucket", "only 1"]);
+
+    let mut policy = load(MISFIT, json!({ "behaviour": "refuse", "on_call": 2, "again_after": 7 })).unwrap();
+    let requests = [(); 2].map(|()| (policy.plan(&facts).is_ok(), policy.again_after()));
+    assert_eq!(requests, [(true, Some(7)), (false, None)]);
 }

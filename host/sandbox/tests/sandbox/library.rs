@@ -10,7 +10,7 @@ use crate::support::{SANDBOX, assert_mentions, builtin, invalid, variant};
 fn the_builtins_are_listed_with_their_worlds_and_schemas() {
     let list = SANDBOX.list().unwrap();
     let worlds: Vec<_> = list.iter().map(|info| (info.name.as_str(), info.world)).collect();
-    let bucketing = ["size-cap", "fine-grained", "by-name"].map(|name| (name, Bucketing));
+    let bucketing = ["auto", "size-cap", "fine-grained", "by-name"].map(|name| (name, Bucketing));
     let reduction = [("mean", Reduction), ("half", Reduction), ("top-k", CustomReduction), ("median", CustomReduction)];
     assert_eq!(worlds, [&bucketing[..], &reduction].concat());
     for info in &list {

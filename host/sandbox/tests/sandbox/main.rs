@@ -1,5 +1,7 @@
 //! The sandbox, with the real components in guest-policies/dist.
 
+mod auto;
+mod auto_cuts;
 mod by_name;
 mod codec;
 mod compiler;
@@ -13,6 +15,7 @@ mod limits;
 mod loading;
 mod median;
 mod recipes;
+mod simulated;
 mod size_cap;
 mod support;
 mod threads;

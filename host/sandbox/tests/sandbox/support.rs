@@ -25,7 +25,7 @@ pub fn dense(dtype: DType, bytes: usize) -> ParameterFacts {
     let shape = vec![bytes / dtype.size()];
     let parameter =
         Parameter { name: "weight".into(), shape, dtype, device: Device::Cpu, layout: Layout::Dense, trainable: true };
-    ParameterFacts { parameter, arrival_us: None }
+    ParameterFacts { parameter, arrival_us: None, usage: None, bucket: None }
 }
 
 pub fn sparse(dtype: DType, bytes: usize) -> ParameterFacts {
@@ -35,7 +35,7 @@ pub fn sparse(dtype: DType, bytes: usize) -> ParameterFacts {
 }
 
 pub fn model(parameters: impl IntoIterator<Item = ParameterFacts>) -> ModelFacts {
-    ModelFacts { parameters: parameters.into_iter().collect(), ranks: 2, hosts: 1 }
+    ModelFacts { parameters: parameters.into_iter().collect(), ranks: 2, hosts: 1, timed_steps: Vec::new() }
 }
 
 /// A model of `count` dense float32 parameters of `bytes` each.

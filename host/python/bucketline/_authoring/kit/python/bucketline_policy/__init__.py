@@ -7,7 +7,7 @@ schema. The object lasts from call to call, so a field with `init=False` can hol
 from wit_world.imports import log  # type: ignore[import-not-found]
 
 from ._bucketing import Bucketing, Plan
-from ._model import Model, Parameter
+from ._model import Model, Parameter, TimedStep
 from ._reduction import Bucket, Recipe, Reduction
 
-__all__ = ["Bucket", "Bucketing", "Model", "Parameter", "Plan", "Recipe", "Reduction", "log"]
+__all__ = ["Bucket", "Bucketing", "Model", "Parameter", "Plan", "Recipe", "Reduction", "TimedStep", "log"]

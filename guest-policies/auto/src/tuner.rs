@@ -1,0 +1,128 @@
+//! When to try another plan, and whether to keep it.
+//!
+//! A *search* measures the plan that holds, and then gives a few proposals a *trial* each. After it the tuner only
+//! watches, ever more rarely, and searches again if the job's pace moves.
+
+use bucketline_policy::{Model, log};
+
+use crate::Buckets;
+use crate::forecast::{Forecast, Proposal};
+use crate::measured::{Measured, Pace};
+
+/// A plan is measured for so many steps. With the step that planning takes, the first search ends by step 22.
+const WINDOW: u32 = 6;
+/// Each trial costs new buffers, and maybe slower steps.
+const TRIALS_IN_A_SEARCH: usize = 2;
+/// A proposal is tried if it may save this share of a step, and enough to win a trial.
+const WORTH_A_TRIAL: f64 = 0.015;
+/// A trial must win by so many standard errors. That is few, as the forecast speaks for it too.
+const ERRORS_TO_WIN: f64 = 0.5;
+/// The steps between two looks at a settled job double from the first of these to the second.
+const WATCH: (u32, u32) = (16, 128);
+/// Both double with each search in a row whose trials saved less than this share of a step, so many times at most.
+const CLEAR_GAIN: f64 = 0.1;
+const MOST_DOUBLINGS: u32 = 6;
+
+struct Search {
+    /// The step time at its start.
+    started_at_us: f64,
+    /// Of the best plan.
+    pace: Pace,
+    /// Those that are still to be tried, the next last.
+    proposals: Vec<Proposal>,
+    trials: usize,
+}
+
+enum Phase {
+    Measuring,
+    Trying(Buckets, Search),
+    Watching {
+        pace: Pace,
+        wait: u32,
+    },
+    /// The pace has moved in one look, which a second must confirm.
+    Doubting(Pace),
+}
+
+pub struct Tuner {
+    best: Buckets,
+    phase: Phase,
+    doublings: u32,
+}
+
+impl Tuner {
+    pub fn new(first: Buckets) -> Self {
+        Self { best: first, phase: Phase::Measuring, doublings: 0 }
+    }
+
+    /// The plan to run now.
+    pub fn buckets(&self) -> &Buckets {
+        if let Phase::Trying(buckets, _) = &self.phase { buckets } else { &self.best }
+    }
+
+    pub fn steps_to_wait(&self) -> u32 {
+        match self.phase {
+            Phase::Measuring | Phase::Trying(..) => WINDOW,
+            Phase::Watching { wait, .. } => wait << self.doublings,
+            Phase::Doubting(_) => WATCH.0,
+        }
+    }
+
+    /// Takes in the steps that ran under [`Self::buckets`].
+    pub fn advance(mut self, model: &Model) -> Self {
+        let Some(measured) = Measured::of(model) else { return self };
+        let now = measured.pace();
+        let search_from = |best: &Buckets, started_at_us, trials| {
+            let mut proposals = Forecast::new(model, &measured.timings(), now.backward.median).proposals(best);
+            let least_us = (WORTH_A_TRIAL * now.step.median).max(ERRORS_TO_WIN * now.step.error_beside(now.step));
+            proposals.retain(|proposal| proposal.hoped_gain_us > least_us);
+            proposals.dedup_by(|one, other| one.buckets == other.buckets);
+            proposals.reverse();
+            Search { started_at_us, pace: now, proposals, trials }
+        };
+        self.phase = match std::mem::replace(&mut self.phase, Phase::Measuring) {
+            Phase::Watching { pace, .. } if now.has_moved_from(&pace) => Phase::Doubting(pace),
+            Phase::Watching { pace, wait } => {
+                Phase::Watching { pace: pace.or_surer(now), wait: (2 * wait).min(WATCH.1) }
+            }
+            Phase::Doubting(pace) if !now.has_moved_from(&pace) => {
+                Phase::Watching { pace: pace.or_surer(now), wait: WATCH.0 }
+            }
+            Phase::Measuring | Phase::Doubting(_) => self.go_on(search_from(&self.best, now.step.median, 0)),
+            Phase::Trying(buckets, search) => {
+                let (gain_us, error_us) =
+                    (search.pace.step.median - now.step.median, now.step.error_beside(search.pace.step));
+                if gain_us > ERRORS_TO_WIN * error_us {
+                    self.best = buckets;
+                    self.go_on(search_from(&self.best, search.started_at_us, search.trials))
+                } else if gain_us > -error_us && search.proposals.is_empty() {
+                    // It may have lost to noise, and its timings say more of the link than those before.
+                    self.go_on(Search {
+                        pace: search.pace,
+                        ..search_from(&self.best, search.started_at_us, search.trials)
+                    })
+                } else {
+                    self.go_on(search)
+                }
+            }
+        };
+        self
+    }
+
+    /// Starts the next trial, or ends the search.
+    fn go_on(&mut self, mut search: Search) -> Phase {
+        if search.trials < TRIALS_IN_A_SEARCH
+            && let Some(Proposal { buckets, .. }) = search.proposals.pop()
+        {
+            return Phase::Trying(buckets, Search { trials: search.trials + 1, ..search });
+        }
+        let Search { started_at_us, pace, trials, .. } = search;
+        if trials > 0 {
+            let paid = pace.step.median < (1.0 - CLEAR_GAIN) * started_at_us;
+            self.doublings = if paid { 0 } else { (self.doublings + 1).min(MOST_DOUBLINGS) };
+            let (count, before, after) = (self.best.len(), started_at_us as u64, pace.step.median as u64);
+            log::debug(&format!("settled on {count} buckets: backward and its wait take {after} µs, from {before}"));
+        }
+        Phase::Watching { pace, wait: WATCH.0 }
+    }
+}
