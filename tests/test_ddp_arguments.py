@@ -92,7 +92,7 @@ class TestArguments:
             DistributedDataParallel(small_net(), bucket_size=3)
         with pytest.raises(RuntimeError, match="requires a gradient"):
             DistributedDataParallel(small_net().requires_grad_(False))
-        with pytest.raises(RuntimeError, match="CPU only"):
+        with pytest.raises(RuntimeError, match="on the CPU and on CUDA"):
             DistributedDataParallel(small_net().to("meta"))
 
     def test_the_four_refusals(me):

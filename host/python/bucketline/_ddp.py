@@ -55,7 +55,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     Args:
         bucketing: the policy that groups parameters into buckets: a built-in's name, the path of a `.wasm`
             component, or a `Policy` with a config. The default is "auto", which tunes the buckets by timing the job.
-            `bucket_cap_mb` selects "size-cap", PyTorch's rule, as do deterministic algorithms on CUDA.
+            `bucket_cap_mb` selects "size-cap", PyTorch's rule, as do deterministic algorithms.
         reduction: the policy that combines a bucket over the ranks, given likewise. The default is the lossless "mean".
         dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
             BUCKETLINE_DASHBOARD, and is otherwise off.

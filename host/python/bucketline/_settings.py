@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _cuda
 from ._address import dashboard_address
 from ._policy import Policy, PolicyLike, as_policy
 
@@ -60,7 +59,8 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
         caps["cap_mb"] = float(stock["bucket_cap_mb"])
     if stock.get("bucket_cap_mb_list"):
         caps["cap_mb_list"] = [float(cap) for cap in stock["bucket_cap_mb_list"]]
-    if bucketing is None and not caps and not _needs_fixed_buckets(stock["module"]):
+    # NCCL's order of summation and a custom guest's chunks follow the buckets, which `auto` takes from timings.
+    if bucketing is None and not caps and not torch.are_deterministic_algorithms_enabled():
         return Policy("auto")
     if bucketing is None or bucketing == "size-cap":
         return Policy("size-cap", **caps)
@@ -70,11 +70,6 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
             f"bucketing={bucketing!r}; put the size in that policy's config"
         )
     return as_policy(bucketing)
-
-
-def _needs_fixed_buckets(module: nn.Module) -> bool:
-    """NCCL's order of summation depends on the buckets, which `auto` takes from timings."""
-    return torch.are_deterministic_algorithms_enabled() and any(map(_cuda.device_of, module.parameters()))
 
 
 def _record_path(record: str | os.PathLike[str] | None) -> str | None:

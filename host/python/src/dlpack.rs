@@ -85,7 +85,7 @@ pub fn tensor<'py>(
         Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(export.cast(), CAPSULE_NAME.as_ptr(), Some(drop_capsule)))
     }?;
     static FROM_DLPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    FROM_DLPACK.import(py, "torch.utils.dlpack", "from_dlpack")?.call1((capsule,))
+    FROM_DLPACK.import(py, "torch._C", "_from_dlpack")?.call1((capsule,))
 }
 
 fn type_code(dtype: DType) -> u8 {

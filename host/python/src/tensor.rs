@@ -34,10 +34,11 @@ impl Extent {
     /// Nothing if the values of `tensor` are not simply its bytes in order.
     pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let (py, holds) = (tensor.py(), |question| tensor.call_method0(question)?.is_truthy());
-        if !holds(intern!(py, "is_contiguous"))? || holds(intern!(py, "is_conj"))? || holds(intern!(py, "is_neg"))? {
+        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let is_conjugated = dtype.real() != dtype && holds(intern!(py, "is_conj"))?;
+        if is_conjugated || !holds(intern!(py, "is_contiguous"))? || holds(intern!(py, "is_neg"))? {
             return Ok(None);
         }
-        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
         let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         if address == 0 && len > 0 {

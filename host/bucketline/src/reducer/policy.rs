@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::policy::select;
 
-pub const DEFAULT_BUCKETING: &str = "size-cap";
+pub const DEFAULT_BUCKETING: &str = "auto";
 pub const DEFAULT_REDUCTION: &str = "mean";
 
 /// A bucketing or reduction policy with its config. Only rank 0's counts, and only rank 0 reads a file.

@@ -1,5 +1,6 @@
 //! From a tensor's indices and values to sorted rows, and back to indices.
 
+use super::sort::{Entry, sorted};
 use super::{LANES, Rows, SparseError};
 use crate::dispatch::{Kernel, dispatch};
 use crate::element::{Element, Number, load, store};
@@ -8,7 +9,6 @@ use crate::{Buffer, DType};
 
 /// Sorting scatters the reads, so each row is fetched while this many before it are summed.
 const ROWS_AHEAD: usize = 16;
-const LEAST_FOR_RADIX_SORT: usize = 256;
 
 /// A sparse tensor in PyTorch's coordinate format. Indices may repeat and come in any order.
 #[derive(Clone, Copy, Debug)]
@@ -31,24 +31,17 @@ impl Coo<'_> {
     /// Sorts the rows and sums those of one key in their order. Values stay unrounded, in the accumulator type.
     pub fn coalesce(&self) -> Result<Rows, SparseError> {
         let row_bytes = self.row_bytes().ok_or_else(|| SparseError::Malformed(self.shape.to_vec()))?;
-        let mut entries: Vec<(u64, usize)> = (0..self.count).map(|position| (0, position)).collect();
+        let mut keys = vec![0; self.count];
         for (dimension, indices) in self.indices.chunks(self.count.max(1)).enumerate() {
             let length = self.shape[dimension];
-            for ((key, _), &index) in entries.iter_mut().zip(indices) {
+            for (key, &index) in keys.iter_mut().zip(indices) {
                 if index as u64 >= length as u64 {
                     return Err(SparseError::OutOfRange { index, dimension, length });
                 }
                 *key = *key * length as u64 + index as u64;
             }
         }
-        // Each of a radix sort's passes costs as much as some levels of comparisons.
-        if self.count >= LEAST_FOR_RADIX_SORT
-            && u32::try_from(self.shape[..self.sparse_dims].iter().product::<usize>()).is_ok()
-        {
-            radsort::sort_by_key(&mut entries, |&(key, _)| key as u32);
-        } else {
-            entries.sort_unstable();
-        }
+        let entries = sorted(keys, self.shape[..self.sparse_dims].iter().product());
         let width = row_bytes / self.dtype.real().size();
         Ok(dispatch(self.dtype, SumDuplicates { entries: &entries, values: self.values, width }))
     }
@@ -86,7 +79,7 @@ impl Rows {
 
 struct SumDuplicates<'a> {
     /// Keys in order, each with its row's position in `values`.
-    entries: &'a [(u64, usize)],
+    entries: &'a [Entry],
     values: &'a [u8],
     width: usize,
 }

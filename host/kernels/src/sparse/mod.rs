@@ -5,6 +5,7 @@
 
 mod coalesce;
 mod merge;
+mod sort;
 mod table;
 
 use std::ops::Range;

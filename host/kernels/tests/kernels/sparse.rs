@@ -45,7 +45,7 @@ proptest! {
 
 #[test]
 fn many_entries_are_summed_in_their_order_whatever_the_length_of_the_table() {
-    for length in [300, u32::MAX as usize, 1 << 40] {
+    for length in [300, 1 << 11, 1_000_000, 1 << 40, 1 << 51, 1 << 62] {
         let indices: Vec<i64> = (0..3000_i64).map(|at| (at * 7919 % 300) * (length as i64 / 300)).collect();
         let values: Vec<f32> = (0..3000).map(|at| 1.5_f32.powi(at % 61)).collect();
         let mut expected = BTreeMap::<u64, f32>::new();
