@@ -48,6 +48,8 @@ compare: install test-tools
 
 benchmark: install test-tools
 	"$(BIN)/bucketline" bench
+	"$(BIN)/python" tests/benchmark_growth.py
+	"$(BIN)/python" tests/benchmark_auto.py
 	"$(BIN)/python" tests/benchmark_swaps.py
 	"$(BIN)/python" tests/benchmark_dashboard.py
 	"$(BIN)/python" tests/benchmark_page.py

@@ -311,7 +311,7 @@ def test_bad_arguments_are_explained_and_harm_nothing(me):
         (lambda: dist.all_reduce(one, ReduceOp.BAND), "band is not defined for float32"),
         (lambda: dist.all_reduce(one.long(), dist._make_nccl_premul_sum(0.5)), "premul_sum is not defined for int64"),
         (lambda: dist.all_reduce(one.to(torch.float8_e5m2)), "cannot compute with torch.float8_e5m2"),
-        (lambda: group.allreduce(one.to("meta")), "CPU tensors only"),
+        (lambda: group.allreduce(one.to("meta")), "this tensor is on meta"),
         (lambda: group.allreduce([one, one]), "one tensor a process"),
         (lambda: group.allreduce(one, operation=ReduceOp.MAX), "unexpected keyword"),
         (lambda: group.broadcast(one, -1), "no rank -1 in a group of 2"),

@@ -48,7 +48,7 @@ def test_its_library_links_only_the_systems_own(bare):
 
 def test_policies_are_started_and_checked_without_pytorch(bare):
     assert subprocess.run([bare / "python", "-c", "import torch"], capture_output=True).returncode == 1
-    subprocess.run([bare / "bucketline", "policy", "new", "mine"], check=True)
+    subprocess.run([bare / "bucketline", "policy", "new", "mine", "--lang", "rust"], check=True)
     assert Path("mine/Cargo.toml").is_file()
     assert "bucket" in subprocess.check_output([bare / "bucketline", "policy", "check", "size-cap"], text=True)
 

@@ -156,7 +156,7 @@ class TestTraining:
             pairs = [Pair(me, small_net()), Pair(me, small_net(), keep_on_cpu), Pair(me, small_net(), bucketing="auto")]
         finally:
             torch.use_deterministic_algorithms(False)
-        assert [pair.wrapped.plan().bucketing for pair in pairs] == ["size-cap", "auto", "auto"]
+        assert [pair.wrapped.plan().bucketing for pair in pairs] == ["size-cap", "size-cap", "auto"]
 
     def test_a_policy_is_called_again_although_timings_come_late(me):
         policy = bucketline.Policy(TEST_GUESTS / "misfit.wasm", behaviour="alternate", again_after=3)

@@ -1,0 +1,95 @@
+"""How a step's time and memory grow at ten times the bytes, the parameters and the rows, beside stock DDP.
+
+Run it on an otherwise idle machine.
+"""
+
+import os
+import re
+import statistics
+import threading
+import time
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import bucketline
+from ranks import run_ranks, seeded
+
+WRAPPERS = {
+    "no sync": (lambda model: model, 3),
+    "stock": (nn.parallel.DistributedDataParallel, 3),
+    # It needs these steps to settle on its buckets.
+    "bucketline": (bucketline.DistributedDataParallel, 28),
+}
+
+
+def layers(count, width):
+    return lambda me: (nn.Sequential(*(nn.Linear(width, width) for _ in range(count))), torch.ones(4, width))
+
+
+def table(lookups):
+    return lambda me: (
+        nn.Embedding(500_000, 64, sparse=True),
+        torch.randint(500_000, (lookups,), generator=seeded(me.rank)),
+    )
+
+
+MODELS = {
+    "16 MiB in 20 layers": layers(20, 458),
+    "160 MiB in 20 layers": layers(20, 1448),
+    "400 small parameters": layers(200, 32),
+    "4,000 small parameters": layers(2000, 32),
+    "10,000 rows of 64": table(10_000),
+    "100,000 rows of 64": table(100_000),
+}
+
+
+def own_mib():
+    """Pages that ranks share count in equal parts, and those of libraries not at all."""
+    text = Path("/proc/self/smaps_rollup").read_text()
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))) / 1024
+
+
+def peak_mib(work):
+    peak, done = [0.0], threading.Event()
+
+    def watch():
+        while not done.wait(0.001):
+            peak[0] = max(peak[0], own_mib())
+
+    (watcher := threading.Thread(target=watch)).start()
+    work()
+    done.set()
+    watcher.join()
+    return peak[0]
+
+
+def measure(me, make, wrap, warm_up):
+    def step():
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        wrapped(inputs).sum().backward()
+        optimizer.step()
+        return time.perf_counter() - start
+
+    before, (model, inputs) = own_mib(), make(me)
+    wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(warm_up):
+        step()
+    dist.barrier()
+    return statistics.median(step() for _ in range(11)), peak_mib(lambda: [step() for _ in range(6)]) - before
+
+
+if __name__ == "__main__":
+    print("| model |", *(f"{name}, ms | MiB a rank |" for name in WRAPPERS))
+    print("|---|" + "--:|--:|" * len(WRAPPERS))
+    for title, make in MODELS.items():
+        cells = []
+        for wrapper in WRAPPERS.values():
+            seconds, mib = zip(*run_ranks(lambda me, m=make, w=wrapper: measure(me, m, *w), 2, "gloo"), strict=True)
+            cells.append(f"{max(seconds) * 1e3:.1f} | {statistics.mean(mib):.0f} |")
+        print(f"| {title} |", *cells, flush=True)
