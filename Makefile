@@ -55,6 +55,7 @@ benchmark: install test-tools
 	"$(BIN)/python" tests/benchmark_page.py
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels
 	"$(BIN)/python" tests/benchmark_hosts.py
+	"$(BIN)/python" tests/benchmark_auto.py --rate 1gbit
 
 check-install: install
 	tests/check_install

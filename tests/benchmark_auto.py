@@ -1,6 +1,7 @@
 """Whole steps under `auto`, beside a sweep of caps and stock DDP's default. Run it on otherwise idle machines.
 
-On its own it starts 2 ranks, which share memory. Under torchrun it runs on the ranks that it is given.
+On its own it starts 2 ranks, which share memory, or as root with --rate are joined by a shaped link. Under
+torchrun it runs on the ranks that it is given.
 """
 
 import argparse
@@ -114,6 +115,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, help="only this one")
     parser.add_argument("--seconds", type=float, default=50, help="of timed steps for each model (default: 50)")
+    parser.add_argument("--rate", help="of a link between the two ranks, such as 1gbit")
     options = parser.parse_args()
 
     def compare_all(_=None):
@@ -125,6 +127,11 @@ def main():
         dist.init_process_group("gloo")
         compare_all()
         dist.destroy_process_group()
+    elif options.rate:
+        from hosts import make_site, run_on_hosts
+
+        with make_site(2, rate=options.rate) as site:
+            run_on_hosts(compare_all, [0, 1], site, "gloo", patience_s=600 + 4 * options.seconds)
     else:
         from ranks import run_ranks
 

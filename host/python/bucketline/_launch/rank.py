@@ -5,7 +5,6 @@ import os
 import pkgutil
 import sys
 import threading
-import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -15,15 +14,18 @@ from .._command import UserError
 from .folder import load_task, report_failure
 
 
-def _exit_without(launcher: int) -> None:
+def _exit_without(launcher: int, done: threading.Event) -> None:
     """A launcher that is killed cannot stop its ranks."""
     while os.getppid() == launcher:
-        time.sleep(0.5)
+        if done.wait(0.5):
+            return
     os._exit(1)
 
 
 def main(folder: Path, launcher: int) -> int:
-    threading.Thread(target=_exit_without, args=(launcher,), daemon=True).start()
+    done = threading.Event()
+    watcher = threading.Thread(target=_exit_without, args=(launcher, done), daemon=True)
+    watcher.start()
     logging.basicConfig(format="%(name)s: %(message)s")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
@@ -37,6 +39,9 @@ def main(folder: Path, launcher: int) -> int:
         report_failure(folder, str(error))
         # An orderly exit could wait for ranks that are gone.
         os._exit(1)
+    # A thread that is still running keeps PyTorch's modules alive at exit, and Triton then reports them as leaks.
+    done.set()
+    watcher.join()
     return 0
 
 
