@@ -113,6 +113,8 @@ def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
     expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
     page.evaluate(DROP, ["notes.wasm", list(b"no component")])
     expect(problem).to_contain_text("notes is not binary WebAssembly")
+    # A drop that comes just as the last upload is refused can go unnoticed.
+    page.wait_for_timeout(500)
     page.evaluate(DROP, [f"{MARKUP}.wasm", list(b"no component")])
     expect(problem).to_contain_text(f"{MARKUP} is not binary WebAssembly")
 

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 import threading
+import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -14,18 +15,15 @@ from .._command import UserError
 from .folder import load_task, report_failure
 
 
-def _exit_without(launcher: int, done: threading.Event) -> None:
+def _exit_without(launcher: int) -> None:
     """A launcher that is killed cannot stop its ranks."""
     while os.getppid() == launcher:
-        if done.wait(0.5):
-            return
+        time.sleep(0.5)
     os._exit(1)
 
 
 def main(folder: Path, launcher: int) -> int:
-    done = threading.Event()
-    watcher = threading.Thread(target=_exit_without, args=(launcher, done), daemon=True)
-    watcher.start()
+    threading.Thread(target=_exit_without, args=(launcher,), daemon=True).start()
     logging.basicConfig(format="%(name)s: %(message)s")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
@@ -39,9 +37,6 @@ def main(folder: Path, launcher: int) -> int:
         report_failure(folder, str(error))
         # An orderly exit could wait for ranks that are gone.
         os._exit(1)
-    # A thread that is still running keeps PyTorch's modules alive at exit, and Triton then reports them as leaks.
-    done.set()
-    watcher.join()
     return 0
 
 
