@@ -161,6 +161,11 @@ impl Channel {
         self.slots.boxes()
     }
 
+    /// See [`Slots::own_pieces`].
+    pub(crate) fn own_pieces(&mut self, piece_bytes: usize) -> impl Iterator<Item = &mut [u8]> {
+        self.slots.own_pieces(piece_bytes)
+    }
+
     /// Starts a collective. `terms` must give all that decides its rounds, since agreeing on it keeps ranks in step.
     pub(crate) fn begin(&mut self, call: Call<'_>, terms: fmt::Arguments<'_>) -> Result<()> {
         if let Some(failure) = &self.failure {

@@ -199,8 +199,7 @@ class Reducer:
         self._finish(joined=True)
 
     def _begin(self, counts: bool) -> None:
-        rivals = [other for other in self._others() if other._is_armed] if self.devices else []
-        is_shared = any(map(self._shares_parameters_with, rivals))
+        is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
         self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared)
 
     def _finish(self, joined: bool) -> None:

@@ -11,9 +11,6 @@ use crate::device::Device;
 use crate::sparse::SparseParts;
 use crate::tensor::{Tensor, dtype_of};
 
-/// Below this, copying a result costs less than making a new tensor of it.
-const REBIND_BYTES: usize = 32 << 10;
-
 /// The fields of the package's `Declared`.
 #[derive(FromPyObject)]
 pub struct Slot {
@@ -75,12 +72,6 @@ impl Slot {
         self.order.as_ref().map_or(Ok(grad.clone()), |order| grad.call_method1(intern!(grad.py(), "permute"), (order,)))
     }
 
-    /// Whether a result for this backward may become the gradient, and not be copied into one that the user may hold.
-    pub fn is_fresh(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_large = self.shape.iter().product::<usize>() * self.dtype.size() >= REBIND_BYTES;
-        Ok(is_large && self.device.is_none() && self.grad(py)?.is_none())
-    }
-
     /// A device reads a gradient only when its bucket is launched. With `snapshot`, it is given a copy made now.
     pub fn read(&self, py: Python<'_>, densify: bool, snapshot: bool) -> PyResult<Option<Held>> {
         let Some(mut grad) = self.grad(py)? else { return Ok(None) };
@@ -94,7 +85,7 @@ impl Slot {
             }
             // PyTorch would write wherever a bad index points.
             let fault = |fault| PyRuntimeError::new_err(format!("the gradient of {}: {fault}", self.name));
-            SparseParts::of(&grad.call_method0("cpu")?)?.coo().coalesce().map_err(fault)?;
+            SparseParts::of(&grad.call_method0("cpu")?)?.coo().sort().map_err(fault)?;
             grad = grad.call_method0("to_dense")?;
         }
         let grad = self.in_memory_order(&grad)?;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketline::internal::collectives::{self, Call, Channel, Coalesced, Lane, Mailbox};
+use bucketline::internal::collectives::{self, Call, Channel, Lane, Mailbox};
 use bucketline::internal::kernels::{DType, Reduction};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -53,9 +53,7 @@ impl Group {
     ) -> PyResult<Py<PyAny>> {
         let (op, parts) = (op_named(op, self.lane.size())?, SparseParts::of(tensor)?);
         self.start(py, request, move |channel, call| {
-            let mut results =
-                channel.all_reduce_sparse(call, op, &[&Coalesced::new("the tensor", &parts.coo())], None)?;
-            Ok(Output::Sparse(results.remove(0), parts.coo().dtype, parts.shape))
+            Ok(Output::Sparse(channel.all_reduce_coo(call, op, &parts.coo())?, parts.coo().dtype, parts.shape))
         })
     }
 

@@ -17,14 +17,34 @@ use crate::tensor::Tensor;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// Writes each result into its parameter's gradient. Those marked `fresh` may become new tensors instead.
-pub fn hand_over(py: Python<'_>, slots: &[Slot], fresh: &[bool], results: Vec<(usize, Reduced)>) -> PyResult<()> {
+/// Below this, copying a result costs less than making a new tensor of it.
+const REBIND_BYTES: usize = 32 << 10;
+
+/// How a dense result on the CPU becomes the gradient, as decided when backward begins.
+pub enum Handling {
+    /// It is copied into the gradient, which the user may hold.
+    Copy,
+    /// It becomes a new tensor.
+    Rebind,
+    /// The gradient becomes this view of its bucket as soon as it has been copied there. Autograd's own tensor is then
+    /// freed, and serves for the next gradient without a page fault. The views are all made ahead: between two large
+    /// blocks, their small ones would keep glibc from reusing those.
+    MoveInto(Py<PyAny>),
+}
+
+/// Makes each result its parameter's gradient.
+pub fn hand_over(
+    py: Python<'_>,
+    slots: &[Slot],
+    handlings: &[Handling],
+    results: Vec<(usize, Reduced)>,
+) -> PyResult<()> {
     let (mut portions, mut stand_ins): (Vec<(Portion, DeviceSlice)>, Vec<_>) = Default::default();
     for (index, result) in results {
         let slot = &slots[index];
         let device = || slot.device.as_ref().ok_or_else(|| PyRuntimeError::new_err("a result is on the wrong device"));
         match result {
-            Reduced::Dense(lease) => slot.write(py, lease, fresh[index])?,
+            Reduced::Dense(lease) => slot.write(py, lease, handlings.get(index).unwrap_or(&Handling::Copy))?,
             Reduced::Sparse(rows) => slot.set_sparse(sparse::to_torch(py, rows, slot.dtype, &slot.shape)?)?,
             Reduced::DeviceSparse(rows) => {
                 slot.set_sparse(device()?.sparse_tensor(py, rows, slot.dtype, &slot.shape)?)?
@@ -41,6 +61,15 @@ pub fn hand_over(py: Python<'_>, slots: &[Slot], fresh: &[bool], results: Vec<(u
         Some(grad) => copy_into(&grad, tensor),
         None => slot.set_dense(tensor),
     })
+}
+
+/// Under `create_graph` a gradient has one, which a new tensor would lose.
+fn has_history(grad: &Object<'_>) -> PyResult<bool> {
+    grad.getattr(intern!(grad.py(), "requires_grad"))?.is_truthy()
+}
+
+fn lies_in(grad: &Object<'_>, lease: &Lease) -> PyResult<bool> {
+    Ok(grad.call_method0(intern!(grad.py(), "data_ptr"))?.extract::<usize>()? == lease.as_raw().addr())
 }
 
 fn copy_into(grad: &Object<'_>, values: Object<'_>) -> PyResult<()> {
@@ -79,22 +108,41 @@ impl Slot {
         dlpack::tensor(py, Memory::Leased(lease), self.dtype, &self.shape, &self.strides)
     }
 
-    /// Makes `lease` the gradient, unless it is already.
-    pub fn rebind(&self, py: Python<'_>, lease: Lease) -> PyResult<()> {
-        if let Some(grad) = self.dense_grad(py)?
-            && grad.call_method0(intern!(py, "data_ptr"))?.extract::<usize>()? == lease.as_raw().addr()
-        {
-            return Ok(());
+    /// `place` gives that of the gradient in its bucket, if it can lie there.
+    pub fn handling(
+        &self,
+        py: Python<'_>,
+        in_place: bool,
+        place: impl FnOnce() -> Option<Lease>,
+    ) -> PyResult<Handling> {
+        let is_large = self.shape.iter().product::<usize>() * self.dtype.size() >= REBIND_BYTES;
+        if !is_large || self.device.is_some() || self.grad(py)?.is_some() {
+            return Ok(if in_place { Handling::Rebind } else { Handling::Copy });
         }
-        self.set_dense(self.view_of(py, lease)?)
+        let view = place().map(|lease| self.view_of(py, lease)).transpose()?;
+        Ok(view.map_or(Handling::Rebind, |view| Handling::MoveInto(view.unbind())))
     }
 
-    /// Makes `lease` the gradient: in the existing tensor, unless `may_rebind` or there is no dense one.
-    fn write(&self, py: Python<'_>, lease: Lease, may_rebind: bool) -> PyResult<()> {
-        let Some(grad) = self.dense_grad(py)? else { return self.rebind(py, lease) };
-        // Under `create_graph` a gradient has a history, which a new tensor would lose.
-        if may_rebind && !grad.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-            return self.rebind(py, lease);
+    /// Makes `view`, which holds a copy of the gradient, the gradient itself.
+    pub fn move_into(&self, view: &Object<'_>) -> PyResult<()> {
+        match self.grad(view.py())? {
+            Some(grad) if !has_history(&grad)? => self.set_dense(view.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes `lease` the gradient, unless it is already.
+    pub fn rebind(&self, py: Python<'_>, lease: Lease) -> PyResult<()> {
+        match self.dense_grad(py)? {
+            Some(grad) if lies_in(&grad, &lease)? => Ok(()),
+            _ => self.set_dense(self.view_of(py, lease)?),
+        }
+    }
+
+    fn write(&self, py: Python<'_>, lease: Lease, handling: &Handling) -> PyResult<()> {
+        let Some(grad) = self.dense_grad(py)? else { return self.set_dense(self.view_of(py, lease)?) };
+        if !matches!(handling, Handling::Copy) && !has_history(&grad)? {
+            return if lies_in(&grad, &lease)? { Ok(()) } else { self.set_dense(self.view_of(py, lease)?) };
         }
         if Tensor::if_plain(&self.in_memory_order(&grad)?)?.is_some_and(|mut plain| plain.copy_from(&lease)) {
             return Ok(());

@@ -17,7 +17,7 @@ use pyo3::sync::PyOnceLock;
 use crate::device::Device;
 use crate::errors::IntoException;
 use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
-use crate::hand_over::hand_over;
+use crate::hand_over::{Handling, hand_over};
 use crate::policies::{Policy, selection};
 use crate::store::Meeting;
 use crate::tensor::Tensor;
@@ -40,8 +40,8 @@ struct Settings {
 
 struct State {
     reducer: reducer::Reducer,
-    /// Marks the parameters whose result may be bound as a new tensor.
-    fresh: Vec<bool>,
+    /// For each parameter, during a step.
+    handlings: Vec<Handling>,
 }
 
 struct Shared {
@@ -50,8 +50,9 @@ struct Shared {
     devices: Vec<Device>,
     /// Autograd has a thread for each device, and their gradients take turns.
     arrivals: ReentrantMutex<()>,
-    /// Whether another wrapper may write a gradient before this one's device has read it.
-    snapshots: AtomicBool,
+    in_place: bool,
+    /// Whether another wrapper may write a gradient before this one has reduced it.
+    has_rival: AtomicBool,
     /// Whether gradients belong to a synchronised backward.
     armed: AtomicBool,
     /// The autograd task that the last gradient came from; `on_task` is told of each change.
@@ -98,7 +99,8 @@ impl Shared {
             self.state()?.reducer.touch(index);
             return Ok(());
         }
-        let (gradient, reducer) = (slot.read(py, false, self.snapshots.load(Relaxed))?, &mut self.state()?.reducer);
+        let gradient = slot.read(py, false, self.has_rival.load(Relaxed))?;
+        let State { reducer, handlings } = &mut *self.state()?;
         let place =
             reducer.arrive(index, gradient.as_ref().map(Held::view)).map_err(|error| error.into_exception(py))?;
         if self.devices.is_empty() {
@@ -106,7 +108,11 @@ impl Shared {
         } else if reducer.has_bucket_due() {
             blocking(py, || reducer.launch_due())?;
         }
-        place.map_or(Ok(()), |lease| slot.rebind(py, lease))
+        match (place, handlings.get(index)) {
+            (Some(_), Some(Handling::MoveInto(view))) => slot.move_into(view.bind(py)),
+            (Some(lease), _) if self.in_place => slot.rebind(py, lease),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -131,7 +137,6 @@ pub struct Reducer {
     gpus: Vec<Arc<Gpu>>,
     monitor: Arc<Monitor>,
     recorder: Option<Recorder>,
-    in_place: bool,
     #[pyo3(get)]
     dashboard_url: Option<String>,
 }
@@ -169,7 +174,7 @@ impl Reducer {
         let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
-        let state = Mutex::new(State { reducer, fresh: Vec::new() });
+        let state = Mutex::new(State { reducer, handlings: Vec::new() });
         Ok(Self {
             dashboard_url,
             shared: Arc::new(Shared {
@@ -177,7 +182,8 @@ impl Reducer {
                 slots,
                 devices,
                 arrivals: ReentrantMutex::default(),
-                snapshots: false.into(),
+                in_place: settings.in_place,
+                has_rival: false.into(),
                 armed: false.into(),
                 task: NO_TASK.into(),
                 on_task,
@@ -186,7 +192,6 @@ impl Reducer {
             gpus,
             monitor,
             recorder,
-            in_place: settings.in_place,
         })
     }
 
@@ -212,19 +217,21 @@ impl Reducer {
         loss_scale: Option<f32>,
         is_shared: bool,
     ) -> PyResult<()> {
-        self.shared.snapshots.store(is_shared, Relaxed);
+        let Shared { slots, in_place, has_rival, .. } = &*self.shared;
+        has_rival.store(is_shared, Relaxed);
         let streams = &self.shared.streams(py)?;
-        let fresh =
-            self.shared.slots.iter().map(|slot| Ok(self.in_place || slot.is_fresh(py)?)).collect::<PyResult<_>>()?;
-        let mut state = self.shared.state()?;
-        state.fresh = fresh;
-        state
-            .reducer
-            .begin(StepOptions { counts, hooked, loss_scale, streams })
-            .map_err(|error| error.into_exception(py))
+        let State { reducer, handlings } = &mut *self.shared.state()?;
+        handlings.clear();
+        reducer.begin(StepOptions { counts, hooked, loss_scale, streams }).map_err(|error| error.into_exception(py))?;
+        let handling = |(index, slot): (usize, &Slot)| {
+            slot.handling(py, *in_place, || if is_shared { None } else { reducer.place_of(index) })
+        };
+        *handlings = slots.iter().enumerate().map(handling).collect::<PyResult<_>>()?;
+        Ok(())
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+        self.shared.state()?.handlings.clear();
         self.shared.blocking(py, reducer::Reducer::abandon)
     }
 
@@ -237,9 +244,9 @@ impl Reducer {
             // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
             results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
         };
+        let handlings = std::mem::take(&mut self.shared.state()?.handlings);
         let results = self.shared.blocking(py, finish)?;
-        let fresh = std::mem::take(&mut self.shared.state()?.fresh);
-        if joined { Ok(()) } else { hand_over(py, slots, &fresh, results) }
+        if joined { Ok(()) } else { hand_over(py, slots, &handlings, results) }
     }
 
     fn freeze_plan(&self) -> PyResult<()> {

@@ -96,6 +96,12 @@ impl Plan {
         bucket.is_some_and(|bucket| bucket.recipe.custom.is_some() || bucket.device != Device::Cpu)
     }
 
+    /// Whether gradients can lie in the last bucket. A guest's failure must find all of them still local.
+    pub fn can_hold_last(&self) -> bool {
+        self.buckets.last().is_some_and(|last| (last.device, last.layout) == (Device::Cpu, Layout::Dense))
+            && self.buckets.iter().all(|bucket| bucket.recipe.custom.is_none())
+    }
+
     /// Whether the buffers of one plan fit the other.
     pub fn has_layout_of(&self, other: &Self) -> bool {
         self.buckets.iter().map(|bucket| &bucket.members).eq(other.buckets.iter().map(|bucket| &bucket.members))

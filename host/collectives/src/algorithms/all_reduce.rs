@@ -24,8 +24,8 @@ impl Channel {
         self.reduce_scatter_and_gather(reduction, data)
     }
 
-    /// Each rank reduces its share of a chunk. A round carries both the inputs for one chunk, in the pieces of the
-    /// other ranks, and the reduced share of the chunk before, in the sender's own piece.
+    /// Each rank reduces its share of a chunk, and leaves the result in the pieces that it read the inputs from, where
+    /// their owners find it a round later. Writing to lines that this core has just read is a third faster than to others.
     fn reduce_scatter_and_gather(&mut self, reduction: Reduction, data: &mut [u8]) -> Result<()> {
         let (rank, size, piece) = (self.rank(), self.size(), piece_bytes(self.size()));
         let mut previous: Range<usize> = 0..0;
@@ -39,16 +39,14 @@ impl Channel {
             self.bytes_sent += (chunk.len() + own.len() * (size - 2)) as u64;
             self.exchange()?;
 
-            let (peers, contributors, (inbox, outbox)) = (self.peers(), self.peers(), self.boxes());
+            let (peers, outbox) = (self.peers(), self.boxes().1);
             for peer in peers {
                 let reduced = &mut data[share(&previous, peer, size)];
-                reduced.copy_from_slice(&inbox.from(peer)[peer * piece..][..reduced.len()]);
+                reduced.copy_from_slice(&outbox[peer * piece..][..reduced.len()]);
             }
-            let own_piece = rank * piece..rank * piece + own.len();
             let mut operands: Vec<_> =
-                contributors.map(|peer| Operand::In(&inbox.from(peer)[own_piece.clone()])).collect();
+                self.own_pieces(piece).map(|piece| Operand::InOut(&mut piece[..own.len()])).collect();
             operands.insert(rank, Operand::InOut(&mut data[own]));
-            operands.push(Operand::Out(&mut outbox[own_piece]));
             reduction.apply(&mut operands);
             previous = chunk;
         }

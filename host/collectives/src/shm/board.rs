@@ -264,6 +264,19 @@ impl Slots {
         (Inbox { board, round: self.round }, outbox)
     }
 
+    /// This rank's piece of each other rank's slot of the last round, in rank order and for writing. After the next
+    /// round it is in that rank's outbox again. If one rank takes its pieces of a round, none may read its [`Inbox`].
+    pub fn own_pieces(&mut self, piece_bytes: usize) -> impl Iterator<Item = &mut [u8]> {
+        assert!(self.readable && piece_bytes * self.board.size <= SLOT_BYTES, "there are no such pieces");
+        let (board, round) = (&*self.board, self.round);
+        (0..board.size).filter(|&rank| rank != board.rank).map(move |rank| {
+            let start = slot(board, rank, round).start + board.rank * piece_bytes;
+            // SAFETY: ranks with one signature all take pieces, which are disjoint. The slot's owner touches it only
+            // after this rank's next arrival, which needs the borrow of `Slots` back.
+            unsafe { board.mapping.bytes_mut(start..start + piece_bytes) }
+        })
+    }
+
     /// Describes the collective that begins with the next round, in at most [`SIGNATURE_BYTES`].
     pub fn sign(&mut self, text: &[u8]) {
         self.signature(self.board.rank, self.round + 1).post(text, now_ns());

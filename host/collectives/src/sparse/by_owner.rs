@@ -20,7 +20,7 @@ fn agree_on_cuts(channel: &mut Channel, jobs: &[Job<'_>]) -> Result<Vec<Vec<u64>
     let (rank, size) = (channel.rank(), channel.size());
     let fullest = |job: &Job<'_>| (0..size).max_by_key(|&rank| job.agreed.counts[rank]).unwrap_or(0);
     let propose = |job: &Job<'_>| {
-        let keys = &job.own.keys;
+        let keys = job.own.keys();
         let inner = (1..size).map(|cut| keys.get(cut * keys.len() / size).copied().unwrap_or(0));
         if fullest(job) == rank { [0].into_iter().chain(inner).chain([u64::MAX]).collect() } else { Vec::new() }
     };
@@ -30,8 +30,9 @@ fn agree_on_cuts(channel: &mut Channel, jobs: &[Job<'_>]) -> Result<Vec<Vec<u64>
 
 fn merge_own_range(channel: &mut Channel, jobs: &[Job<'_>], cuts: &[Vec<u64>]) -> Result<Vec<Rows>> {
     let rank = channel.rank();
-    let for_owner =
-        |owner: usize| jobs.iter().zip(cuts).map(move |(job, cuts)| job.own.within(cuts[owner]..cuts[owner + 1]));
+    let for_owner = |owner: usize| {
+        jobs.iter().zip(cuts).map(move |(job, cuts)| job.own.rows().within(cuts[owner]..cuts[owner + 1]))
+    };
     let parts: Vec<Vec<RowsRef<'_>>> = (0..channel.size()).map(|owner| for_owner(owner).collect()).collect();
     // Indexed by sender, owner and table.
     let counts = channel.exchange_messages(&parts.iter().map(|tables| row_counts(tables)).collect::<Vec<_>>())?;

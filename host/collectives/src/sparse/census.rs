@@ -3,9 +3,10 @@
 use bucketline_kernels::{DType, Op, RowFormat};
 use serde::{Deserialize, Serialize};
 
-use super::{Coalesced, Job, SparseStrategy};
+use super::own::Own;
+use super::{Job, SparseStrategy};
 use crate::channel::disagreement;
-use crate::{Error, Result};
+use crate::{Channel, Error, Result};
 
 /// Below this many bytes from all ranks, the extra rounds of [`SparseStrategy::ByOwner`] cost more than they save.
 const BY_OWNER_BYTES: usize = 1 << 20;
@@ -18,6 +19,13 @@ pub struct Claim {
     pub sparse_dims: usize,
     pub count: usize,
     pub fault: Option<String>,
+}
+
+impl Claim {
+    /// `count` is that of the distinct rows, or what is wrong with the tensor.
+    pub fn new(dtype: DType, shape: &[usize], sparse_dims: usize, count: Result<usize, String>) -> Self {
+        Self { dtype, shape: shape.to_vec(), sparse_dims, count: *count.as_ref().unwrap_or(&0), fault: count.err() }
+    }
 }
 
 pub struct Agreed {
@@ -33,15 +41,24 @@ impl Agreed {
     }
 }
 
+/// What this rank says of a table, and its rows.
+pub type Table<'a> = (&'a Claim, &'a dyn Own);
+
+/// Compares the ranks' `tables`, within a collective that has begun.
+pub fn take<'a>(channel: &mut Channel, call: &str, op: Op, tables: &[Table<'a>]) -> Result<Vec<Job<'a>>> {
+    let claims: Vec<Claim> = tables.iter().map(|&(claim, _)| claim.clone()).collect();
+    check(call, op, tables, &channel.exchange_messages(&claims)?)
+}
+
 /// Checks `claims`, which hold one entry for each rank and table.
-pub fn take<'a>(call: &str, op: Op, tables: &[&'a Coalesced], claims: &[Vec<Claim>]) -> Result<Vec<Job<'a>>> {
-    let job = |(position, table): (usize, &&'a Coalesced)| {
+fn check<'a>(call: &str, op: Op, tables: &[Table<'a>], claims: &[Vec<Claim>]) -> Result<Vec<Job<'a>>> {
+    let job = |(position, &(claim, own)): (usize, &Table<'a>)| {
         let claims: Vec<&Claim> = claims.iter().map(|of_rank| &of_rank[position]).collect();
         let (sparse_shape, row_shape) = agree(call, &claims)?;
-        let format = RowFormat::new(table.claim.dtype, row_shape.iter().product(), op)
+        let format = RowFormat::new(claim.dtype, row_shape.iter().product(), op)
             .map_err(|error| Error::Invalid(format!("{call}: {error}")))?;
         let agreed = Agreed { sparse_shape: sparse_shape.to_vec(), counts: claims.iter().map(|c| c.count).collect() };
-        Ok(Job { own: &table.rows, format, agreed })
+        Ok(Job { own, format, agreed })
     };
     tables.iter().enumerate().map(job).collect()
 }

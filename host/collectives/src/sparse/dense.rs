@@ -7,7 +7,7 @@ use crate::{Call, Channel, Result};
 
 pub fn reduce(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>]) -> Result<Vec<Rows>> {
     let reduce_table = |job: &Job<'_>| {
-        let mut table = Table::spread(job.format, job.agreed.length(), job.own.view());
+        let mut table = Table::spread(job.format, job.agreed.length(), job.own.rows().view());
         channel.all_reduce(call, Reduction::new(Op::Sum, table.dtype())?, &mut table.values)?;
         channel.all_reduce(call, Reduction::new(Op::Or, DType::U8)?, &mut table.touched)?;
         Ok(table.collect())

@@ -17,8 +17,7 @@ pub struct Census {
 impl Coalesced {
     /// Stands for a coalesced tensor of `count` rows, or for one with a fault, in [`Channel::take_census`] only.
     pub fn elsewhere(dtype: DType, shape: &[usize], sparse_dims: usize, count: Result<usize, String>) -> Self {
-        let (count, fault) = (*count.as_ref().unwrap_or(&0), count.err());
-        Self { claim: Claim { dtype, shape: shape.to_vec(), sparse_dims, count, fault }, rows: Rows::default() }
+        Self { claim: Claim::new(dtype, shape, sparse_dims, count), rows: Rows::default() }
     }
 }
 
@@ -31,8 +30,7 @@ impl Channel {
         tables: &[Coalesced],
     ) -> Result<(SparseStrategy, Vec<Census>)> {
         self.begin(call, format_args!("{op} of {} sparse, on a device", tables.len()))?;
-        let claims: Vec<Claim> = tables.iter().map(|table| table.claim.clone()).collect();
-        let jobs = census::take(call.name, op, &tables.iter().collect::<Vec<_>>(), &self.exchange_messages(&claims)?)?;
+        let jobs = census::take(self, call.name, op, &tables.iter().map(Coalesced::table).collect::<Vec<_>>())?;
         let strategy = census::choose(&jobs, self.size());
         let census = |job: super::Job<'_>| Census { sparse_shape: job.agreed.sparse_shape, counts: job.agreed.counts };
         Ok((strategy, jobs.into_iter().map(census).collect()))

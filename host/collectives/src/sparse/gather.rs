@@ -8,7 +8,7 @@ use crate::stream::{Sink, Source};
 use crate::{Call, Channel, Result};
 
 pub fn reduce(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>]) -> Result<Vec<Rows>> {
-    let own: Vec<_> = jobs.iter().map(|job| job.own.view()).collect();
+    let own: Vec<_> = jobs.iter().map(|job| job.own.rows().view()).collect();
     let mut received = room_for(channel, jobs, |rank, table| jobs[table].agreed.counts[rank]);
     channel.all_gather_streams(call, source(&own), received.iter_mut().map(|rows| sink(rows)).collect())?;
     Ok(merge(channel.rank(), jobs, &own, &received))

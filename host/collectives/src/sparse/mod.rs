@@ -5,14 +5,16 @@ mod census;
 mod dense;
 mod elsewhere;
 mod gather;
+mod own;
 mod pool;
 mod windows;
 
-use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows};
+use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows, Sorted};
 use serde::{Deserialize, Serialize};
 
-use self::census::{Agreed, Claim};
+use self::census::{Agreed, Claim, Table};
 pub use self::elsewhere::Census;
+use self::own::{Own, Unsummed};
 use crate::{Call, Channel, Result};
 
 /// How rows travel. All three give the same bits.
@@ -36,19 +38,25 @@ pub struct Coalesced {
 impl Coalesced {
     /// Copies and coalesces `tensor`. A fault in it is kept for the reduction, so that every rank raises it.
     pub fn new(name: &str, tensor: &Coo<'_>) -> Self {
-        let (rows, fault) = match tensor.coalesce() {
-            Ok(rows) => (rows, None),
-            Err(fault) => (Rows::default(), Some(format!("{name}: {fault}"))),
-        };
-        let Coo { dtype, shape, sparse_dims, .. } = *tensor;
-        Self { claim: Claim { dtype, shape: shape.to_vec(), sparse_dims, count: rows.keys.len(), fault }, rows }
+        let (claim, sorted) = sort(name, tensor);
+        Self { claim, rows: sorted.map(|sorted| sorted.sum()).unwrap_or_default() }
     }
 
     /// The part of a rank that touched no row.
     pub fn empty(dtype: DType, shape: &[usize]) -> Self {
-        let claim = Claim { dtype, shape: shape.to_vec(), sparse_dims: shape.len().min(1), count: 0, fault: None };
-        Self { claim, rows: Rows::default() }
+        Self { claim: Claim::new(dtype, shape, shape.len().min(1), Ok(0)), rows: Rows::default() }
     }
+
+    fn table(&self) -> Table<'_> {
+        (&self.claim, &self.rows)
+    }
+}
+
+/// The claim, and the entries unless it has a fault.
+fn sort<'a>(name: &str, tensor: &Coo<'a>) -> (Claim, Option<Sorted<'a>>) {
+    let sorted = tensor.sort();
+    let count = sorted.as_ref().map(|sorted| sorted.keys.len()).map_err(|fault| format!("{name}: {fault}"));
+    (Claim::new(tensor.dtype, tensor.shape, tensor.sparse_dims, count), sorted.ok())
 }
 
 /// A reduced sparse tensor: coalesced, with exactly the rows that some rank touched.
@@ -67,7 +75,7 @@ pub struct SparseTensor {
 
 /// A table on its way through a strategy.
 struct Job<'a> {
-    own: &'a Rows,
+    own: &'a dyn Own,
     format: RowFormat,
     agreed: Agreed,
 }
@@ -88,10 +96,27 @@ impl Channel {
         tables: &[&Coalesced],
         strategy: Option<SparseStrategy>,
     ) -> Result<Vec<SparseTensor>> {
+        self.reduce_tables(call, op, &tables.iter().map(|table| table.table()).collect::<Vec<_>>(), strategy)
+    }
+
+    /// The same for one `tensor`, of which it needs no coalesced copy.
+    pub fn all_reduce_coo(&mut self, call: Call<'_>, op: Op, tensor: &Coo<'_>) -> Result<SparseTensor> {
+        let ((claim, sorted), no_rows) = (sort("the tensor", tensor), Rows::default());
+        let unsummed = sorted.map(Unsummed::from);
+        let own = unsummed.as_ref().map_or(&no_rows as &dyn Own, |unsummed| unsummed);
+        self.reduce_tables(call, op, &[(&claim, own)], None).map(|mut results| results.remove(0))
+    }
+
+    fn reduce_tables(
+        &mut self,
+        call: Call<'_>,
+        op: Op,
+        tables: &[Table<'_>],
+        strategy: Option<SparseStrategy>,
+    ) -> Result<Vec<SparseTensor>> {
         self.begin(call, format_args!("{op} of {} sparse", tables.len()))?;
-        let claims: Vec<Claim> = tables.iter().map(|table| table.claim.clone()).collect();
         let pooled;
-        let mut jobs = census::take(call.name, op, tables, &self.exchange_messages(&claims)?)?;
+        let mut jobs = census::take(self, call.name, op, tables)?;
         let holders = if self.spans_hosts() { self.hosts() } else { self.size() };
         if holders < self.size() {
             pooled = pool::merge_on_host(self, &jobs)?;

@@ -19,7 +19,7 @@ pub fn merge_on_host(channel: &mut Channel, jobs: &[Job<'_>]) -> Result<Option<V
     }
     let bytes = |from: usize| jobs.iter().map(move |job| job.agreed.counts[from] * job.keyed_row_bytes()).sum();
     let longest = neighbours[1..].iter().map(|&from| bytes(from)).max().unwrap_or(0);
-    let own: Vec<_> = jobs.iter().map(|job| job.own.view()).collect();
+    let own: Vec<_> = jobs.iter().map(|job| job.own.rows().view()).collect();
     if rank != leader {
         let mut rows = source(&own);
         channel.bytes_sent += rows.len() as u64;
@@ -48,7 +48,7 @@ pub fn merge_on_host(channel: &mut Channel, jobs: &[Job<'_>]) -> Result<Option<V
 /// Puts the `merged` rows in the place of this rank's own, and tells all ranks how many they are.
 pub fn recount<'a>(channel: &mut Channel, jobs: &mut [Job<'a>], merged: Option<&'a [Rows]>) -> Result<()> {
     jobs.iter_mut().zip(merged.unwrap_or_default()).for_each(|(job, rows)| job.own = rows);
-    let counts = channel.exchange_messages(&jobs.iter().map(|job| job.own.keys.len()).collect::<Vec<_>>())?;
+    let counts = channel.exchange_messages(&jobs.iter().map(|job| job.own.keys().len()).collect::<Vec<_>>())?;
     for (table, job) in jobs.iter_mut().enumerate() {
         job.agreed.counts = counts.iter().map(|of_rank| of_rank[table]).collect();
     }

@@ -25,10 +25,10 @@ pub fn reduce(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>]) -> Result
     // Indexed by rank and table.
     let mut keys: Vec<Vec<Vec<u64>>> = (0..channel.size()).map(room).collect();
     let sinks = keys.iter_mut().map(|tables| Sink::new(tables.iter_mut().map(|keys| cast_slice_mut(keys)))).collect();
-    channel.all_gather_streams(call, Source::new(jobs.iter().map(|job| cast_slice(&job.own.keys))), sinks)?;
+    channel.all_gather_streams(call, Source::new(jobs.iter().map(|job| cast_slice(job.own.keys()))), sinks)?;
 
     let merge = |(table, job): (usize, &Job<'_>)| {
-        let of_rank = |rank: usize| if rank == own { &job.own.keys[..] } else { &keys[rank][table][..] };
+        let of_rank = |rank: usize| if rank == own { job.own.keys() } else { &keys[rank][table][..] };
         merge_table(channel, job, (0..keys.len()).map(of_rank).collect())
     };
     jobs.iter().enumerate().map(merge).collect()
@@ -38,21 +38,21 @@ pub fn reduce(channel: &mut Channel, call: Call<'_>, jobs: &[Job<'_>]) -> Result
 fn merge_table(channel: &mut Channel, job: &Job<'_>, mut left: Vec<&[u64]>) -> Result<Rows> {
     let (own, format, wide_bytes) = (channel.rank(), job.format, job.format.wide_row_bytes());
     let mut result = format.room_for_merging(left.iter().copied());
-    let (mut keys, mut values, mut own_values) = (&result.keys[..], &mut result.values[..], &job.own.values[..]);
+    let (mut keys, mut values, mut sent) = (&result.keys[..], &mut result.values[..], 0..0);
     let capacity = SLOT_BYTES.checked_div(wide_bytes).unwrap_or(usize::MAX);
-    channel.bytes_sent += (own_values.len() * (left.len() - 1)) as u64;
+    channel.bytes_sent += (left[own].len() * wide_bytes * (left.len() - 1)) as u64;
     while !keys.is_empty() {
         let end = left.iter().filter_map(|keys| keys.get(capacity)).min().copied().unwrap_or(u64::MAX);
         let windows: Vec<&[u64]> = left.iter_mut().map(|keys| take_below(keys, end)).collect();
-        let (window, sent, room);
+        let (window, room);
         window = take_below(&mut keys, end);
-        (sent, own_values) = own_values.split_at(windows[own].len() * wide_bytes);
+        sent = sent.end..sent.end + windows[own].len();
         (room, values) = values.split_at_mut(window.len() * format.row_bytes());
 
-        channel.boxes().1[..sent.len()].copy_from_slice(sent);
+        job.own.write(sent.clone(), &mut channel.boxes().1[..sent.len() * wide_bytes]);
         channel.exchange()?;
         let inbox = channel.boxes().0;
-        let part = |(rank, keys)| RowsRef { keys, values: if rank == own { sent } else { inbox.from(rank) } };
+        let part = |(rank, keys)| RowsRef { keys, values: inbox.from(rank) };
         format.merge_into(&windows.into_iter().enumerate().map(part).collect::<Vec<_>>(), window, room);
     }
     Ok(result)

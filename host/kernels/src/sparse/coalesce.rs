@@ -1,6 +1,8 @@
 //! From a tensor's indices and values to sorted rows, and back to indices.
 
-use super::sort::{Entry, sorted};
+use std::ops::Range;
+
+use super::sort::{Entry, distinct_keys, sorted};
 use super::{LANES, Rows, SparseError};
 use crate::dispatch::{Kernel, dispatch};
 use crate::element::{Element, Number, load, store};
@@ -27,9 +29,42 @@ pub struct Coo<'a> {
     pub values: &'a [u8],
 }
 
-impl Coo<'_> {
+/// A tensor whose entries are in order, but not yet summed.
+pub struct Sorted<'a> {
+    /// Ascending and distinct.
+    pub keys: Vec<u64>,
+    /// Keys in order, each with its row's position in `values`.
+    entries: Vec<Entry>,
+    dtype: DType,
+    width: usize,
+    values: &'a [u8],
+}
+
+impl Sorted<'_> {
+    /// All rows, as [`Coo::coalesce`] gives them.
+    pub fn sum(&self) -> Rows {
+        let mut values = Buffer::scratch(self.keys.len() * self.width * self.dtype.real().accumulator().size());
+        self.sum_into(0..self.keys.len(), &mut values);
+        Rows { keys: self.keys.clone(), values }
+    }
+
+    /// Writes the values of those rows that have these positions in [`Sorted::keys`].
+    pub fn sum_into(&self, rows: Range<usize>, totals: &mut [u8]) {
+        let first_entry = |row| self.keys.get(row).map(|key| self.entries.partition_point(|entry| entry.0 < *key));
+        let [start, end] = [rows.start, rows.end].map(|row| first_entry(row).unwrap_or(self.entries.len()));
+        let Self { dtype, width, values, .. } = *self;
+        dispatch(dtype, SumDuplicates { entries: &self.entries[start..], count: end - start, values, width, totals });
+    }
+}
+
+impl<'a> Coo<'a> {
     /// Sorts the rows and sums those of one key in their order. Values stay unrounded, in the accumulator type.
     pub fn coalesce(&self) -> Result<Rows, SparseError> {
+        self.sort().map(|sorted| sorted.sum())
+    }
+
+    /// The first half of [`Coo::coalesce`], which finds every fault and reads no value.
+    pub fn sort(&self) -> Result<Sorted<'a>, SparseError> {
         let row_bytes = self.row_bytes().ok_or_else(|| SparseError::Malformed(self.shape.to_vec()))?;
         let mut keys = vec![0; self.count];
         for (dimension, indices) in self.indices.chunks(self.count.max(1)).enumerate() {
@@ -42,8 +77,8 @@ impl Coo<'_> {
             }
         }
         let entries = sorted(keys, self.shape[..self.sparse_dims].iter().product());
-        let width = row_bytes / self.dtype.real().size();
-        Ok(dispatch(self.dtype, SumDuplicates { entries: &entries, values: self.values, width }))
+        let Self { dtype, values, .. } = *self;
+        Ok(Sorted { keys: distinct_keys(&entries), entries, dtype, width: row_bytes / dtype.real().size(), values })
     }
 
     /// The bytes in a row, if the parts fit together and every key fits in 63 bits.
@@ -78,32 +113,29 @@ impl Rows {
 }
 
 struct SumDuplicates<'a> {
-    /// Keys in order, each with its row's position in `values`.
+    /// The first `count` are summed, and a few more are fetched for the next call.
     entries: &'a [Entry],
+    count: usize,
     values: &'a [u8],
     width: usize,
+    totals: &'a mut [u8],
 }
 
 impl Kernel for SumDuplicates<'_> {
-    type Output = Rows;
+    type Output = ();
 
     #[inline(always)]
-    fn run<E: Element>(self) -> Rows {
-        let runs = || self.entries.chunk_by(|a, b| a.0 == b.0);
-        let row_bytes = self.width * size_of::<E::Wide>();
-        let mut rows = Rows::room(runs().count(), row_bytes);
-        let row_at =
-            |position: usize| &self.values[position * self.width * size_of::<E>()..][..self.width * size_of::<E>()];
+    fn run<E: Element>(self) {
+        let (row_bytes, total_bytes) = (self.width * size_of::<E>(), self.width * size_of::<E::Wide>());
+        let row_at = |position: usize| &self.values[position * row_bytes..][..row_bytes];
         let mut ahead = self.entries.iter().skip(ROWS_AHEAD);
-        for (row, run) in runs().enumerate() {
-            rows.keys[row] = run[0].0;
-            let total = &mut rows.values[row * row_bytes..][..row_bytes];
+        for (row, run) in self.entries[..self.count].chunk_by(|a, b| a.0 == b.0).enumerate() {
+            let total = &mut self.totals[row * total_bytes..][..total_bytes];
             for (repeat, &(_, position)) in run.iter().enumerate() {
                 ahead.next().inspect(|&&(_, later)| prefetch(row_at(later)));
                 add_row::<E>(total, row_at(position), repeat == 0);
             }
         }
-        rows
     }
 }
 

@@ -76,16 +76,17 @@ impl Kernel for Merge<'_> {
         let row_bytes = self.format.row_bytes();
         let width = row_bytes / size_of::<E>();
         let mut cursors = vec![0; self.parts.len()];
-        let mut sources = Vec::with_capacity(self.parts.len());
+        let mut sources = vec![(&[][..], 0); self.parts.len()];
         for (row, key) in self.keys.iter().enumerate() {
-            sources.clear();
+            let mut found = 0;
+            // Without a branch, since no processor can guess which parts have a key.
             for (part, cursor) in self.parts.iter().zip(&mut cursors) {
-                if part.keys.get(*cursor) == Some(key) {
-                    sources.push((part.values, *cursor * width));
-                    *cursor += 1;
-                }
+                let has_key = usize::from(part.keys.get(*cursor) == Some(key));
+                sources[found] = (part.values, *cursor * width);
+                found += has_key;
+                *cursor += has_key;
             }
-            sum_rows::<E>(&sources, self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
+            sum_rows::<E>(&sources[..found], self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
         }
     }
 }

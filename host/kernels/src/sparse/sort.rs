@@ -38,3 +38,15 @@ pub fn sorted(keys: Vec<u64>, limit: usize) -> Vec<Entry> {
     }
     words.into_iter().map(|word| (word >> position_bits, word as usize & ((1 << position_bits) - 1))).collect()
 }
+
+/// The keys of sorted `entries`, each once.
+pub fn distinct_keys(entries: &[Entry]) -> Vec<u64> {
+    let (mut keys, mut last) = (vec![entries.first().map_or(0, |entry| entry.0); entries.len()], 0);
+    // Without a branch, since repeats come at random.
+    for pair in entries.windows(2) {
+        last += usize::from(pair[1].0 != pair[0].0);
+        keys[last] = pair[1].0;
+    }
+    keys.truncate(last + 1);
+    keys
+}

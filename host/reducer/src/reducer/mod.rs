@@ -59,6 +59,8 @@ pub struct Reducer {
     last_started: Option<Instant>,
     lookout: Lookout,
     threads: usize,
+    /// Whether a step may hold its last bucket until backward ends. Among several hosts, overlap is worth more.
+    may_hold: bool,
     step: Option<Step>,
     /// A guest's work in the last step, which counts once the next begins without that one having been skipped.
     uncommitted: Option<Arc<CustomStep>>,
@@ -82,7 +84,8 @@ impl Reducer {
         let planner = lane.run(|channel| {
             Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
         })??;
-        let (lookout, threads) = lane.run(|channel| Ok((channel.lookout(), channel.threads())))?;
+        let (lookout, threads, hosts) =
+            lane.run(|channel| Ok((channel.lookout(), channel.threads(), channel.hosts())))?;
         let gpus =
             lane.run(|channel| ordinals.iter().map(|&ordinal| Gpu::connect(channel, ordinal).map(Arc::new)).collect())?;
         let mut reducer = Self {
@@ -99,6 +102,7 @@ impl Reducer {
             last_started: None,
             lookout,
             threads,
+            may_hold: hosts == 1 && !buffers.in_place,
             step: None,
             uncommitted: None,
         };
@@ -208,13 +212,17 @@ impl Reducer {
         };
         let open = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
         self.lane.trim();
-        self.step = Some(Step::new(context, plan, open, self.touched.len()));
+        self.step = Some(Step::new(context, plan, open, self.touched.len(), self.may_hold));
         self.next_step += 1;
         Ok(())
     }
 
-    /// Takes `parameter`'s gradient so far. When buffers are used in place, it may return the gradient's place, which
-    /// is to be the gradient from now on.
+    /// The place of `parameter` in an open bucket, if its gradient can lie there once it has arrived.
+    pub fn place_of(&self, parameter: usize) -> Option<Lease> {
+        self.step.as_ref().filter(|step| self.pool.buffers.in_place || step.holds(parameter))?.lease(parameter)
+    }
+
+    /// Takes `parameter`'s gradient so far, and returns [`Self::place_of`] it if it was copied there.
     pub fn arrive(&mut self, parameter: usize, gradient: Option<Gradient<'_>>) -> Result<Option<Lease>> {
         self.touched[parameter] |= gradient.is_some();
         let Some(step) = &mut self.step else { return Ok(None) };
@@ -224,7 +232,7 @@ impl Reducer {
         }
         self.expected[parameter] = times;
         let went_in = step.put(parameter, &self.planner.known.parameters[parameter], gradient, true)?;
-        Ok((self.pool.buffers.in_place && went_in && gradient.is_some()).then(|| step.lease(parameter)).flatten())
+        Ok((went_in && gradient.is_some()).then(|| self.place_of(parameter)).flatten())
     }
 
     /// Whether [`Self::launch_due`] has anything to do.

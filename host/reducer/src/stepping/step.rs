@@ -11,7 +11,7 @@ use super::close::Report;
 use super::context::Context;
 use crate::plan::Plan;
 use crate::planning::Arrival;
-use crate::{Gap, Gradient, Parameter, RankTiming, Result};
+use crate::{Device, Gap, Gradient, Parameter, RankTiming, Result};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Fate {
@@ -39,6 +39,8 @@ pub struct Step {
     /// The plan's first buckets; the rest are `open`.
     launched: Vec<Pending<Outcome>>,
     open: VecDeque<Filling>,
+    /// Whether the last bucket waits for the end of backward.
+    holds_last: bool,
 }
 
 /// A step after its close.
@@ -48,9 +50,10 @@ pub struct Closed {
 }
 
 impl Step {
-    pub fn new(context: Context, plan: Arc<Plan>, open: VecDeque<Filling>, parameters: usize) -> Self {
+    pub fn new(context: Context, plan: Arc<Plan>, open: VecDeque<Filling>, parameters: usize, may_hold: bool) -> Self {
         Self {
             context,
+            holds_last: may_hold && plan.can_hold_last(),
             plan,
             progress: vec![Progress::default(); parameters],
             arrivals: 0,
@@ -103,8 +106,16 @@ impl Step {
         self.open.get(bucket.checked_sub(self.launched.len())?)?.lease(position)
     }
 
+    /// Whether the bucket of `parameter` is reduced only once backward has ended well on every rank. Nothing is then
+    /// redone from the gradient, so that need not be kept apart from the bucket.
+    pub fn holds(&self, parameter: usize) -> bool {
+        self.holds_last
+            && self.plan.place_of(parameter).is_some_and(|(bucket, _)| bucket + 1 == self.plan.buckets.len())
+    }
+
     pub fn has_bucket_due(&self) -> bool {
-        self.open.front().is_some_and(|filling| filling.is_due(&self.context))
+        self.open.len() > usize::from(self.holds_last)
+            && self.open.front().is_some_and(|filling| filling.is_due(&self.context))
     }
 
     /// Hands the buckets that are due to their device and to the progress thread, in the plan's order.
@@ -159,8 +170,13 @@ impl Step {
     pub fn close(self, channel: &mut Channel, mut report: Report, backward_us: u64) -> collectives::Result<Closed> {
         let context = self.context;
         let mut outcomes: Vec<_> = self.launched.iter().map(Pending::take).collect();
-        outcomes
-            .extend(self.open.into_iter().map(|filling| in_step(channel, |channel| filling.reduce(channel, &context))));
+        for mut filling in self.open {
+            // A step that fails leaves the gradients local, also those that lie in a held bucket.
+            if filling.bucket.device == Device::Cpu && outcomes.iter().any(Result::is_err) {
+                filling.withhold();
+            }
+            outcomes.push(in_step(channel, |channel| filling.reduce(channel, &context)));
+        }
         let buckets = outcomes.iter().flatten().map(|outcome| outcome.timing).collect();
         report.timing = RankTiming {
             rank: channel.rank(),
