@@ -3,10 +3,13 @@
 import codecs
 import gzip
 import json
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
+import urllib.parse
 from pathlib import Path
 
 import pytest
@@ -88,9 +91,11 @@ def test_a_record_is_read_only(view):
 
 
 def with_later_additions(line):
-    """A new field in every object but the line's own and the empty ones, and a new kind of line."""
+    """A new field in every object but the line's own and the empty ones, new columns, and a new kind of line."""
     ((kind, value),) = json.loads(line).items()
     value = json.loads(json.dumps(value), object_hook=lambda fields: fields and {"later": [1], **fields})
+    for rank in value["ranks"] if kind == "step" else ():
+        rank["buckets"] = [[*row, 7, {"later": [None]}] for row in rank["buckets"]]
     return json.dumps({kind: value}).encode() + b'\n{"later": {"step": 1}}\n'
 
 
@@ -128,7 +133,12 @@ def test_a_last_line_is_ignored_wherever_it_was_cut_off(view, ending):
     [
         pytest.param(b"", "is empty", id="empty"),
         pytest.param(LINES[0], "ends before its first plan", id="only-a-header"),
+        pytest.param(LINES[0][:100], "ends before its first plan", id="half-a-header"),
         pytest.param(b'{"bucketline_record": {"version": 2}}\n', "version 2, but", id="newer"),
+        pytest.param(REAL.replace(b"float32", b"float3"), "line 1 has the value `float3`", id="newer-type"),
+        pytest.param(REAL.replace(b"all-gather", b"tree"), "line 5 has the value `tree`", id="newer-strategy"),
+        pytest.param(REAL.replace(b"shape", b"size"), "not a run record", id="damaged-header"),
+        pytest.param(REAL.replace(b",null,null]", b"]"), "line 5 is damaged: invalid length 7", id="short-row"),
         pytest.param(b'{"loss": 1.5}\n{"loss": 1.4}\n', "not a run record", id="other-json-lines"),
         pytest.param(b"step,loss\n1,1.5\n", "not a run record", id="csv"),
         pytest.param(gzip.compress(REAL), "not a run record", id="gzip"),
@@ -192,6 +202,29 @@ def test_a_record_that_is_replaced_under_the_viewer_is_an_error(view, tmp_path):
     for route in ("steps", "summary"):
         status, refusal = client.call("GET", f"models/0/{route}")
         assert (status, "has changed since it was opened" in refusal["error"]) == (500, True)
+
+
+def test_a_forked_worker_keeps_no_connection_open_that_the_server_has_closed(view):
+    address = urllib.parse.urlsplit(view(REAL).address)
+    with socket.create_connection((address.hostname, address.port), timeout=30) as connection:
+        connection.sendall(b"HEAD / HTTP/1.1\r\n\r\n")
+        assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+        worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+        worker.start()
+        try:
+            # The server gives up on half a request as it does on an idle connection, but at once.
+            connection.sendall(b"GET /")
+            connection.shutdown(socket.SHUT_WR)
+            assert connection.recv(4096) == b""
+        finally:
+            worker.kill()
+            worker.join()
+
+
+def test_a_token_that_is_not_text_is_refused_and_not_replaced_by_a_random_one(view, monkeypatch):
+    monkeypatch.setitem(os.environb, b"BUCKETLINE_TOKEN", b"caf\xe9")
+    with pytest.raises(RuntimeError, match="use printable ASCII"):
+        view(REAL)
 
 
 def test_a_policy_can_be_checked_against_a_record(tmp_path, capsys):

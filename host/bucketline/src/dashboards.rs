@@ -36,7 +36,9 @@ pub fn view_record(path: &Path, address: &str) -> Result<Dashboard, String> {
 }
 
 fn config(address: &str) -> Config {
-    let token = |variable| env::var(variable).ok().filter(|token| !token.is_empty());
+    // One that is not UTF-8 must be refused like any other that is not ASCII, and not count as unset.
+    let token =
+        |variable| Some(env::var_os(variable)?.to_string_lossy().into_owned()).filter(|token| !token.is_empty());
     Config { address: address.into(), token: token("BUCKETLINE_TOKEN"), view_token: token("BUCKETLINE_VIEW_TOKEN") }
 }
 

@@ -61,7 +61,9 @@ impl Limited {
 /// Reads JSON whatever the content type says, since `curl -d` calls everything a form.
 pub(crate) async fn swap_request(body: Body) -> Result<SwapRequest, Refusal> {
     let bytes = Limited::new(body, "JSON body", MAX_JSON_BYTES)?.read().await?;
-    let mut request: Value = serde_json::from_slice(&bytes).map_err(Refusal::NotJson)?;
+    // `curl -d @file` sends the byte order mark that some editors save.
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let mut request: Value = serde_json::from_slice(text).map_err(Refusal::NotJson)?;
     if depth(&request) > MAX_JSON_DEPTH {
         return Err(Refusal::JsonTooDeep(MAX_JSON_DEPTH));
     }

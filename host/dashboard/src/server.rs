@@ -1,6 +1,7 @@
 //! The server's thread and its connections.
 
 use std::io::{self, ErrorKind};
+use std::net::Shutdown;
 use std::pin::pin;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -94,6 +95,8 @@ async fn serve_connection(mut socket: TcpStream, router: Router, stop: StopSigna
             () = stop.raised() => {}
         }
     }
+    // Dropping is not enough: a DataLoader's worker, forked meanwhile, would keep the connection open and unanswered.
+    let _ = socket.into_std().and_then(|socket| socket.shutdown(Shutdown::Both));
 }
 
 async fn serve_requests(socket: &mut TcpStream, router: Router, stop: &StopSignal) -> hyper::Result<()> {

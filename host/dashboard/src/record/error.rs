@@ -30,6 +30,8 @@ pub(super) enum Cause {
     NotARecord,
     #[error("is a record of version {0}, but this bucketline reads version {VERSION}; upgrade bucketline")]
     OtherVersion(u64),
+    #[error("line {line} has the value `{value}`, which this bucketline does not know; upgrade bucketline")]
+    UnknownValue { line: u64, value: String },
     #[error("ends before its first plan, so there is nothing to show")]
     NoPlan,
     #[error("line {line} is damaged: {problem}; remove that line to see the rest")]

@@ -1,14 +1,15 @@
-//! The lines of a record. Files of every released version must open, so fields may only be added.
+//! The lines of a record. Files of every released version must open, so only optional fields may be added.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_reducer::{
-    BucketTiming, DType, Event, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, SparseStrategy,
-    StepRecord, SwapRecord,
+    DType, Event, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord, SwapRecord,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+
+use super::row::Row;
 
 pub(super) const VERSION: u64 = 1;
 
@@ -107,14 +108,8 @@ struct RankLine {
     buckets: Vec<Row>,
 }
 
-/// A bucket's timing without the names of its fields, which would be two thirds of the file.
-type Row = (u64, u64, u64, u64, u64, u64, Option<u32>, Option<u64>, Option<SparseStrategy>);
-
 impl From<&StepRecord> for StepLine {
     fn from(step: &StepRecord) -> Self {
-        let row = |t: &BucketTiming| {
-            (t.first_us, t.ready_us, t.start_us, t.met_us, t.end_us, t.bytes_sent, t.last_parameter, t.rows, t.strategy)
-        };
         let rank = |rank: &RankTiming| RankLine {
             rank: rank.rank,
             interval_us: rank.interval_us,
@@ -122,7 +117,7 @@ impl From<&StepRecord> for StepLine {
             exposed_us: rank.exposed_us,
             longest_gap: rank.longest_gap.clone(),
             overflowed: rank.overflowed,
-            buckets: rank.buckets.iter().map(row).collect(),
+            buckets: rank.buckets.iter().copied().map(Row).collect(),
         };
         let ranks = step.ranks.iter().map(rank).collect();
         Self { step: step.step, plan_version: step.plan_version, loss_scale: step.loss_scale, ranks }
@@ -131,11 +126,8 @@ impl From<&StepRecord> for StepLine {
 
 impl From<StepLine> for StepRecord {
     fn from(StepLine { step, plan_version, loss_scale, ranks }: StepLine) -> Self {
-        let timing = |(first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy)| {
-            BucketTiming { first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy }
-        };
         let rank = |RankLine { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }| {
-            let buckets = buckets.into_iter().map(timing).collect();
+            let buckets = buckets.into_iter().map(|Row(timing)| timing).collect();
             RankTiming { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }
         };
         Self { step, plan_version, loss_scale, ranks: ranks.into_iter().map(rank).collect() }

@@ -65,10 +65,15 @@ impl<'a> Lines<'a> {
             return Err(Cause::NotARecord);
         }
         // The version first, since another version's header may differ in any other way.
-        let mut first: Value = serde_json::from_slice(&lines.text).map_err(|_| Cause::NotARecord)?;
+        let not_json =
+            |_| if is_cut_off(&lines.text) && !lines.text.ends_with(b"\n") { Cause::NoPlan } else { Cause::NotARecord };
+        let mut first: Value = serde_json::from_slice(&lines.text).map_err(not_json)?;
         let header = first.get_mut(KEY).ok_or(Cause::NotARecord)?.take();
         match header["version"].as_u64().ok_or(Cause::NotARecord)? {
-            VERSION => Ok((serde_json::from_value(header).map_err(|_| Cause::NotARecord)?, lines)),
+            VERSION => match serde_json::from_value(header) {
+                Ok(header) => Ok((header, lines)),
+                Err(error) => Err(lines.unknown_value(&error).unwrap_or(Cause::NotARecord)),
+            },
             other => Err(Cause::OtherVersion(other)),
         }
     }
@@ -81,12 +86,19 @@ impl<'a> Lines<'a> {
                 Ok(line) => return Ok(line),
                 Err(error) => {
                     // serde takes each line for its first.
-                    let damage = self.damage(error.to_string().replace(" at line 1 column ", " at column "));
-                    return if is_cut_off(&self.text) && !self.advance()? { Ok(None) } else { Err(damage) };
+                    let damage = || self.damage(error.to_string().replace(" at line 1 column ", " at column "));
+                    let cause = self.unknown_value(&error).unwrap_or_else(damage);
+                    return if is_cut_off(&self.text) && !self.advance()? { Ok(None) } else { Err(cause) };
                 }
             }
         }
         Ok(None)
+    }
+
+    /// A type, a strategy or a state that a later release added is no damage. serde tells it apart only in words.
+    fn unknown_value(&self, error: &serde_json::Error) -> Option<Cause> {
+        let value = error.to_string().strip_prefix("unknown variant `")?.split_once('`')?.0.escape_debug().to_string();
+        Some(Cause::UnknownValue { line: self.number, value })
     }
 
     pub(super) fn damage(&self, problem: String) -> Cause {

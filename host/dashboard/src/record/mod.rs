@@ -6,6 +6,7 @@ mod format;
 mod index;
 mod lines;
 mod reader;
+mod row;
 mod writer;
 
 pub use error::RecordError;

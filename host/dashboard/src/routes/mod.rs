@@ -14,6 +14,7 @@ use axum::routing::{get, post, put};
 use axum::{Router, middleware};
 use bucketline_reducer::Library;
 
+use self::queries::{Asked, NoQuery};
 use crate::answers::Answers;
 use crate::events::EventStreams;
 use crate::models::{Model, Models};
@@ -84,7 +85,7 @@ pub(crate) fn router(
         .with_state(Arc::new(api))
 }
 
-async fn description() -> impl IntoResponse {
+async fn description(_: Asked<NoQuery>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))
 }
 

@@ -29,6 +29,15 @@ impl<T: Options, S: Sync> FromRequestParts<S> for Asked<T> {
     }
 }
 
+/// For a route that takes none, so that a later release can give it one without changing what any request means.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NoQuery {}
+
+impl Options for NoQuery {
+    const TAKES: &str = "none";
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct PlanQuery {

@@ -9,7 +9,7 @@ use axum::{Extension, Json};
 use bucketline_reducer::StepRecord;
 
 use super::Api;
-use super::queries::{Asked, EventsQuery, HistoryQuery, PlanQuery, StepsQuery, SummaryQuery};
+use super::queries::{Asked, EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};
 use crate::analysis::Status;
 use crate::archive::{MAX_TICKS, Window};
 use crate::metrics;
@@ -27,7 +27,11 @@ const MAX_TRACE_TIMINGS: usize = 1 << 17;
 type Shared = State<Arc<Api>>;
 type Answer = Result<Response, Refusal>;
 
-pub(super) async fn models(State(api): Shared, Extension(access): Extension<Access>) -> Json<Vec<Listing>> {
+pub(super) async fn models(
+    State(api): Shared,
+    Extension(access): Extension<Access>,
+    _: Asked<NoQuery>,
+) -> Json<Vec<Listing>> {
     Json(api.models.list(access == Access::Full))
 }
 
@@ -80,7 +84,7 @@ pub(super) async fn summary(State(api): Shared, model: Model, Asked(query): Aske
 }
 
 /// It waits for no other answer, since it matters most when all else is stuck.
-pub(super) async fn status(model: Model) -> Json<Status> {
+pub(super) async fn status(model: Model, _: Asked<NoQuery>) -> Json<Status> {
     Json(model.status())
 }
 
@@ -90,14 +94,14 @@ pub(super) async fn events(State(api): Shared, model: Model, Asked(query): Asked
     api.streams.open(&plan, model.feed.subscribe(), query.brief)
 }
 
-pub(super) async fn swaps(State(api): Shared, model: Model) -> Answer {
+pub(super) async fn swaps(State(api): Shared, model: Model, _: Asked<NoQuery>) -> Answer {
     api.answers.json(move || Ok(model.monitor.swaps())).await
 }
 
-pub(super) async fn log(State(api): Shared, model: Model) -> Answer {
+pub(super) async fn log(State(api): Shared, model: Model, _: Asked<NoQuery>) -> Answer {
     api.answers.json(move || Ok(model.monitor.log())).await
 }
 
-pub(super) async fn metrics(State(api): Shared) -> impl IntoResponse {
+pub(super) async fn metrics(State(api): Shared, _: Asked<NoQuery>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::text(&api.models.all(), &api.streams))
 }

@@ -10,6 +10,7 @@ use axum::http::request::Parts;
 use bucketline_reducer::{PlanRecord, PolicyInfo, Steering, SwapRecord, SwapRequest};
 
 use super::Api;
+use super::queries::{Asked, NoQuery};
 use crate::bodies::{self, Limited};
 use crate::models::Model;
 use crate::refusal::Refusal;
@@ -32,6 +33,7 @@ impl FromRequestParts<Arc<Api>> for WeakModel {
 pub(super) async fn preview(
     State(api): State<Arc<Api>>,
     model: WeakModel,
+    _: Asked<NoQuery>,
     body: Body,
 ) -> Result<Json<PlanRecord>, Refusal> {
     steer(&api, model, body, |steering, request| Ok(steering.preview(request)?)).await
@@ -40,6 +42,7 @@ pub(super) async fn preview(
 pub(super) async fn propose(
     State(api): State<Arc<Api>>,
     model: WeakModel,
+    _: Asked<NoQuery>,
     body: Body,
 ) -> Result<Json<Arc<SwapRecord>>, Refusal> {
     steer(&api, model, body, |steering, request| Ok(steering.propose(request)?)).await
@@ -56,7 +59,10 @@ async fn steer<T: Send + 'static>(
     api.trials.reserve()?.run(trial).await.map(Json)
 }
 
-pub(super) async fn list_policies(State(api): State<Arc<Api>>) -> Result<Json<Vec<PolicyInfo>>, Refusal> {
+pub(super) async fn list_policies(
+    State(api): State<Arc<Api>>,
+    _: Asked<NoQuery>,
+) -> Result<Json<Vec<PolicyInfo>>, Refusal> {
     let Some(library) = api.library.clone() else { return Ok(Json(Vec::new())) };
     api.listings.reserve()?.run(move || Ok(library.list()?)).await.map(Json)
 }
@@ -64,6 +70,7 @@ pub(super) async fn list_policies(State(api): State<Arc<Api>>) -> Result<Json<Ve
 pub(super) async fn upload(
     State(api): State<Arc<Api>>,
     name: Result<Path<String>, PathRejection>,
+    _: Asked<NoQuery>,
     body: Body,
 ) -> Result<Json<PolicyInfo>, Refusal> {
     let Path(name) = name.map_err(|_| Refusal::BadPolicyName)?;

@@ -65,6 +65,15 @@ fn only_the_full_token_uploads_previews_or_swaps() {
 }
 
 #[test]
+fn a_query_is_refused_and_nothing_is_done() {
+    let (_dashboard, _monitor, client) = serve_one_model();
+    for (method, path) in CHANGES {
+        assert_refused(client.submit(method, &format!("{path}?dry_run=true"), BODY), 400, "which takes none");
+    }
+    assert!(client.fake.calls.lock().is_empty());
+}
+
+#[test]
 fn calls_beyond_a_limit_are_refused_while_the_server_goes_on() {
     let (_dashboard, _monitor, client) = serve_one_model();
     let gate = client.fake.gate.write();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, Monitor, PlanRecord};
+use bucketline_reducer::{Event, Monitor, PlanRecord, StepRecord};
 
 use crate::support::{VIEW_TOKEN, fault, plan, serve_one_model, step};
 
@@ -29,4 +29,27 @@ fn metrics_count_the_run_and_keep_names_inside_their_labels() {
         assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
     }
     assert_eq!(client.send("GET", "/metrics", None).unwrap().status(), 401);
+}
+
+/// Users' alerts depend on these, so none may change or go.
+#[test]
+fn metrics_keep_their_names_and_types() {
+    let (_dashboard, monitor, client) = serve_one_model();
+    monitor.publish(Event::Step(Arc::new(StepRecord { loss_scale: Some(8.0), ..StepRecord::default() })));
+    let text = client.get("/metrics").into_body().read_to_string().unwrap();
+    let expected = [
+        "steps counter",
+        "skipped_steps counter",
+        "policy_faults counter",
+        "step_seconds counter",
+        "backward_seconds counter",
+        "exposed_seconds counter",
+        "communication_seconds counter",
+        "loss_scale gauge",
+        "stalled gauge",
+        "plan_version gauge",
+        "event_clients gauge",
+        "lost_events counter",
+    ];
+    assert_eq!(Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("# TYPE bucketline_"))), expected);
 }

@@ -75,6 +75,12 @@ fn the_content_type_does_not_matter() {
 }
 
 #[test]
+fn a_byte_order_mark_does_not_matter() {
+    let (_dashboard, _monitor, client) = serve_one_model();
+    assert_eq!(request_for(&client, "\u{feff}{\"swap\": 3}\r\n").swap, Some(3));
+}
+
+#[test]
 fn a_body_that_is_no_swap_is_refused() {
     let (_dashboard, _monitor, client) = serve_one_model();
     let cases: [(&[u8], &str); 12] = [
