@@ -20,6 +20,12 @@ VIEW_TOKEN = "only-looking"
 MARKUP = "<b id=injected>bold</b><img src=x>"
 LAPTOP = {"width": 1280, "height": 800}
 
+_DROP = """(files) => {
+    const dataTransfer = new DataTransfer();
+    for (const [name, bytes] of files) dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+    return !document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+}"""
+
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
@@ -70,6 +76,11 @@ def step_heading(page):
 
 def chart(page):
     return page.get_by_role("group", name="Buckets over time")
+
+
+def drop(page, *files):
+    """Drops files, each a name and its bytes. Says whether the page kept the browser from opening them in its place."""
+    return page.evaluate(_DROP, [[name, list(content)] for name, content in files])
 
 
 def rows_of(within):

@@ -15,6 +15,7 @@ from page_support import (
     button,
     chart,
     connection,
+    drop,
     number_in,
     region,
     rows_of,
@@ -26,11 +27,7 @@ from ranks import TEST_GUESTS
 
 browser, page = page_support.browser, page_support.page
 
-DROP = """([name, bytes]) => {
-    const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-    document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
-}"""
+JUNK = b"no component"
 
 
 @pytest.fixture(scope="module")
@@ -111,12 +108,11 @@ def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
     page.goto(job.url)
     swaps, problem = Client(job.url).swaps(), region(page, "Try a policy").get_by_role("alert")
     expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
-    page.evaluate(DROP, ["notes.wasm", list(b"no component")])
+    drop(page, ("notes.wasm", JUNK))
     expect(problem).to_contain_text("notes is not binary WebAssembly")
-    # A drop that comes just as the last upload is refused can go unnoticed.
-    page.wait_for_timeout(500)
-    page.evaluate(DROP, [f"{MARKUP}.wasm", list(b"no component")])
+    drop(page, (f"{MARKUP}.wasm", JUNK))
     expect(problem).to_contain_text(f"{MARKUP} is not binary WebAssembly")
+    expect(problem).not_to_contain_text("notes")
 
     page.get_by_label("cap_mb", exact=True).fill("-1")
     button(page, "Activate").click()
@@ -135,6 +131,48 @@ def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
     expect(region(page, "Preview")).to_contain_text("via bfloat16")
     page.get_by_label("dtype").select_option("float16")
     expect(region(page, "Preview")).to_have_count(0)
+
+
+def test_files_dropped_together_or_during_an_upload_are_all_taken(page, job):
+    held = []
+    page.set_viewport_size({"width": 390, "height": 500})
+    page.route("**/policies/first", lambda route: held.append(route))
+    page.goto(job.url)
+    editor = region(page, "Try a policy")
+    expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
+    with page.expect_request("**/policies/first"):
+        drop(page, ("first.wasm", JUNK))
+    expect(editor).to_contain_text("Uploading and compiling")
+    drop(page, ("second.wasm", (TEST_GUESTS / "one-each.wasm").read_bytes()), ("third.wasm", JUNK))
+    held[0].continue_()
+    expect(editor.get_by_role("alert")).to_have_text(
+        re.compile(r"^first\.wasm was not uploaded: .*\sthird\.wasm was not uploaded: ", re.DOTALL)
+    )
+    expect(editor.get_by_role("alert")).to_be_in_viewport()
+    expect(page.get_by_label("Bucketing policy")).to_have_value("second")
+    expect(button(page, "Activate")).to_be_enabled()
+
+
+def test_a_dropped_folder_is_not_blamed_on_the_job(page, job, tmp_path):
+    page.goto(job.url)
+    expect(region(page, "Try a policy")).to_be_visible()
+    data = {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1}
+    devtools = page.context.new_cdp_session(page)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 20, "data": data})
+    expect(region(page, "Try a policy").get_by_role("alert")).to_contain_text("it is a folder, or cannot be read")
+
+
+def test_a_slow_listing_does_not_hide_an_upload_that_overtook_it(page, job):
+    earlier, listings = Client(job.url).get("policies"), []
+    page.route("**/policies", lambda route: listings.append(route), times=1)
+    with page.expect_request("**/policies"):
+        page.goto(job.url)
+    drop(page, ("overtaker.wasm", (TEST_GUESTS / "one-each.wasm").read_bytes()))
+    expect(page.get_by_label("Bucketing policy")).to_have_value("overtaker")
+    listings[0].fulfill(json=earlier)
+    expect(page.get_by_label("Bucketing policy")).to_contain_text("size-cap")
+    expect(page.get_by_label("Bucketing policy")).to_contain_text("overtaker (uploaded)")
 
 
 def test_a_form_is_made_from_any_schema_and_json_stands_in_where_it_cannot_be(page, job):
@@ -186,12 +224,16 @@ def test_it_works_under_a_path_prefix_and_reconnects_by_itself(page, job):
     with Proxy(job.url) as proxy:
         page.goto(proxy.url)
         wait_for_a_later_step(page)
+        page.get_by_label("Bucketing policy").select_option("by-name")
         proxy.is_cut = True
         expect(connection(page)).to_have_text("Disconnected")
         expect(region(page, "Rank 0")).to_be_visible()
         expect(button(page, "Activate")).to_have_count(0)
+        assert drop(page, ("mine.wasm", JUNK))
+        expect(page.get_by_role("alert")).to_contain_text("mine.wasm was not uploaded")
         proxy.is_cut = False
         expect(connection(page)).to_have_text("Live")
+        expect(page.get_by_label("Bucketing policy")).to_have_value("by-name")
         wait_for_a_later_step(page)
         assert proxy.strays == []
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import page_support
 import records
-from page_support import MARKUP, button, chart, connection, region, rows_of, step_heading, viewing
+from page_support import MARKUP, button, chart, connection, drop, region, rows_of, step_heading, viewing
 
 browser, page = page_support.browser, page_support.page
 
@@ -150,6 +150,16 @@ def test_the_theme_follows_the_system_until_it_is_chosen(page, url):
     expect(button(page, "Dark theme")).to_be_visible()
 
 
+def test_a_file_dropped_on_a_record_is_refused_in_words(page, url):
+    page.goto(url)
+    expect(connection(page)).to_have_text("Record")
+    assert drop(page, (MARKUP, b""))
+    expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP} was not uploaded")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    button(page, "Dismiss").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_nothing_sticks_out_of_a_narrow_page(page, url):
     page.goto(url)
     expect(region(page, "Before and after")).to_contain_text("Step time")
@@ -170,6 +180,21 @@ def test_a_swap_counts_as_a_gain_only_beyond_the_noise(page, tmp_path, gain_us, 
     with viewing(write(tmp_path / "run.jsonl", lines)) as url:
         page.goto(url)
         expect(region(page, "Before and after")).to_contain_text(verdict)
+
+
+def test_a_fault_that_changed_no_plan_is_not_compared_as_a_swap(page, tmp_path):
+    *lines, end = records.lines(steps=60, swap_at=30)
+    swap = next(line["swap"] for line in reversed(lines) if "swap" in line)
+    fault = {"step": 59, "rank": 1, "policy": "half", "error": "it trapped"}
+    raised = {"swap": {**swap, "id": 2, "step": 60, "fault": fault}}
+    with viewing(write(tmp_path / "run.jsonl", [*lines, raised, end])) as url:
+        page.goto(url)
+        expect(region(page, "Swaps")).to_contain_text("half failed on rank 1 in step 59")
+        expect(region(page, "Before and after")).to_contain_text("Did swap #1 help?")
+        expect(region(page, "Before and after")).to_contain_text(
+            re.compile("Before30 steps.*mean.*After30 steps.*half")
+        )
+        expect(button(page, "Compare")).to_have_count(0)
 
 
 def test_exposed_time_is_explained_even_where_no_finding_does(page, tmp_path):

@@ -20,7 +20,9 @@ export interface PolicySnapshot {
   swaps: Swap[];
   /** The swaps that took hold, the active one first. One that waited may take hold after a later one. */
   applied: AppliedSwap[];
-  /** Faults that no swap accounts for, such as one that ended the job. */
+  /** Those of them that began a plan. An entry that only records a fault has no before and after. */
+  replanned: AppliedSwap[];
+  /** Faults that no swap accounts for, as the history has only a guest's first under each plan. */
   looseFaults: Keyed<Fault>[];
   log: Keyed<LogLine>[];
 }
@@ -74,6 +76,7 @@ export class PolicyTrail {
     if (this.latest !== null) return this.latest;
     const swaps = [...this.swaps.values()].sort((left, right) => right.id - left.id);
     const applied = swaps.filter(isApplied).sort((left, right) => right.plan_version - left.plan_version);
-    return (this.latest = { swaps, applied, looseFaults: this.faults, log: this.log.toReversed() });
+    const replanned = applied.filter((swap, index) => swap.plan_version !== applied[index + 1]?.plan_version);
+    return (this.latest = { swaps, applied, replanned, looseFaults: this.faults, log: this.log.toReversed() });
   }
 }

@@ -1,5 +1,6 @@
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 
+import { causeOf, type Client } from "../api/client";
 import type { Plan, Policy, Swap } from "../api/records";
 import { repeat } from "../feed/connection";
 import type { Source } from "../feed/source";
@@ -16,26 +17,48 @@ interface Props {
   base: Swap | undefined;
   /** The plan that a preview is set against. */
   plan: Plan | null;
+  /** While the job is not, only a failure shows, and what was typed is kept for its return. */
+  reachable: boolean;
 }
 
 /** The job's policies. They are listed again after each swap, which may have come with an upload from elsewhere. */
-function useLibrary({ client }: Source, swap: number | undefined) {
+function useLibrary(source: Source, swap: number | undefined) {
   const [library, setLibrary] = useState<Policy[]>([]);
-  useEffect(() => {
+  // An upload calls off a listing that is under way, which would lack it.
+  const [uploaded, setUploaded] = useState<Policy | null>(null);
+  useLayoutEffect(() => {
     const list = async (signal: AbortSignal) => {
-      setLibrary(await client.get<Policy[]>("policies", signal));
+      setLibrary(await source.client.get<Policy[]>("policies", signal));
       stop();
     };
     // The top bar tells of a lost connection, and the next attempt follows.
     const stop = repeat(list, () => undefined);
     return stop;
-  }, [client, swap]);
-  const add = (policy: Policy) => setLibrary((known) => [...known.filter(({ name }) => name !== policy.name), policy]);
+  }, [source, swap, uploaded]);
+  const add = (policy: Policy) => {
+    setLibrary((known) => [...known.filter(({ name }) => name !== policy.name), policy]);
+    setUploaded(policy);
+  };
   return { library, add };
 }
 
+/** Uploads a file under its own name. Throws an error that names it, as several may be dropped at once. */
+async function send(client: Client, file: File): Promise<Policy> {
+  try {
+    // fetch would report this as a failure of the network.
+    await file
+      .slice(0, 1)
+      .arrayBuffer()
+      .catch(() => Promise.reject(new Error("it is a folder, or cannot be read")));
+    const name = file.name.replace(/(.)\.wasm$/, "$1");
+    return await client.send<Policy>("PUT", `policies/${encodeURIComponent(name)}`, file);
+  } catch (error) {
+    throw new Error(`${file.name} was not uploaded: ${causeOf(error)}`, { cause: error });
+  }
+}
+
 /** Uploads, configures, previews and activates policies. */
-export function Editor({ source, base, plan }: Props) {
+export function Editor({ source, base, plan, reachable }: Props) {
   const { library, add } = useLibrary(source, base?.id);
   const { busy, problem, run, forget } = useAction();
   const [drafts, setDrafts] = useState<Drafts>({});
@@ -43,8 +66,7 @@ export function Editor({ source, base, plan }: Props) {
   const isChanged = Object.keys(drafts).length > 0;
 
   const upload = async (file: File) => {
-    const name = file.name.replace(/(.)\.wasm$/, "$1");
-    const policy = await source.client.send<Policy>("PUT", `policies/${encodeURIComponent(name)}`, file);
+    const policy = await send(source.client, file);
     const kind = kindOf(policy);
     add(policy);
     setDrafts((others) => ({ ...others, [kind]: draftOf(policy, base?.[kind] ?? null) }));
@@ -64,13 +86,14 @@ export function Editor({ source, base, plan }: Props) {
     run("Planning", look);
   };
 
+  if (!reachable) return problem === null ? null : <p class="notice warning">{problem}</p>;
   return (
     <section class="card editor" aria-label="Try a policy">
       <header>
         <h2>Try a policy</h2>
         <p>It takes hold between two steps, on all ranks.</p>
       </header>
-      <DropZone disabled={busy !== null} onFile={(file) => run("Uploading and compiling", () => upload(file))} />
+      <DropZone onFile={(file) => run("Uploading and compiling", () => upload(file))} />
       <form onSubmit={onSubmit}>
         {KINDS.map((kind) => (
           <Picker

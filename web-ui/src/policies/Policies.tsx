@@ -16,16 +16,16 @@ interface Props {
 
 /** Trying a policy, seeing whether it helped, and going back. */
 export function Policies({ snapshot: { source, policies, ticks }, model, plan, reachable }: Props) {
-  const { swaps, applied, log } = policies;
-  const canChange = reachable && model.can_change;
+  const { swaps, applied, replanned, log } = policies;
+  const base = swaps.find(({ state }) => state === "pending") ?? applied[0];
   // A choice lasts until the next swap, which is then the one to look at.
   const [choice, setChoice] = useState<{ id: number; whileActive: number | undefined } | null>(null);
-  const activeId = applied[0]?.id;
+  const activeId = replanned[0]?.id;
   const position = Math.max(
-    applied.findIndex(({ id }) => id === choice?.id && choice.whileActive === activeId),
+    replanned.findIndex(({ id }) => id === choice?.id && choice.whileActive === activeId),
     0,
   );
-  const [next, after, before] = [applied[position - 1], applied[position], applied[position + 1]];
+  const [next, after, before] = [replanned[position - 1], replanned[position], replanned[position + 1]];
   const logList = useMemo(() => <Log lines={log} />, [log]);
 
   return (
@@ -33,9 +33,7 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
       {reachable && !model.record && !model.can_change && (
         <p class="notice">This token can only read. Changing a policy needs the job's main token.</p>
       )}
-      {canChange && (
-        <Editor source={source} base={swaps.find(({ state }) => state === "pending") ?? applied[0]} plan={plan} />
-      )}
+      {model.can_change && <Editor source={source} base={base} plan={plan} reachable={reachable} />}
       <div class="outcome">
         {after !== undefined && before !== undefined && (
           <Comparison
@@ -52,7 +50,7 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
           source={source}
           policies={policies}
           compared={after?.id}
-          canChange={canChange}
+          canChange={reachable && model.can_change}
           onCompare={(id) => setChoice({ id, whileActive: activeId })}
         />
       </div>

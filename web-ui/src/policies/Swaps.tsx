@@ -15,7 +15,9 @@ interface Props {
 }
 
 /** The history of policies, newest first, with a way back to each entry. */
-export function Swaps({ source, policies: { swaps, applied, looseFaults }, compared, canChange, onCompare }: Props) {
+export function Swaps({ source, policies, compared, canChange, onCompare }: Props) {
+  const { swaps, applied, replanned, looseFaults } = policies;
+  const comparable = new Set(replanned.slice(0, -1).map(({ id }) => id));
   const { busy, problem, run } = useAction();
   const rollBack = (swap: number) =>
     run("Rolling back", () => source.client.send("PUT", source.path("policy"), { swap }));
@@ -43,7 +45,7 @@ export function Swaps({ source, policies: { swaps, applied, looseFaults }, compa
               </div>
               <Choices swap={swap} />
               <div class="controls">
-                {swap.state === "applied" && swap !== applied.at(-1) && id !== compared && (
+                {comparable.has(id) && id !== compared && (
                   <button type="button" onClick={() => onCompare(id)}>
                     Compare
                   </button>

@@ -7,6 +7,7 @@ import { useToken } from "../feed/useToken";
 import { ModelPage } from "./ModelPage";
 import { ModelPicker } from "./ModelPicker";
 import { Placeholder, Shell } from "./Shell";
+import { StrayDrop } from "./StrayDrop";
 import { ThemeContext, useThemeChoice } from "./theme";
 import { TokenForm } from "./TokenForm";
 
@@ -16,6 +17,7 @@ export function App() {
   return (
     <ThemeContext.Provider value={useThemeChoice()}>
       {token === "" ? <TokenForm problem="missing" /> : <Job key={token} token={token} />}
+      <StrayDrop />
     </ThemeContext.Provider>
   );
 }

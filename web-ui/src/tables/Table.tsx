@@ -46,7 +46,7 @@ function sorted<Row>(rows: Row[], column: Column<Row> | undefined, sign: number)
   });
 }
 
-/** A sortable table of any length. Only the rows in view exist.  */
+/** A sortable table of any length. Only the rows in view exist. */
 export function Table<Row>({ label, rows, columns, keyOf, marked, onChoose }: Props<Row>) {
   const { scrollerRef, viewport } = useViewport();
   const [order, setOrder] = useState({ title: columns[0]?.title, sign: 1 });
