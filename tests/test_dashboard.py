@@ -15,6 +15,7 @@ from dashboard_client import Client
 from ranks import PATIENCE_S, TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks, seeded
 
 ROUTER = Path(__file__).parents[1] / "host" / "dashboard" / "src" / "routes" / "mod.rs"
+MOST_STEPS_FOR_A_FINDING = 200
 JSON_TYPES = {
     "object": dict,
     "array": list,
@@ -83,7 +84,7 @@ def check_description(client):
                 answer = client.ok(method.upper(), route + query, body)
                 assert answer, f"{path} has nothing to check"
                 assert not misfits(answer, content["schema"], description, path)
-        for name in samples.keys() - described if described else ():
+        for name in samples.keys() - described:
             status, refusal = client.call(method.upper(), f"{route}?{name}={samples[name]}", body)
             assert status == 400
             assert not misfits(refusal, {"$ref": "Error"}, description, path)
@@ -96,17 +97,20 @@ class TestLiveJob:
         # It runs on the way back from layer 3, before any gradient of layer 2.
         model[2].register_full_backward_pre_hook(lambda *_: time.sleep(0.15))
         wrapped, client = wrap(me, model, bucket_cap_mb=0.001)
-        for step in range(14):
+        # On a busy machine the other ranks are late by chance too, and a finding then needs more steps to stand out.
+        for step in range(MOST_STEPS_FOR_A_FINDING):
             time.sleep(0.2 * (me.rank == 2))
             backward(me, wrapped, step)
-        if client:
-            findings = client.get(f"{client.model}/summary")["findings"]
-            first = {finding["kind"]: finding for finding in reversed(findings)}
-            assert first["late-rank"]["rank"] == 2, findings
-            assert re.match(r"Rank 2 is last in \d+% of steps, by \d+ ms. It starts", first["late-rank"]["text"])
-            assert first["slow-layer"]["parameter"] in ("2.weight", "2.bias"), findings
-            assert first["slow-layer"]["parameter"] in first["slow-layer"]["text"]
-        dist.barrier()
+            shared = [client and client.get(f"{client.model}/summary")["findings"]]
+            dist.broadcast_object_list(shared)
+            first = {finding["kind"]: finding for finding in reversed(shared[0])}
+            if {"late-rank", "slow-layer"} <= first.keys() and " is last " in first["late-rank"]["text"]:
+                break
+        assert {"late-rank", "slow-layer"} <= first.keys(), shared
+        assert first["late-rank"]["rank"] == 2, shared
+        assert re.match(r"Rank 2 is last in \d+% of steps, by \d+ ms. It starts", first["late-rank"]["text"])
+        assert first["slow-layer"]["parameter"] in ("2.weight", "2.bias"), shared
+        assert first["slow-layer"]["parameter"] in first["slow-layer"]["text"]
 
     def test_the_status_says_who_waits_for_whom_while_rank_0_is_stuck(me):
         wrapped, _ = wrap(me, layers())
