@@ -64,6 +64,10 @@ impl Slot {
         Parameter { name: name.clone(), shape: shape.clone(), dtype: *dtype, device, layout, trainable: *trainable }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
     pub fn grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.tensor.bind(py).getattr(intern!(py, "grad")).map(|grad| (!grad.is_none()).then_some(grad))
     }

@@ -12,25 +12,11 @@ use crate::device::Device;
 use crate::dlpack::{self, Memory};
 use crate::errors::IntoException;
 use crate::gradients::{Slot, is_sparse};
+use crate::handling::Handling;
 use crate::sparse;
 use crate::tensor::Tensor;
 
 type Object<'py> = Bound<'py, PyAny>;
-
-/// Below this, copying a result costs less than making a new tensor of it.
-const REBIND_BYTES: usize = 32 << 10;
-
-/// How a dense result on the CPU becomes the gradient, as decided when backward begins.
-pub enum Handling {
-    /// It is copied into the gradient, which the user may hold.
-    Copy,
-    /// It becomes a new tensor.
-    Rebind,
-    /// The gradient becomes this view of its bucket as soon as it has been copied there. Autograd's own tensor is then
-    /// freed, and serves for the next gradient without a page fault. The views are all made ahead: between two large
-    /// blocks, their small ones would keep glibc from reusing those.
-    MoveInto(Py<PyAny>),
-}
 
 /// Makes each result its parameter's gradient.
 pub fn hand_over(
@@ -104,23 +90,8 @@ impl Slot {
         }
     }
 
-    fn view_of<'py>(&self, py: Python<'py>, lease: Lease) -> PyResult<Object<'py>> {
+    pub fn view_of<'py>(&self, py: Python<'py>, lease: Lease) -> PyResult<Object<'py>> {
         dlpack::tensor(py, Memory::Leased(lease), self.dtype, &self.shape, &self.strides)
-    }
-
-    /// `place` gives that of the gradient in its bucket, if it can lie there.
-    pub fn handling(
-        &self,
-        py: Python<'_>,
-        in_place: bool,
-        place: impl FnOnce() -> Option<Lease>,
-    ) -> PyResult<Handling> {
-        let is_large = self.shape.iter().product::<usize>() * self.dtype.size() >= REBIND_BYTES;
-        if !is_large || self.device.is_some() || self.grad(py)?.is_some() {
-            return Ok(if in_place { Handling::Rebind } else { Handling::Copy });
-        }
-        let view = place().map(|lease| self.view_of(py, lease)).transpose()?;
-        Ok(view.map_or(Handling::Rebind, |view| Handling::MoveInto(view.unbind())))
     }
 
     /// Makes `view`, which holds a copy of the gradient, the gradient itself.

@@ -7,6 +7,7 @@ mod errors;
 mod gradients;
 mod group;
 mod hand_over;
+mod handling;
 mod logs;
 mod policies;
 mod reducer;

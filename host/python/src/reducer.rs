@@ -17,7 +17,8 @@ use pyo3::sync::PyOnceLock;
 use crate::device::Device;
 use crate::errors::IntoException;
 use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
-use crate::hand_over::{Handling, hand_over};
+use crate::hand_over::hand_over;
+use crate::handling::{self, Handling};
 use crate::policies::{Policy, selection};
 use crate::store::Meeting;
 use crate::tensor::Tensor;
@@ -223,10 +224,7 @@ impl Reducer {
         let State { reducer, handlings } = &mut *self.shared.state()?;
         handlings.clear();
         reducer.begin(StepOptions { counts, hooked, loss_scale, streams }).map_err(|error| error.into_exception(py))?;
-        let handling = |(index, slot): (usize, &Slot)| {
-            slot.handling(py, *in_place, || if is_shared { None } else { reducer.place_of(index) })
-        };
-        *handlings = slots.iter().enumerate().map(handling).collect::<PyResult<_>>()?;
+        *handlings = handling::choose(py, slots, *in_place, |index| reducer.place_of(index).filter(|_| !is_shared))?;
         Ok(())
     }
 
