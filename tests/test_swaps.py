@@ -160,6 +160,13 @@ def test_what_a_guest_prints_on_any_rank_reaches_the_dashboard(me):
         assert {(line["policy"], line["rank"]) for line in client.get(f"{client.model}/log")} == {("rogue", 2)}
 
 
+@on_ranks(1)
+def test_the_logger_gets_a_guests_line_as_it_was_written(me):
+    log, pattern = captured_log(), """it's "é" \\d"""
+    DistributedDataParallel(small_net(), bucketing=Policy("by-name", groups=[[pattern]]))
+    assert f"policy by-name on rank 0: no parameter falls in groups[0] ({pattern})" in log()
+
+
 @on_ranks()
 def test_a_comm_hook_and_swaps_exclude_each_other(me):
     wrapped = DistributedDataParallel(small_net(), dashboard=LOCAL)

@@ -29,7 +29,7 @@ impl Journal {
                 LogLevel::Warn => log::Level::Warn,
                 LogLevel::Error => log::Level::Error,
             };
-            log::log!(severity, "policy {policy} on rank {rank}: {}", text.escape_debug());
+            log::log!(severity, "policy {policy} on rank {rank}: {text}");
             self.monitor.publish(Event::Log(Arc::new(LogRecord { step, rank, policy: policy.into(), level, text })));
         }
     }
