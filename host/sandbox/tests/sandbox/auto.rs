@@ -69,6 +69,19 @@ fn a_plan_that_hides_the_wait_but_slows_backward_more_is_dropped() {
 }
 
 #[test]
+fn only_a_trial_that_loses_within_the_noise_gets_a_second() {
+    let runs_a_proposal_after = |trials_us: &[u64]| {
+        let mut job = Job::new(transformer(), GIGABIT, 0.0, 0);
+        let first = job.plan.clone();
+        assert_ne!(*job.review(400_000), first);
+        trials_us.iter().map(|&step_us| *job.review(step_us) != first).collect::<Vec<_>>()
+    };
+    assert_eq!(runs_a_proposal_after(&[440_000]), [false]);
+    assert_eq!(runs_a_proposal_after(&[402_000, 402_000]), [true, false]);
+    assert_eq!(runs_a_proposal_after(&[402_000, 300_000, 300_000]), [true; 3]);
+}
+
+#[test]
 fn noise_changes_no_settled_plan_and_calls_become_rare() {
     for seed in 0..20 {
         for link in [GIGABIT, BUSY_CORES] {

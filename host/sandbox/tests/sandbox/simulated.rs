@@ -71,6 +71,16 @@ impl Job {
         self
     }
 
+    /// Has the policy judge its plan by steps of about `step_us`, a few percent apart, and takes its answer.
+    pub fn review(&mut self, step_us: u64) -> &Plan {
+        let step = self.simulate(&self.plan, 0.0);
+        let lasting = |percent| StepFacts { exposed_us: step_us * percent / 100 - step.backward_us, ..step.clone() };
+        self.timed = [100, 96, 98, 100, 102, 104].map(lasting).into();
+        let facts = self.take_facts();
+        self.plan = self.policy.plan(&facts).unwrap();
+        &self.plan
+    }
+
     /// A step's time under its plan, over that under `plan`, without noise.
     pub fn ratio_to(&self, plan: &Plan) -> f64 {
         let [own, other] = [&self.plan, plan].map(|plan| self.simulate(plan, 0.0));
