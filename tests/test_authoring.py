@@ -108,6 +108,7 @@ def test_nothing_is_overwritten():
         ("class A(Bucketing:", "not valid Python"),
         ("class A: ...", "one class that derives from Bucketing or Reduction, not 0"),
         ("class A(Bucketing): ...\nclass B(bucketline_policy.Reduction): ...", "not 2"),
+        ("import bucketline_policy as bp\nclass A(bp.Bucketing): ...\nclass B(bp.Reduction): ...", "not 2"),
     ],
 )
 def test_what_is_no_project_is_not_built(source, expected):
@@ -151,11 +152,12 @@ def test_a_bucketing_project_plans_a_saved_model(built, lang):
     count = report["policy"]["config_schema"]["properties"]["count"]
     assert (count["type"], count["default"], count["description"]) == ("integer", 8, "The most parameters in a bucket.")
     assert "`count`" in policy("check", built(lang, "bucketing"), "--set", "count=0", fails=True)
+    assert "did you mean `count`?" in policy("check", built(lang, "bucketing"), "--set", "cuont=2", fails=True)
 
 
 @pytest.mark.parametrize("lang", ["rust", "python"])
 def test_a_reduction_project_gives_recipes(built, lang):
-    buckets = checked(built(lang, "reduction"), "--model", "recommender", "--set", "from_mb=2")["plan"]["buckets"]
+    buckets = checked(built(lang, "reduction"), "--model", "recommender", "--set", "from_mb=2\xa0MB")["plan"]["buckets"]
     wires = [bucket["recipe"]["wire"] for bucket in buckets]
     assert wires == ["bfloat16" if it["layout"] == "dense" and it["bytes"] >= 2 << 20 else None for it in buckets]
     assert set(wires) == {"bfloat16", None}
@@ -188,6 +190,7 @@ def test_a_python_policy_is_called_again_with_timings(built):
     [
         (["size-cap", "--set", "cap_mb=1000"], "0 134.7 MiB float32 dense mean head.weight, 74 more, tokens.weight"),
         (["size-cap", "--set", "cap_mb=7"], "cap_mb number or string"),
+        (["mean"], "Config: no keys"),
         (["half", "--model", "mixed-precision"], "float32 dense mean, bfloat16 on the wire"),
         (["median", "--model", "recommender"], "dense custom, else mean"),
     ],
@@ -205,7 +208,7 @@ def test_the_report_is_readable(arguments, expected):
         (["size-cap", "--model", "."], "", "Is a directory"),
         (["size-cap", "--model", "saved"], "PK", "is not JSON"),
         (["size-cap", "--model", "saved"], "{}", "must hold a JSON list"),
-        (["size-cap", "--model", "saved"], '[{"name": "a"}]', "shape"),
+        (["size-cap", "--model", "saved"], '[{"name": "a"}]', "entry 0 of the model's list is not valid: missing"),
     ],
 )
 def test_a_failed_check_is_one_line(arguments, text, expected):

@@ -1,9 +1,10 @@
 """The Python SDK's config, which needs no sandbox."""
 
+import importlib
 import json
-import runpy
+import sys
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Annotated, Literal
 
 import pytest
@@ -13,8 +14,13 @@ from bucketline._authoring.layout import PYTHON_SDK
 
 @pytest.fixture(scope="module")
 def sdk():
-    # Its package imports the bindings, which exist only inside a component.
-    return SimpleNamespace(**runpy.run_path(str(PYTHON_SDK / "_config.py")))
+    # The real package imports the bindings, which exist only inside a component.
+    package = ModuleType("policy_sdk")
+    package.__path__ = [str(PYTHON_SDK)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, package.__name__, package)
+        patch.setattr(sys, "dont_write_bytecode", True)
+        return importlib.import_module("policy_sdk._config")
 
 
 @dataclass
@@ -52,12 +58,10 @@ def test_numbers_take_the_declared_type(sdk):
     ("config", "expected"),
     [
         ({}, "`count` is missing"),
-        ({"cuont": 1}, "unknown key `cuont`; did you mean `count`?"),
-        ({"count": 1, "seen": []}, "unknown key `seen`"),
         ({"count": True}, "`count`: expected integer, not true"),
         ({"count": 1.5}, "`count`: expected integer, not 1.5"),
         ({"count": None}, "`count`: expected integer, not null"),
-        ({"count": 1, "wire": "none"}, '`wire`: expected "half" or "full" or null'),
+        ({"count": 1, "wire": "нет"}, '`wire`: expected "half" or "full" or null, not "нет"'),
         ({"count": 1, "caps": {"a": [1, "2"]}}, "`caps.a[1]`: expected number"),
     ],
 )
@@ -65,6 +69,36 @@ def test_a_wrong_config_names_its_key(sdk, config, expected):
     with pytest.raises(ValueError) as error:
         sdk.read(sdk.describe(Everything), json.dumps(config))
     assert expected in str(error.value)
+
+
+@pytest.fixture
+def sizes(sdk):
+    @dataclass
+    class Sizes:
+        cap: sdk.Size | None = None
+        caps: list[sdk.Size] = field(default_factory=lambda: [sdk.Size.mib(0.5)])
+
+    return sdk.describe(Sizes)
+
+
+def test_a_size_is_described_as_in_rust(sizes):
+    assert sizes["properties"] == {
+        "cap": {"type": ["number", "string", "null"], "minimum": 0, "default": None},
+        "caps": {"type": "array", "items": {"type": ["number", "string"], "minimum": 0}, "default": [0.5]},
+    }
+
+
+def test_a_size_has_many_spellings(sdk, sizes):
+    caps = [25, 25.0, "25", "25MB", " 25 mib ", "25\xa0MiB", "25\u2009M", "25600k", ".5G", "300 bytes", 0.001, 1e-7]
+    config = sdk.read(sizes, json.dumps({"cap": None, "caps": caps}))
+    assert config["cap"] is None
+    assert [cap.bytes for cap in config["caps"]] == [25 << 20] * 8 + [512 << 20, 300, 1048, 0]
+
+
+@pytest.mark.parametrize("size", [-1, "-1MB", "NaN", "inf MB", "1e999", "25 parsecs", "1,5 MB", "MB", "", True, [1]])
+def test_a_bad_size_is_refused_with_its_key(sdk, sizes, size):
+    with pytest.raises(ValueError, match="`cap`: expected a size"):
+        sdk.read(sizes, json.dumps({"cap": size}))
 
 
 def test_a_class_that_json_cannot_describe_is_refused(sdk):

@@ -23,12 +23,8 @@ impl configuration::Guest for Mean {
         SCHEMA.into()
     }
 
-    fn configure(config: String) -> Result<(), String> {
-        // In a JSON object, the first string is the first key.
-        match config.split('"').nth(1) {
-            Some(key) => Err(["unknown key `", key, "`; remove it, as no keys are taken here"].concat()),
-            None => Ok(()),
-        }
+    fn configure(_: String) -> Result<(), String> {
+        Ok(())
     }
 }
 

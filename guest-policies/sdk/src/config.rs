@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-/// The JSON Schema of `T`, in which no struct admits unknown keys.
+/// The JSON Schema of `T`, in which no struct admits unknown keys, so that the host refuses them.
 pub fn schema<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
     let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
@@ -14,9 +14,8 @@ pub fn schema<T: JsonSchema>() -> Value {
 }
 
 /// Reads a config. An error names the key at fault.
-pub fn parse<T: DeserializeOwned + JsonSchema>(json: &str) -> Result<T, String> {
+pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     let config: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
-    check_keys(&config, &schema::<T>())?;
     serde_path_to_error::deserialize(&config).map_err(|error| match error.path().iter().next() {
         Some(_) => format!("`{}`: {}", error.path(), error.inner()),
         None => error.inner().to_string(),
@@ -37,26 +36,5 @@ fn close_structs(schema: &mut Value) {
             ("items" | "additionalProperties", inner) => close_structs(inner),
             _ => {}
         }
-    }
-}
-
-fn check_keys(config: &Value, schema: &Value) -> Result<(), String> {
-    match config {
-        Value::Array(items) => items.iter().try_for_each(|item| check_keys(item, &schema["items"])),
-        Value::Object(entries) => entries.iter().try_for_each(|(key, value)| {
-            match schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]) {
-                Value::Bool(false) => Err(unknown_key(key, schema["properties"].as_object().unwrap_or(&Map::new()))),
-                inner => check_keys(value, inner),
-            }
-        }),
-        _ => Ok(()),
-    }
-}
-
-fn unknown_key(key: &str, fields: &Map<String, Value>) -> String {
-    let known: Vec<&str> = fields.keys().map(String::as_str).collect();
-    match known.iter().min_by_key(|field| strsim::levenshtein(key, field)) {
-        Some(nearest) => format!("unknown key `{key}`; did you mean `{nearest}`? The keys are: {}", known.join(", ")),
-        None => format!("unknown key `{key}`; remove it, as no keys are taken here"),
     }
 }

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::bindings::base::bucketline::policy::{chunks, facts, plans, recipes};
@@ -55,7 +54,7 @@ thread_local! {
     static POLICY: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
 }
 
-fn configure<P: DeserializeOwned + JsonSchema + 'static>(
+fn configure<P: DeserializeOwned + 'static>(
     config: &str,
     start: impl FnOnce(&mut P) -> Result<(), String>,
 ) -> Result<(), String> {

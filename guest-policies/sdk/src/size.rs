@@ -6,14 +6,13 @@ use std::fmt;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{Error, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
 
 /// A number of bytes, written as `25`, `"25MB"` or `"25 MiB"`.
 ///
-/// A bare number counts MiB. The units are B, KB, MB and GB, or KiB, MiB and GiB, in any case: all are powers of
-/// 1024, as in PyTorch. A fraction of a byte is dropped.
+/// A bare number counts MiB. The units are B or bytes, K, KB or KiB, and likewise M and G, in any case: all are powers
+/// of 1024, as in PyTorch. A fraction of a byte is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size(u64);
 
@@ -29,20 +28,20 @@ impl Size {
     }
 
     fn of(count: f64, unit_bytes: u64) -> Option<Self> {
-        (count >= 0.0).then_some(Self((count * unit_bytes as f64) as u64))
+        (0.0..f64::INFINITY).contains(&count).then_some(Self((count * unit_bytes as f64) as u64))
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let text = text.trim_ascii();
+        let text = text.trim();
         let count = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
         let unit_bytes = match text.strip_prefix(count)?.to_ascii_lowercase().as_str() {
-            "b" => 1,
-            "kb" | "kib" => 1 << 10,
-            "mb" | "mib" | "" => MIB,
-            "gb" | "gib" => 1 << 30,
+            "b" | "byte" | "bytes" => 1,
+            "k" | "kb" | "kib" => 1 << 10,
+            "m" | "mb" | "mib" | "" => MIB,
+            "g" | "gb" | "gib" => 1 << 30,
             _ => return None,
         };
-        Self::of(serde_json::from_str::<Value>(count).ok()?.as_f64()?, unit_bytes)
+        Self::of(count.trim_end().parse().ok()?, unit_bytes)
     }
 }
 
@@ -58,7 +57,7 @@ impl Visitor<'_> for SizeVisitor {
     type Value = Size;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(r#"a size of 0 or more, such as 25 (MiB), "25MB" or "512 KiB""#)
+        formatter.write_str(r#"a size of 0 or more, such as 25 (MiB), "25MB" or "1.5 GiB""#)
     }
 
     fn visit_u64<E: Error>(self, count: u64) -> Result<Size, E> {

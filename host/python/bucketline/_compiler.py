@@ -4,7 +4,7 @@ import sys
 
 from . import _native
 
-# It loads the native module by its path, since importing the package would import PyTorch.
+# It loads the native module by its path, since -I and -S leave it no way to find the package.
 _PROGRAM = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("_native", sys.argv[1])

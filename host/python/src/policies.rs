@@ -9,7 +9,7 @@ use bucketline::internal::{self, library, select};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::waiting::blocking;
 
@@ -67,8 +67,13 @@ fn check(policy: &Policy, parameters_json: &str, ranks: usize) -> Result<String,
     if !(1..=MAX_RANKS).contains(&ranks) {
         return Err(format!("the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}"));
     }
-    let sample: Vec<SampleParameter> = serde_json::from_str(parameters_json)
-        .map_err(|error| format!("the list of parameters is not valid: {error}"))?;
+    let entries: Vec<Value> = serde_json::from_str(parameters_json).map_err(|error| error.to_string())?;
+    // One by one, since a place in this text is none in the user's file.
+    let read = |(index, entry)| {
+        serde_json::from_value(entry)
+            .map_err(|error| format!("entry {index} of the model's list is not valid: {error}"))
+    };
+    let sample: Vec<SampleParameter> = entries.into_iter().enumerate().map(read).collect::<Result<_, _>>()?;
     let declare = |SampleParameter { name, shape, dtype, layout }| Parameter {
         name,
         shape,

@@ -4,6 +4,7 @@ mod bindings;
 mod builtin;
 mod compiled;
 mod compiler;
+mod config;
 mod contract;
 mod disk_cache;
 mod engine;
@@ -16,6 +17,7 @@ mod instance;
 mod limits;
 mod policies;
 mod sandbox;
+mod spelling;
 mod uploads;
 
 pub use compiler::{compiler_main, is_compiler};

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use bucketline_reducer::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal, World};
 use parking_lot::Mutex;
@@ -10,11 +9,10 @@ use serde_json::Value;
 
 use crate::compiled::Loader;
 use crate::error::LoadError;
-use crate::guest_log::printable;
 use crate::instance::{self, Runner};
 use crate::policies::{CustomCodec, Planner};
 use crate::uploads::Uploads;
-use crate::{builtin, component, contract};
+use crate::{builtin, component, config, contract};
 
 /// How a [`Sandbox`] compiles.
 #[derive(Clone, Debug, Default)]
@@ -61,10 +59,8 @@ impl Sandbox {
             if found != wanted && (found, wanted) != (World::CustomReduction, World::Reduction) {
                 return Err(LoadError::WrongWorld { found, wanted });
             }
-            if !config.is_object() {
-                return Err(LoadError::ConfigNotObject(printable(&config.to_string())));
-            }
-            Runner::start(Arc::clone(&compiled), config.to_string())
+            config::check(config, &instance::config_schema(&compiled)?)?;
+            Runner::start(compiled, config.to_string())
         };
         start().map_err(|error| error.refusal(&component.name))
     }

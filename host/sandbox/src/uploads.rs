@@ -5,6 +5,7 @@ use bucketline_reducer::{Component, PolicyInfo, Refusal};
 use crate::builtin;
 use crate::guest_log::printable;
 use crate::limits::{NAME_BYTES, UPLOADED_BYTES, UPLOADS};
+use crate::spelling::did_you_mean;
 
 /// Oldest first.
 #[derive(Default)]
@@ -62,10 +63,10 @@ impl Uploads {
         let name = printable(&name.chars().take(2 * NAME_BYTES).collect::<String>());
         let builtins: Vec<&str> = builtin::names().collect();
         let known = builtins.iter().copied().chain(self.0.iter().map(|(_, info)| info.name.as_str()));
-        let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(&name, known)).unwrap_or_default();
         Refusal::Unknown(format!(
-            "there is no policy `{name}`; did you mean `{nearest}`? The built-in ones are {}; any other must be \
-             uploaded first, or be given as a .wasm file",
+            "there is no policy `{name}`{}; the built-in ones are {}, and any other must be uploaded first, or be \
+             given as a .wasm file",
+            did_you_mean(&name, known),
             builtins.join(", ")
         ))
     }

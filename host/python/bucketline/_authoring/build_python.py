@@ -55,7 +55,7 @@ def _find_policy(source: Path) -> tuple[str, str]:
         for node in module.body
         if isinstance(node, ast.ClassDef)
         for base in node.bases
-        if (world := _WORLD_OF_BASE.get(ast.unparse(base).removeprefix("bucketline_policy.")))
+        if (world := _WORLD_OF_BASE.get(ast.unparse(base).rpartition(".")[2]))
     ]
     if len(found) != 1:
         raise UserError(f"{source} must define one class that derives from Bucketing or Reduction, not {len(found)}")

@@ -39,10 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _say_schema(schema: Any, config: dict[str, Any]) -> None:
+def _say_schema(schema: dict[str, Any], config: dict[str, Any]) -> None:
     keys = config_keys(schema)
     if not keys:
-        say(f"\nConfig schema: {compact(schema)}")
+        takes_none = schema.get("additionalProperties") is False and "patternProperties" not in schema
+        say("\nConfig: no keys" if takes_none else f"\nConfig schema: {compact(schema)}")
         return
     rows = [("key", "type", "default", "given", "meaning")]
     for key, described in keys.items():

@@ -1,4 +1,4 @@
-//! How the SDK reads and describes a config.
+//! How a config is checked, read and described.
 
 use bucketline_reducer::DType;
 use serde_json::{Value, json};
@@ -21,6 +21,11 @@ fn a_size_has_many_spellings() {
     for size in [json!(25), json!(25.0), json!("25"), json!("25MB"), json!("25 MiB"), json!(" 25 mb ")] {
         assert_size(size, 25 * MIB);
     }
+    for size in ["25\u{a0}MiB", "25\u{2009}MB", "25\u{202f}MB\u{a0}", "25M", "+25", "25.", "025", "25600k"] {
+        assert_size(json!(size), 25 * MIB);
+    }
+    assert_size(json!(".5G"), 512 * MIB);
+    assert_size(json!("300 bytes"), 300);
     assert_size(json!("300B"), 300);
     assert_size(json!("1.5 KiB"), 1536);
     assert_size(json!("8GB"), 8 << 30);
@@ -36,16 +41,22 @@ fn a_size_in_mib_is_read_exactly_and_rounded_down() {
 
 #[test]
 fn a_bad_size_is_refused_with_its_key() {
-    for size in [json!(-1), json!(-0.5), json!("-1MB"), json!("NaN"), json!("25 parsecs"), json!(""), json!(true)] {
+    let texts = ["-1MB", "NaN", "inf MB", "25 parsecs", "1,5 MB", "1 024 KiB", "MB", ""].map(Value::from);
+    for size in [json!(-1), json!(-0.5), json!(true)].into_iter().chain(texts) {
         assert_mentions(refused(json!({ "cap_mb": size })), &["`cap_mb`", "0 or more", "25MB"]);
     }
     assert_mentions(refused(json!({ "cap_mb_list": [1, -2] })), &["`cap_mb_list[1]`", "-2"]);
 }
 
 #[test]
-fn an_unknown_key_is_refused_with_the_nearest_right_one() {
-    assert_mentions(refused(json!({ "cap_md": 1 })), &["`cap_md`", "did you mean `cap_mb`?"]);
-    assert_mentions(refused(json!({ "first_cap": 1 })), &["`first_cap`", "did you mean `first_cap_mb`?"]);
+fn an_unknown_key_is_refused_with_the_nearest_right_one_if_one_is_close() {
+    for key in ["cap_md", "cap", "CAP-MB", "bucket_cap_mb"] {
+        assert_mentions(refused(json!({ key: 1 })), &[&format!("`{key}` (did you mean `cap_mb`?)")]);
+    }
+    assert_mentions(refused(json!({ "first_cap": 1 })), &["did you mean `first_cap_mb`?"]);
+    for key in ["remarks", "fraction", "x"] {
+        assert_mentions(refused(json!({ key: 1 })), &[&format!("`{key}`; the keys are cap_mb, cap_mb_list, first")]);
+    }
 }
 
 #[test]

@@ -41,9 +41,17 @@ fn an_upload_replaces_its_namesake_which_can_still_be_found() {
 }
 
 #[test]
-fn an_unknown_name_suggests_the_nearest() {
-    let Err(Refusal::Unknown(text)) = SANDBOX.find("topk", None) else { panic!("expected it to be unknown") };
-    assert_mentions(text, &["no policy `topk`", "did you mean `top-k`?"]);
+fn an_unknown_name_suggests_the_nearest_if_one_is_close() {
+    let unknown = |name| match SANDBOX.find(name, None) {
+        Err(Refusal::Unknown(text)) => text,
+        _ => panic!("expected {name} to be unknown"),
+    };
+    for (name, nearest) in [("topk", "top-k"), ("SIZE_CAP", "size-cap"), ("maen", "mean"), ("fine", "fine-grained")] {
+        assert_mentions(unknown(name), &[&format!("no policy `{name}` (did you mean `{nearest}`?)")]);
+    }
+    for name in ["mine", "sum", "powersgd", "a", ""] {
+        assert_mentions(unknown(name), &[&format!("no policy `{name}`; the built-in ones are auto, size-cap")]);
+    }
 }
 
 #[test]

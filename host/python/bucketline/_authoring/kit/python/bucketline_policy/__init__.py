@@ -9,5 +9,6 @@ from wit_world.imports import log  # type: ignore[import-not-found]
 from ._bucketing import Bucketing, Plan
 from ._model import Model, Parameter, TimedStep
 from ._reduction import Bucket, Recipe, Reduction
+from ._size import Size
 
-__all__ = ["Bucket", "Bucketing", "Model", "Parameter", "Plan", "Recipe", "Reduction", "TimedStep", "log"]
+__all__ = ["Bucket", "Bucketing", "Model", "Parameter", "Plan", "Recipe", "Reduction", "Size", "TimedStep", "log"]

@@ -1,16 +1,18 @@
 """Describes a dataclass as a JSON Schema, and reads a config by that schema."""
 
 import dataclasses
-import difflib
 import inspect
 import json
 import types
 import typing
 from typing import Any
 
+from ._size import MIB, Size, read_size
+
 Schema = dict[str, Any]
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_SIZE_TYPES = ["number", "string"]
 
 
 def describe(policy: type) -> Schema:
@@ -23,9 +25,9 @@ def describe(policy: type) -> Schema:
             continue
         properties[field.name] = _describe_type(field.name, hints[field.name])
         if field.default is not dataclasses.MISSING:
-            properties[field.name]["default"] = field.default
+            properties[field.name]["default"] = _as_json(field.default)
         elif field.default_factory is not dataclasses.MISSING:
-            properties[field.name]["default"] = field.default_factory()
+            properties[field.name]["default"] = _as_json(field.default_factory())
         else:
             required.append(field.name)
     return {
@@ -39,6 +41,18 @@ def describe(policy: type) -> Schema:
     }
 
 
+def _as_json(default: Any) -> Any:
+    if isinstance(default, list):
+        return [_as_json(item) for item in default]
+    if isinstance(default, dict):
+        return {key: _as_json(item) for key, item in default.items()}
+    return default.bytes / MIB if isinstance(default, Size) else default
+
+
+def _types(schema: Schema) -> list[str]:
+    return schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+
+
 def _describe_type(key: str, hint: Any) -> Schema:
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Annotated:
@@ -46,6 +60,8 @@ def _describe_type(key: str, hint: Any) -> Schema:
         return _describe_type(key, inner[0]) | {"description": notes}
     if hint in (bool, int, float, str):
         return {"type": _JSON_TYPES[hint]}
+    if hint is Size:
+        return {"type": _SIZE_TYPES, "minimum": 0}
     if origin is typing.Literal and all(isinstance(choice, str) for choice in inner):
         return {"type": "string", "enum": list(inner)}
     if origin is list and inner:
@@ -56,23 +72,18 @@ def _describe_type(key: str, hint: Any) -> Schema:
         schema = _describe_type(key, next(option for option in inner if option is not types.NoneType))
         return (
             schema
-            | {"type": [schema["type"], "null"]}
+            | {"type": [*_types(schema), "null"]}
             | ({"enum": [*schema["enum"], None]} if "enum" in schema else {})
         )
     raise TypeError(
-        f"the key `{key}` cannot be a {hint}; use bool, int, float, str, a Literal of strings, list[T], dict[str, T] "
-        "or T | None, or field(init=False) for state"
+        f"the key `{key}` cannot be a {hint}; use bool, int, float, str, Size, a Literal of strings, list[T], "
+        "dict[str, T] or T | None, or field(init=False) for state"
     )
 
 
 def read(schema: Schema, text: str) -> dict[str, Any]:
-    """The keys that `text` gives. Raises a ValueError that names the key at fault."""
+    """The keys that `text` gives, which the host has checked. Raises a ValueError that names the key at fault."""
     config, keys = json.loads(text), schema["properties"]
-    for key in config:
-        if key not in keys:
-            nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0)
-            hint = f"did you mean `{nearest[0]}`? The keys are: {', '.join(keys)}" if keys else "no keys are taken here"
-            raise ValueError(f"unknown key `{key}`; {hint}")
     for key in schema["required"]:
         if key not in config:
             raise ValueError(f"the key `{key}` is missing, and has no default")
@@ -80,7 +91,12 @@ def read(schema: Schema, text: str) -> dict[str, Any]:
 
 
 def _read_value(place: str, schema: Schema, value: Any) -> Any:
-    allowed = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    allowed = _types(schema)
+    if allowed[:2] == _SIZE_TYPES and value is not None:
+        if (size := read_size(value)) is None:
+            expected = 'a size of 0 or more, such as 25 (MiB), "25MB" or "1.5 GiB"'
+            raise ValueError(f"`{place}`: expected {expected}, not {_quoted(value)}")
+        return size
     # JSON has one kind of number.
     if type(value) is int and "number" in allowed:
         value = float(value)
@@ -88,9 +104,13 @@ def _read_value(place: str, schema: Schema, value: Any) -> Any:
         value = int(value)
     if _JSON_TYPES.get(type(value), "null") not in allowed or value not in schema.get("enum", [value]):
         expected = " or ".join(map(json.dumps, schema["enum"]) if "enum" in schema else allowed)
-        raise ValueError(f"`{place}`: expected {expected}, not {json.dumps(value)}")
+        raise ValueError(f"`{place}`: expected {expected}, not {_quoted(value)}")
     if isinstance(value, list):
         return [_read_value(f"{place}[{index}]", schema["items"], item) for index, item in enumerate(value)]
     if isinstance(value, dict):
         return {key: _read_value(f"{place}.{key}", schema["additionalProperties"], item) for key, item in value.items()}
     return value
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
