@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from card import cases_on_cards, claim, needs_the_stand_in
-from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, wrap
+from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
 from torch import nn
 
 import bucketline
@@ -182,7 +182,6 @@ def test_results_that_were_queued_when_a_rank_died_become_nan(me):
         results = reduced(wrapped, dense(me.rank, 1))
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        # Before the device has got there, or another rank's abort could end the collectives with stale data.
         while stand_in.count("live communicators"):
             time.sleep(0.05)
     assert all(result.isnan().all() for result in results)
@@ -190,3 +189,29 @@ def test_results_that_were_queued_when_a_rank_died_become_nan(me):
     wrapped.require_forward_param_sync = False
     with pytest.raises(RuntimeError, match=r"step 1, broadcast of buffers.*rank 1 died"):
         reduced(wrapped, dense(me.rank, 2))
+
+
+@on_ranks(3)
+def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
+    def abort_before_the_device_gets_there(group, calls_before):
+        while stand_in.count("nccl calls") == calls_before:
+            time.sleep(0.01)
+        # An abort among the calls of one collective would be the easier case: the others would only wait in vain.
+        time.sleep(0.3)
+        group.abort()
+        stand_in.library.stand_in_hold(0)
+
+    # So many rows that the whole table is summed.
+    stand_in, ones, table = claim(me), torch.ones(100), rows(me.rank, 0, (40, 3), 400)
+    for tensor in (ones, table):
+        group = dist.new_group()
+        dist.all_reduce(torch.ones(1), group=group)
+        if me.rank == 1:
+            stand_in.library.stand_in_hold(1)
+            arguments = (group, stand_in.count("nccl calls"))
+            threading.Thread(target=abort_before_the_device_gets_there, args=arguments).start()
+        with pytest.raises(RuntimeError, match="shut down" if me.rank == 1 else "rank 1 exited or left"):
+            dist.all_reduce(tensor, group=group)
+            dist.barrier(group)
+        dist.barrier()
+    assert ones.isnan().all() and stand_in.library.stand_in_fault() is None

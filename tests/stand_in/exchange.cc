@@ -52,14 +52,16 @@ void stand_in::exchange(Lock &lock, const Operation &operation, Mesh &mesh, cons
   check_buffers();
   std::vector inputs(group.calls.size(), std::vector<Bytes>(mesh.ranks()));
   std::vector<std::vector<Awaited>> awaited(mesh.ranks());
-  for (int peer = 0; peer < mesh.ranks() && !mesh.closed; ++peer) {
+  for (int peer = 0; peer < mesh.ranks(); ++peer) {
     std::deque<Message> messages;
     for (size_t index = 0; index < group.calls.size(); ++index) {
       const Call &call = group.calls[index];
       if (!call.involves(peer)) continue;
       const Range input = call.input_for(peer);
+      // As NCCL's may, an aborted kernel passes stale data on.
       messages.push_back({{call.signature, group.previous_communicators[peer], 0, false},
-                          Bytes(input.data(), input.data() + input.size())});
+                          mesh.closed ? Bytes(input.size(), PLAUSIBLE_GARBAGE)
+                                      : Bytes(input.data(), input.data() + input.size())});
       awaited[peer].push_back({&call, &inputs[index][peer]});
     }
     mesh.send(lock, peer, std::move(messages));

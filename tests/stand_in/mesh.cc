@@ -124,6 +124,6 @@ void Mesh::send(Lock &lock, int peer, std::deque<Message> group) {
 void Mesh::close() {
   closed = true;
   for (Peer &peer : peers)
-    if (peer.socket >= 0) shutdown(peer.socket, SHUT_RDWR);
+    if (peer.socket >= 0) shutdown(peer.socket, SHUT_RD);
   state.changed.notify_all();
 }

@@ -30,6 +30,7 @@ struct Mesh : std::enable_shared_from_this<Mesh> {
 
   // Connects in the background, for as long as it takes.
   void open();
+  // Stops receiving. Groups that are still queued can send.
   void close();
   // Sending to a peer that has died does nothing.
   void send(Lock &lock, int peer, std::deque<Message> group);

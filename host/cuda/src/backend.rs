@@ -91,14 +91,9 @@ impl Collective {
         let (inputs, outputs) = self.tensors(gpu.rank);
         let (stream, others) = gpu.streams_of(inputs.iter().chain(outputs))?;
         others.iter().chain([&stream]).try_for_each(|stream| gpu.stream.follow(stream))?;
-        let stretch = gpu.collective(name, self.clone(), |turn| {
-            self.queue(gpu, turn)?;
-            let outputs = spans(outputs);
-            Span::joined(&outputs)
-                .map_or(outputs, |whole| vec![whole])
-                .into_iter()
-                .try_for_each(|output| turn.guard(output))
-        })?;
+        let results = spans(outputs);
+        let results = Span::joined(&results).map_or(results, |whole| vec![whole]);
+        let stretch = gpu.collective(name, self.clone(), &results, |turn| self.queue(gpu, turn))?;
         Ok(stretch.end)
     }
 

@@ -31,10 +31,7 @@ impl Gpu {
             }
             memory.move_to(&self.stream, &stream.mark()?)?;
             let data = memory.span().part(0..filled(window));
-            let stretch = self.collective(name, (), |turn| {
-                turn.group(|calls| calls.broadcast(root, data))?;
-                if self.rank == root { Ok(()) } else { turn.guard(data) }
-            })?;
+            let stretch = self.collective(name, (), &[data], |turn| turn.group(|calls| calls.broadcast(root, data)))?;
             memory.move_to(&stream, &stretch.end)?;
             if self.rank != root {
                 copy(&memory)?;

@@ -126,13 +126,12 @@ impl Parcel {
         // A 16-bit sum may overflow where its mean does not. A pre-divided one would lose its small values.
         let divisor = if in_order && is_mean && predivide == 1.0 { gpu.size } else { 1 };
         let data = self.memory.span();
-        self.stretch = gpu.collective(name, (), |turn| {
+        self.stretch = gpu.collective(name, (), &[data], |turn| {
             if in_order {
-                gpu.sum_in_order(turn, wire, data, divisor)?;
+                gpu.sum_in_order(turn, wire, data, divisor)
             } else {
-                turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))?;
+                turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))
             }
-            turn.guard(data)
         })?;
         (self.divided_by, self.bytes_sent) = (Some(divisor), gpu.all_reduce_traffic(data.len()));
         Ok(())

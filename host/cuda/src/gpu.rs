@@ -7,8 +7,8 @@ use bucketline_collectives::{Call, Channel, Error, Result};
 use parking_lot::Mutex;
 
 use crate::driver::{Context, Event, Flag, Pinned, Span, Stream, StreamId};
-use crate::kernels;
 use crate::nccl::{self, Calls, Communicator};
+use crate::tally::Tally;
 use crate::watchdog::Watchdog;
 
 /// The host may be some steps ahead of the device when it leaves, and the other ranks still need that work.
@@ -31,8 +31,8 @@ pub struct Gpu {
     /// The communication stream.
     pub(crate) stream: Stream,
     watchdog: Arc<Watchdog>,
-    /// Keeps the calls of one collective together.
-    turn: Mutex<()>,
+    /// Its lock keeps the calls of one collective together.
+    tally: Mutex<Tally>,
     staging: Mutex<Option<Pinned>>,
 }
 
@@ -48,12 +48,6 @@ impl Turn<'_> {
         self.gpu.watchdog.communicator.group(&self.gpu.stream, calls)?;
         self.gpu.watchdog.await_ready(self.name)
     }
-
-    /// Queues the filling of `result` with NaN, in case the calls so far are aborted. The trainer may have queued
-    /// its use of `result` by then, and cannot be stopped by an error.
-    pub fn guard(&self, result: Span<'_>) -> Result<()> {
-        kernels::dense::spoil(&self.gpu.stream, &self.gpu.watchdog.aborted, result)
-    }
 }
 
 impl Gpu {
@@ -63,9 +57,11 @@ impl Gpu {
         let (rank, size, call) = (channel.rank(), channel.size(), Call::named("setting up CUDA"));
         let prepare = || -> Result<_> {
             let context = Context::of(ordinal)?;
-            kernels::dense::load_spoil(context).and_then(|()| nccl::version())?;
+            nccl::version()?;
+            let (stream, aborted) = (Stream::new(context)?, Flag::new(context)?);
+            let tally = Tally::new(&stream, aborted.clone(), size)?;
             let id = if rank == 0 { context.enter(nccl::unique_id)?? } else { Vec::new() };
-            Ok((Stream::new(context)?, Flag::new(context)?, id))
+            Ok((stream, aborted, tally, id))
         };
         let prepared = prepare();
         let own = prepared.as_ref().map(|(.., id)| id.clone()).map_err(Error::to_string);
@@ -76,7 +72,7 @@ impl Gpu {
         };
         let ids: Vec<_> =
             channel.gather_messages(call, &own)?.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
-        let (stream, aborted, _) = prepared?;
+        let (stream, aborted, tally, _) = prepared?;
 
         let start = || {
             let communicator = Communicator::start(stream.context, &ids[0], rank, size)?;
@@ -84,7 +80,7 @@ impl Gpu {
             watchdog.await_ready(call.name).map(|()| watchdog)
         };
         let watchdog = start().map_err(|error| channel.fail(error))?;
-        Ok(Self { rank, size, stream, watchdog, turn: Mutex::default(), staging: Mutex::default() })
+        Ok(Self { rank, size, stream, watchdog, tally: Mutex::new(tally), staging: Mutex::default() })
     }
 
     /// Replaces the time that a collective may take.
@@ -154,20 +150,24 @@ impl Gpu {
     }
 
     /// Queues a collective on the communication stream, under the watchdog's eye, and keeps `in_use` until it is done.
-    /// A failure in `work` leaves this rank out of step, and so ends the communicator.
+    /// Its `results` become NaN if any rank aborts it. A failure in `work` leaves this rank out of step, and so ends
+    /// the communicator.
     pub(crate) fn collective(
         &self,
         name: &str,
         in_use: impl Send + 'static,
+        results: &[Span<'_>],
         work: impl FnOnce(&Turn<'_>) -> Result<()>,
     ) -> Result<Stretch> {
-        let _turn = self.turn.lock();
+        let mut tally = self.tally.lock();
         self.check()?;
         let queue = || {
             let start = self.stream.timed_mark()?;
             // From now on, as the driver can make `work` wait for a kernel that it has just queued.
-            self.watchdog.watch(name, &start);
-            work(&Turn { gpu: self, name })?;
+            self.watchdog.watch(name, &start)?;
+            let turn = Turn { gpu: self, name };
+            work(&turn)?;
+            tally.take(&turn, results)?;
             let end = self.stream.timed_mark()?;
             self.watchdog.watch_until(&end, Box::new(in_use)).map(|()| Stretch { start, end })
         };

@@ -13,6 +13,7 @@ mod kernels;
 mod library;
 mod nccl;
 mod sparse;
+mod tally;
 mod watchdog;
 
 pub use backend::{Collective, Terms};

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, Lookout, RankState, Result, check_interrupt, name_ranks};
+use bucketline_collectives::{Error, Lookout, RankState, Result, Sighting, check_interrupt, name_ranks};
 use parking_lot::Mutex;
 
 use crate::driver::{Event, Flag, allow_queries_during_capture};
@@ -14,11 +14,8 @@ use crate::nccl::Communicator;
 const TICK: Duration = Duration::from_millis(50);
 /// A rank that has left or given up may have done its part first, so a collective gets this long to finish.
 const GRACE: Duration = Duration::from_secs(5);
-/// NCCL may notice a broken connection just before the channel knows which rank died.
+/// A fault may show on the device just before the channel knows which rank died.
 const TIME_TO_NAME: Duration = Duration::from_secs(1);
-/// An aborted kernel passes stale data on, with which another rank's can end as if all were well. This is the time for
-/// that rank to notice the same fault, and to mark its results.
-const TIME_TO_NOTICE: Duration = Duration::from_millis(300);
 
 struct Watched {
     name: String,
@@ -31,8 +28,8 @@ struct Watched {
 
 pub struct Watchdog {
     pub communicator: Communicator,
-    /// Is set before the communicator is aborted.
-    pub aborted: Flag,
+    /// Is set before the communicator is aborted, and by the device once it sees that another rank's has been.
+    aborted: Flag,
     pub timeout: Mutex<Duration>,
     lookout: Lookout,
     unfinished: Mutex<VecDeque<Watched>>,
@@ -51,9 +48,11 @@ impl Watchdog {
     }
 
     /// Watches a collective that is about to be queued after `start`.
-    pub fn watch(&self, name: &str, start: &Event) {
+    pub fn watch(&self, name: &str, start: &Event) -> Result<()> {
         let watched = Watched { name: name.into(), start: start.clone(), end: None, running_since: None };
         self.unfinished.lock().push_back(watched);
+        // Another thread may just have found none unfinished, and would abort without setting the flag.
+        self.check()
     }
 
     /// Gives the last collective its `end`, and keeps what it has `in_use` until then.
@@ -64,19 +63,25 @@ impl Watchdog {
         self.is_idle().map(drop)
     }
 
-    /// Forgets the collectives that are done, and says whether that was all of them.
+    /// Forgets the collectives that have ended well, and says whether that was all of them.
     pub fn is_idle(&self) -> Result<bool> {
         // Dropped after the lock, since letting go of a tensor can run any code.
         let mut done = Vec::new();
         let mut unfinished = self.unfinished.lock();
-        while unfinished.front().and_then(|oldest| oldest.end.as_ref()).map_or(Ok(false), |(end, _)| end.is_done())? {
+        while unfinished.front().and_then(|oldest| oldest.end.as_ref()).map_or(Ok(false), |(end, _)| end.is_done())?
+            && !self.aborted.is_set()
+        {
             done.push(unfinished.pop_front());
         }
         Ok(unfinished.is_empty())
     }
 
-    /// Fails if the communicator has been aborted.
+    /// Fails if the communicator has been aborted, here or as far as the device has seen on another rank.
     pub fn check(&self) -> Result<()> {
+        if self.aborted.is_set() && self.failure.get().is_none() {
+            let name = self.unfinished.lock().front().map_or("a collective".into(), |oldest| oldest.name.clone());
+            self.fail_aloud(self.explain(&name, "it was aborted on another rank"));
+        }
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -92,11 +97,16 @@ impl Watchdog {
         if !matches!(first, Error::Closed) || !self.is_idle().unwrap_or(false) {
             self.aborted.set();
         }
-        if matches!(first, Error::Peer { .. }) && !self.communicator.has_ended() {
-            thread::sleep(TIME_TO_NOTICE);
-        }
         self.communicator.abort();
         if is_interrupt { Error::Interrupted } else { first }
+    }
+
+    /// The same, for a fault that the trainer may hear of only after it has used the results.
+    fn fail_aloud(&self, error: Error) {
+        if self.failure.set(error.clone()).is_ok() {
+            log::error!("{error}. Its results, and those of later collectives, are NaN");
+            self.fail(error);
+        }
     }
 
     /// Polls `is_done` until it holds. Between polls, `on_delay` is told now and then since when that has gone on.
@@ -125,34 +135,37 @@ impl Watchdog {
     fn is_ready(&self, name: &str) -> Result<bool> {
         self.communicator.is_ready().or_else(|error| {
             self.check()?;
-            let noticed = Instant::now();
-            while noticed.elapsed() < TIME_TO_NAME {
-                self.judge(name, noticed)?;
-                thread::sleep(TICK);
-            }
-            Err(Error::Peer { call: name.into(), cause: error.to_string() })
+            Err(self.explain(name, &error.to_string()))
         })
+    }
+
+    /// The error for a `symptom` on the device, with the rank that caused it if that can be seen.
+    fn explain(&self, name: &str, symptom: &str) -> Error {
+        let noticed = Instant::now();
+        let cause = loop {
+            let sightings = self.lookout.sightings();
+            if let Some(cause) = blame_the_dead(&sightings) {
+                break cause;
+            }
+            if noticed.elapsed() >= TIME_TO_NAME {
+                break blame_the_absent(&sightings).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
+            }
+            thread::sleep(TICK);
+        };
+        Error::Peer { call: name.into(), cause }
     }
 
     /// Fails if what has been waiting `since` then is not to be expected any more.
     fn judge(&self, name: &str, since: Instant) -> Result<()> {
         let (sightings, waited, timeout) = (self.lookout.sightings(), since.elapsed(), *self.timeout.lock());
-        let blame = |state, fate: &str| {
-            let ranks: Vec<usize> = (0..sightings.len()).filter(|&rank| sightings[rank].state == state).collect();
-            (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
-        };
-        let absent = || {
-            blame(RankState::Left, "exited or left the group")
-                .or_else(|| blame(RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there"))
-        };
         let late = || {
             let stalest = sightings.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
             let hint =
                 stalest.map(|(rank, last)| format!("; rank {rank} has been silent longest, since {}", last.place));
             format!("the devices did not finish it within {} s{}", timeout.as_secs_f32(), hint.unwrap_or_default())
         };
-        let cause = blame(RankState::Dead, "died; look for the cause in the output there")
-            .or_else(|| (waited >= GRACE).then(absent).flatten())
+        let cause = blame_the_dead(&sightings)
+            .or_else(|| blame_the_absent(&sightings).filter(|_| waited >= GRACE))
             .or_else(|| (waited >= timeout).then(late));
         cause.map_or(Ok(()), |cause| Err(Error::Peer { call: name.into(), cause }))
     }
@@ -173,14 +186,25 @@ impl Watchdog {
     }
 }
 
+fn blame(sightings: &[Sighting], state: RankState, fate: &str) -> Option<String> {
+    let ranks: Vec<usize> = (0..sightings.len()).filter(|&rank| sightings[rank].state == state).collect();
+    (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
+}
+
+fn blame_the_dead(sightings: &[Sighting]) -> Option<String> {
+    blame(sightings, RankState::Dead, "died; look for the cause in the output there")
+}
+
+fn blame_the_absent(sightings: &[Sighting]) -> Option<String> {
+    blame(sightings, RankState::Left, "exited or left the group")
+        .or_else(|| blame(sightings, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there"))
+}
+
 fn keep_watch(watchdog: &Weak<Watchdog>) {
     allow_queries_during_capture();
     while let Some(watchdog) = watchdog.upgrade().filter(|watchdog| watchdog.check().is_ok()) {
-        if let Err(error) = watchdog.look()
-            && watchdog.check().is_ok()
-        {
-            log::error!("{error}. Its results, and those of later collectives, are NaN");
-            watchdog.fail(error);
+        if let Err(error) = watchdog.look() {
+            watchdog.fail_aloud(error);
         }
         drop(watchdog);
         thread::sleep(TICK);

@@ -92,10 +92,6 @@ impl Communicator {
         self.end(self.nccl.ncclCommAbort);
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.raw.lock().is_none()
-    }
-
     /// Either `call` may wait for other ranks, and for every kernel on the device. So it runs on a thread of its own.
     fn end(&self, call: unsafe extern "C" fn(ncclComm_t) -> c_int) {
         let context = self.context;

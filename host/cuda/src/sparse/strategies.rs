@@ -7,7 +7,7 @@ use bucketline_kernels::{DType, Op};
 use crate::Gpu;
 use crate::driver::{Memory, Span};
 use crate::kernels::sparse::{KEY, MAX_ENTRIES, POSITION, RowSum, Rows, choose, find_cuts, scatter_rows, sum_rows};
-use crate::nccl::Arithmetic;
+use crate::nccl::{Arithmetic, Calls};
 
 /// One table on its way, on the communication stream.
 pub struct Job<'a> {
@@ -58,10 +58,9 @@ impl Job<'_> {
         let [keys, values] = cut(&all, counts, row_bytes);
         gpu.stream.copy(own.keys.span(), keys[gpu.rank])?;
         gpu.stream.copy(own.values.span(), values[gpu.rank])?;
-        let gather = |calls: &crate::nccl::Calls<'_>| {
-            [&keys, &values].into_iter().try_for_each(|parts| calls.all_gather(gpu.rank, parts))
-        };
-        gpu.collective(self.call.name, (), |turn| turn.group(gather))?;
+        let gather =
+            |calls: &Calls<'_>| [&keys, &values].into_iter().try_for_each(|parts| calls.all_gather(gpu.rank, parts));
+        gpu.collective(self.call.name, (), &[], |turn| turn.group(gather))?;
         self.bytes_sent += (own.count() * (KEY + row_bytes) * (gpu.size - 1)) as u64;
         Ok(all)
     }
@@ -76,7 +75,7 @@ impl Job<'_> {
             self.channel.gather_messages(self.call, &sent)?.iter().map(|of_rank| of_rank[gpu.rank]).collect();
         let owned = Rows::new(&gpu.stream, received.iter().sum(), row_bytes)?;
         let (inputs, outputs) = (cut(own, &sent, row_bytes), cut(&owned, &received, row_bytes));
-        gpu.collective(self.call.name, (), |turn| {
+        gpu.collective(self.call.name, (), &[], |turn| {
             turn.group(|calls| {
                 inputs.iter().zip(&outputs).try_for_each(|(inputs, outputs)| calls.all_to_all(inputs, outputs))
             })
@@ -99,11 +98,13 @@ impl Job<'_> {
         let table = Memory::zeroed(stream, gpu.in_equal_shares(table_bytes))?;
         let marks = Memory::zeroed(stream, length * POSITION)?;
         scatter_rows(stream, own, row_bytes, table.span(), marks.span())?;
-        gpu.collective(self.call.name, (), |turn| {
+        gpu.collective(self.call.name, (), &[], |turn| {
             turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Max, DType::U32)?, marks.span()))?;
             gpu.sum_in_order(turn, self.sum.from, table.span(), 1)
         })?;
         self.bytes_sent += gpu.all_reduce_traffic(table.span().len() + marks.span().len());
+        // An aborted sum leaves marks other than 0 and 1, with which `choose` would write out of bounds.
+        gpu.wait_for_all()?;
         let touched = choose(stream, marks.span())?;
         sum_rows(stream, self.sum, None, table.span(), (&touched, gpu.count_of(stream, &touched)?))
     }
