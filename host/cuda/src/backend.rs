@@ -142,11 +142,11 @@ impl Collective {
                     (!is_in_place).then(|| gpu.stream.copy(input, outputs[rank])).transpose()?;
                     return turn.group(|calls| calls.all_gather(rank, &outputs));
                 }
-                let room = Memory::new(&gpu.stream, outputs.iter().map(|output| output.len()).sum())?;
-                let parts = room.span().cut(outputs.iter().map(|output| output.len()));
-                gpu.stream.copy(input, parts[rank])?;
-                turn.group(|calls| calls.all_gather(rank, &parts))?;
-                parts.iter().zip(&outputs).try_for_each(|(&part, &output)| gpu.stream.copy(part, output))
+                with_room_for(gpu, &outputs, |parts| {
+                    gpu.stream.copy(input, parts[rank])?;
+                    turn.group(|calls| calls.all_gather(rank, parts))?;
+                    copy_each(gpu, parts, &outputs)
+                })
             }
             Self::AllToAll { inputs, outputs } => {
                 let (inputs, outputs) = (spans(inputs), spans(outputs));
@@ -173,8 +173,15 @@ fn in_one_piece(
     if is_fit {
         return work(parts);
     }
-    let room = Memory::new(&gpu.stream, parts.iter().map(|part| part.len()).sum())?;
-    let copies = room.span().cut(parts.iter().map(|part| part.len()));
-    parts.iter().zip(&copies).try_for_each(|(&part, &copy)| gpu.stream.copy(part, copy))?;
-    work(&copies)
+    with_room_for(gpu, parts, |copies| copy_each(gpu, parts, copies).and_then(|()| work(copies)))
+}
+
+/// Gives `work` spans of the lengths of `parts` that lie end to end, with any contents.
+fn with_room_for(gpu: &Gpu, parts: &[Span<'_>], work: impl FnOnce(&[Span<'_>]) -> Result<()>) -> Result<()> {
+    let lengths = parts.iter().map(|part| part.len());
+    work(&Memory::new(&gpu.stream, lengths.clone().sum())?.span().cut(lengths))
+}
+
+fn copy_each(gpu: &Gpu, sources: &[Span<'_>], targets: &[Span<'_>]) -> Result<()> {
+    sources.iter().zip(targets).try_for_each(|(&source, &target)| gpu.stream.copy(source, target))
 }
