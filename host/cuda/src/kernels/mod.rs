@@ -18,10 +18,12 @@ const SOURCE: &str = concat!(
     include_str!("../../kernels/sparse.cu"),
 );
 
-/// The cubin of the kernels of those `names`, for an `architecture` such as 90. It needs no device.
-pub fn compile(names: &[&str], architecture: u32) -> Result<Vec<u8>> {
-    let entries: String = names.iter().map(|name| format!("ENTRY({name})\n")).collect();
-    nvrtc::compile(&format!("{SOURCE}{entries}"), architecture)
+/// The cubin of the kernel of that `name`, for an `architecture` such as 90. It needs no device.
+pub fn compile(name: &str, architecture: u32) -> Result<Vec<u8>> {
+    let source = format!("{SOURCE}ENTRY({name})\n");
+    // A card may be newer than PyTorch's NVRTC, and still run the code for the first of its generation, as PyTorch's.
+    nvrtc::compile(&source, architecture)
+        .or_else(|error| nvrtc::compile(&source, architecture / 10 * 10).map_err(|_| error))
 }
 
 /// # Safety
@@ -40,7 +42,7 @@ fn load(context: &Context, name: &str) -> Result<Function> {
     if let Some(&known) = context.functions.lock().get(name) {
         return Ok(known);
     }
-    let function = Function::load(context, &compile(&[name], context.architecture)?, name)?;
+    let function = Function::load(context, &compile(name, context.architecture)?, name)?;
     Ok(*context.functions.lock().entry(name.to_owned()).or_insert(function))
 }
 
