@@ -1,33 +1,21 @@
 //! Runs a closure as several ranks.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+mod memory_store;
+
 use std::thread;
 use std::time::Duration;
 
-use bucketline_collectives::{Call, Channel, Membership, Network, Result, Store};
+use bucketline_collectives::{Call, Channel, Membership, Network, Result};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+
+pub use self::memory_store::MemoryStore;
 
 /// Only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The most that one round carries.
 pub const SLOT_BYTES: usize = 256 << 10;
 pub const CALL: Call<'_> = Call { name: "test", about: "" };
-
-#[derive(Default)]
-pub struct MemoryStore(pub Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for MemoryStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
-        self.0.lock().unwrap().insert(key.to_owned(), value.to_vec());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
-        Ok(self.0.lock().unwrap().get(key).cloned())
-    }
-}
 
 pub fn seeded() -> ProptestConfig {
     let rng_seed = RngSeed::Fixed(1);

@@ -1,29 +1,18 @@
 //! Ranks as threads, each with a reducer of f32 vectors.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Barrier, Mutex};
+#[path = "../../../collectives/tests/collectives/support/memory_store.rs"]
+mod memory_store;
+
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use bucketline_collectives::{Channel, Lane, Membership, Store};
+use bucketline_collectives::{Channel, Lane, Membership};
 use bucketline_reducer::*;
 use serde_json::{Value, json};
 
+use self::memory_store::MemoryStore;
 use crate::fakes::{FakeLibrary, selected};
-
-#[derive(Default)]
-struct MemoryStore(Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for MemoryStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
-        self.0.lock().unwrap().insert(key.into(), value.into());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
-        Ok(self.0.lock().unwrap().get(key).cloned())
-    }
-}
 
 struct Vectors<'a>(&'a [Vec<f32>]);
 
