@@ -82,6 +82,9 @@ class Namespaces:
             assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 
+    def add_address_that_nobody_reaches(self, host):
+        run(f"ip -n {self.name}-{host} address add 10.9.0.1/32 dev eth0")
+
     def cut(self, host):
         """Packets vanish, and neither end is told."""
         run(f"ip -n {self.name} link set port{host} nomaster")

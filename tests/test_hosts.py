@@ -80,7 +80,10 @@ def test_ranks_find_their_own_address(ipv6):
         return tcp_sockets()[0][0][0]
 
     with make_site(2, ipv6=ipv6) as site:
-        for master in (site.address(0), ""):
+        for master in ("", site.address(0)):
+            if master:
+                # Among IPv6 hosts this would be the first choice, if `MASTER_ADDR` did not show the way.
+                site.add_address_that_nobody_reaches(1)
             environment = {"GLOO_SOCKET_IFNAME": "", "MASTER_ADDR": master}
             addresses = run_on_hosts(on_rank, [0, 1, 1], site, environment=environment)
             assert addresses == [site.address(host) for host in [0, 1, 1]]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use bucketline_collectives::{Call, Channel, Lane, MAX_RANKS, Membership, Store};
+use bucketline_collectives::{Call, Channel, Lane, MAX_RANKS, Membership, Network, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +16,7 @@ use crate::{Element, Error, compiler};
 pub struct Group {
     lane: Lane,
     member: Membership,
+    network: Network,
     store: Box<dyn Store + Send + Sync>,
 }
 
@@ -46,6 +47,8 @@ impl Group {
             timeout.is_zero().then(|| "the timeout must be more than zero".into())
         };
         fault.map(Error::Invalid).map_or(Ok(()), Err)?;
+        let network = Network::from_environment().map_err(Error::from_collective)?;
+        let network = Network { store_host: Some(address.host().into()), ..network };
 
         let server = (rank == 0 && !has_store).then(|| Server::start(&address)).transpose()?;
         let store: Box<dyn Store + Send + Sync> = match &server {
@@ -55,7 +58,7 @@ impl Group {
             }
         };
         let member = Membership { rank, size, timeout };
-        let group = Self { lane: open_lane(&*store, "group", member)?, member, store };
+        let group = Self { lane: open_lane(&network, &*store, "group", member)?, member, network, store };
         // The ranks keep their connections. None returns before the port is free, or its next group could meet there.
         drop(server);
         group.gather("forming the group", &()).map(|_| group)
@@ -85,7 +88,7 @@ impl Group {
 
     /// A collective call: a lane for one model, which nothing else on the group can collide with.
     pub(crate) fn model_lane(&self) -> Result<Lane, Error> {
-        open_lane(&*self.store, "model", self.member)
+        open_lane(&self.network, &*self.store, "model", self.member)
     }
 }
 
@@ -95,8 +98,8 @@ impl fmt::Debug for Group {
     }
 }
 
-fn open_lane(store: &dyn Store, name: &str, member: Membership) -> Result<Lane, Error> {
-    Channel::connect(store, name, member).map(Lane::new).map_err(Error::from_collective)
+fn open_lane(network: &Network, store: &dyn Store, name: &str, member: Membership) -> Result<Lane, Error> {
+    Channel::connect_over(network, store, name, member).map(Lane::new).map_err(Error::from_collective)
 }
 
 /// Every rank's `message`, in rank order.

@@ -19,13 +19,17 @@ impl Address {
         Ok(Self { text: text.into(), candidates: text.to_socket_addrs().map_err(unusable)?.collect() })
     }
 
+    pub fn host(&self) -> &str {
+        self.text.rsplit_once(':').map_or(&self.text, |(host, _port)| host)
+    }
+
     pub fn is_any_port(&self) -> bool {
         self.candidates.iter().any(|candidate| candidate.port() == 0)
     }
 
     /// A host's name means every interface, since the host itself may resolve it to a loopback that no other reaches.
     pub fn to_listen_on(&self) -> impl Iterator<Item = SocketAddr> {
-        let is_exact = self.text.parse::<SocketAddr>().is_ok() || self.text.starts_with("localhost:");
+        let is_exact = self.text.parse::<SocketAddr>().is_ok() || self.host() == "localhost";
         self.candidates.iter().map(move |&candidate| match candidate {
             _ if is_exact => candidate,
             SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, candidate.port()).into(),

@@ -3,6 +3,7 @@
 mod dashboard;
 mod faults;
 mod group;
+mod hosts;
 mod loss_scaler;
 mod misuse;
 mod policies;

@@ -1,6 +1,5 @@
 //! Where a rank listens.
 
-use std::env;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 
 use super::fork::ClosedInForks;
@@ -16,7 +15,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(network: &Network) -> Result<Self> {
-        let ip = choose(network.interface.as_deref())?;
+        let ip = choose(network)?;
         let bind = || {
             let socket = TcpListener::bind((ip, 0))?;
             // Every other leader may call at once.
@@ -28,14 +27,14 @@ impl Listener {
     }
 }
 
-fn choose(wanted: Option<&str>) -> Result<IpAddr> {
+fn choose(network: &Network) -> Result<IpAddr> {
     let mut interfaces = if_addrs::get_if_addrs().map_err(failed_to("list the network interfaces"))?;
     // A link-local IPv6 address means nothing without the caller's own interface.
     interfaces.retain(|interface| !matches!(interface.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
     interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
-    let Some(wanted) = wanted else {
+    let Some(wanted) = &network.interface else {
         let outward = || interfaces.iter().find(|interface| !interface.is_loopback() && interface.is_oper_up());
-        let ip = towards_the_store().or_else(|| outward().map(|interface| interface.ip()));
+        let ip = network.store_host.as_deref().and_then(towards).or_else(|| outward().map(|interface| interface.ip()));
         return Ok(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()));
     };
     // Gloo takes a list.
@@ -50,9 +49,8 @@ fn choose(wanted: Option<&str>) -> Result<IpAddr> {
     })
 }
 
-/// The address from which this host reaches `MASTER_ADDR`, unless that is a loopback one.
-fn towards_the_store() -> Option<IpAddr> {
-    let name = env::var("MASTER_ADDR").ok()?;
+/// The address from which this host reaches the one of that `name`, unless that is a loopback one.
+fn towards(name: &str) -> Option<IpAddr> {
     let source = |store: SocketAddr| {
         let any: IpAddr = if store.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         // Connecting a UDP socket only looks up the route, and sends nothing.

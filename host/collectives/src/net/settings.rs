@@ -25,8 +25,10 @@ pub trait Carrier: Send + Sync {
 pub struct Network {
     /// Ranks with different labels count as different hosts, even where they could share memory.
     pub host: String,
-    /// The network interface to listen on; with none, the one that leads to `MASTER_ADDR`.
+    /// The network interface to listen on; with none, the one that leads to `store_host`.
     pub interface: Option<String>,
+    /// The name or address of the host that has the job's store.
+    pub store_host: Option<String>,
     /// How long another host may leave this one without an answer, before their link counts as cut.
     pub link_timeout: Duration,
     /// Carries the collectives' bytes in place of TCP.
@@ -35,17 +37,25 @@ pub struct Network {
 
 impl Default for Network {
     fn default() -> Self {
-        Self { host: String::new(), interface: None, link_timeout: Duration::from_secs(30), carrier: None }
+        Self {
+            host: String::new(),
+            interface: None,
+            store_host: None,
+            link_timeout: Duration::from_secs(30),
+            carrier: None,
+        }
     }
 }
 
 impl Network {
-    /// Reads `BUCKETLINE_HOST`, `BUCKETLINE_SOCKET_IFNAME` or else `GLOO_SOCKET_IFNAME`, and `BUCKETLINE_LINK_TIMEOUT`.
+    /// Reads `BUCKETLINE_HOST`, `BUCKETLINE_SOCKET_IFNAME` or else `GLOO_SOCKET_IFNAME`, `MASTER_ADDR` and
+    /// `BUCKETLINE_LINK_TIMEOUT`.
     pub fn from_environment() -> Result<Self> {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let mut network = Self {
             host: variable("BUCKETLINE_HOST").unwrap_or_default(),
             interface: variable("BUCKETLINE_SOCKET_IFNAME").or_else(|| variable("GLOO_SOCKET_IFNAME")),
+            store_host: variable("MASTER_ADDR"),
             ..Self::default()
         };
         if let Some(text) = variable("BUCKETLINE_LINK_TIMEOUT") {
