@@ -3,7 +3,7 @@
 use bucketline_kernels::DType;
 use half::{bf16, f16};
 
-/// `f32`, `f64`, and the `half` crate's [`f16`](struct@f16) and [`bf16`]. No other type can implement it.
+/// `f32`, `f64`, and [`f16`](struct@f16) and [`bf16`] from version 2 of the `half` crate. No other type can implement it.
 pub trait Element: sealed::Sealed {}
 
 mod sealed {
@@ -27,6 +27,6 @@ macro_rules! elements {
 
 elements!(f32: F32, f64: F64, f16: F16, bf16: BF16);
 
-pub fn dtype_of<T: Element>() -> DType {
+pub const fn dtype_of<T: Element>() -> DType {
     T::KIND.0
 }

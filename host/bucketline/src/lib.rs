@@ -41,7 +41,7 @@ pub use group::Group;
 pub use loss_scaler::{LossScaler, LossScalerState};
 pub use reducer::{Bucket, Plan, Policy, Reducer, ReducerBuilder, Step};
 
-/// What the Python binding is built on. It changes without notice.
+/// What the Python binding is built on. It is no part of the API, and any release may change it.
 #[doc(hidden)]
 pub mod internal {
     pub use {

@@ -3,7 +3,8 @@
 use bucketline_kernels::{Coo, DType, scale_and_check};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Group};
+use crate::element::dtype_of;
+use crate::{Element, Error, Group};
 
 const STATE_VERSION: u32 = 1;
 
@@ -11,8 +12,7 @@ const STATE_VERSION: u32 = 1;
 ///
 /// In each step, multiply the loss by [`scale`](Self::scale), pass every gradient to [`unscale`](Self::unscale), and
 /// let the optimizer step only if [`update`](Self::update) returns true. Reduce the gradients while they are scaled,
-/// in a [`Reducer::scaled_step`](crate::Reducer::scaled_step). Then widen them to f32 to unscale them: in f16 the small
-/// ones would vanish after all.
+/// in a [`Reducer::scaled_step`](crate::Reducer::scaled_step). Then widen those in f16 to f32 to unscale them.
 ///
 /// ```no_run
 /// # fn step(group: &bucketline::Group, gradient: &mut [f32]) -> Result<(), bucketline::Error> {
@@ -106,23 +106,33 @@ impl LossScaler {
     }
 
     /// Divides a dense gradient by the scale, and notes whether it overflowed.
-    pub fn unscale(&mut self, gradient: &mut [f32]) {
-        let factor = f64::from(self.state.scale).recip();
-        self.overflowed |= !scale_and_check(DType::F32, bytemuck::cast_slice_mut(gradient), factor);
+    ///
+    /// In f16 the small values would vanish after all, so a program that passes that type does not build:
+    ///
+    /// ```compile_fail,E0080
+    /// bucketline::LossScaler::dynamic().unscale(&mut [half::f16::ONE]);
+    /// ```
+    pub fn unscale<T: Element>(&mut self, gradient: &mut [T]) {
+        const { assert!(!matches!(dtype_of::<T>(), DType::F16), "widen an f16 gradient to f32 to unscale it") };
+        self.divide(dtype_of::<T>(), bytemuck::cast_slice_mut(gradient));
     }
 
     /// The same for a sparse gradient, whose `values` hold one row for each of `rows`. It also notes an overflow that
     /// appears only when repeated rows are summed.
-    pub fn unscale_sparse(&mut self, rows: &[i64], values: &mut [f32]) -> Result<(), Error> {
+    pub fn unscale_sparse<T: Element>(&mut self, rows: &[i64], values: &mut [T]) -> Result<(), Error> {
         let shape = [i64::MAX as usize, values.len().checked_div(rows.len()).unwrap_or(0)];
-        let (dtype, count) = (DType::F32, rows.len());
+        let (dtype, count) = (dtype_of::<T>(), rows.len());
         let gradient =
             Coo { dtype, shape: &shape, sparse_dims: 1, count, indices: rows, values: bytemuck::cast_slice(values) };
         let mut summed =
             gradient.coalesce().map_err(|error| Error::Invalid(format!("cannot unscale the gradient: {error}")))?;
-        self.unscale(bytemuck::cast_slice_mut(&mut summed.values));
+        self.divide(dtype.accumulator(), &mut summed.values);
         self.unscale(values);
         Ok(())
+    }
+
+    fn divide(&mut self, dtype: DType, values: &mut [u8]) {
+        self.overflowed |= !scale_and_check(dtype, values, f64::from(self.state.scale).recip());
     }
 
     /// A collective call that ends the step. Returns false on every rank if any rank overflowed, and moves the scale.

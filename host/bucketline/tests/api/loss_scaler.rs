@@ -1,6 +1,7 @@
 //! Loss scaling with one verdict for all ranks.
 
-use bucketline::{Error, Group, LossScaler};
+use bucketline::{Element, Error, Group, LossScaler};
+use half::bf16;
 use serde_json::{Value, json};
 
 use crate::support::on_ranks;
@@ -22,10 +23,16 @@ fn saved_by_pytorch() -> Value {
 
 #[test]
 fn gradients_are_divided_by_the_scale() {
-    let (mut scaler, mut dense, mut sparse) = (LossScaler::dynamic(), [65536.0, -16384.0], [131072.0, 65536.0]);
-    scaler.unscale(&mut dense);
-    scaler.unscale_sparse(&[4, 4], &mut sparse).unwrap();
-    assert_eq!((dense, sparse), ([1.0, -0.25], [2.0, 1.0]));
+    fn check<T: Element + Into<f64>>(convert: fn(f32) -> T) {
+        let mut scaler = LossScaler::dynamic();
+        let [mut dense, mut sparse] = [[65536.0, -16384.0], [131072.0, 65536.0]].map(|values| values.map(convert));
+        scaler.unscale(&mut dense);
+        scaler.unscale_sparse(&[4, 4], &mut sparse).unwrap();
+        assert_eq!([dense, sparse].map(|values| values.map(T::into)), [[1.0, -0.25], [2.0, 1.0]]);
+    }
+    check(f32::from);
+    check(f64::from);
+    check(bf16::from_f32);
 }
 
 #[test]
@@ -62,7 +69,7 @@ fn an_overflow_in_the_sum_of_repeated_rows_counts() {
         for repeats in [true, false] {
             let rows = if repeats && group.rank() == 1 { [7, 3, 7] } else { [7, 3, 8] };
             scaler.unscale_sparse(&rows, &mut [0.0, f32::MAX, 1.0, 1.0, 0.0, f32::MAX]).unwrap();
-            scaler.unscale_sparse(&[], &mut []).unwrap();
+            scaler.unscale_sparse::<f32>(&[], &mut []).unwrap();
             assert_eq!(scaler.update(group).unwrap(), !repeats);
         }
     });

@@ -39,8 +39,6 @@ const _: fn(f32) -> Outcome<LossScaler> = LossScaler::fixed;
 const _: fn(LossScalerState) -> Outcome<LossScaler> = LossScaler::from_state;
 const _: fn(&LossScaler) -> LossScalerState = LossScaler::state;
 const _: fn(&LossScaler) -> f32 = LossScaler::scale;
-const _: fn(&mut LossScaler, &mut [f32]) = LossScaler::unscale;
-const _: fn(&mut LossScaler, &[i64], &mut [f32]) -> Outcome = LossScaler::unscale_sparse;
 const _: fn(&mut LossScaler, &Group) -> Outcome<bool> = LossScaler::update;
 
 const _: fn(Plan) -> (u64, String, String, Vec<Bucket>) =
@@ -76,6 +74,13 @@ fn generic<'a, T: Element, P: Into<PathBuf>, V: Serialize>(_: &'a Group) {
 const _: [fn(&Group); 4] =
     [generic::<f32, &str, u8>, generic::<f64, &str, u8>, generic::<f16, &str, u8>, generic::<bf16, &str, u8>];
 
+fn unscaling<T: Element>() {
+    let _: fn(&mut LossScaler, &mut [T]) = LossScaler::unscale::<T>;
+    let _: fn(&mut LossScaler, &[i64], &mut [T]) -> Outcome = LossScaler::unscale_sparse::<T>;
+}
+
+const _: [fn(); 3] = [unscaling::<f32>, unscaling::<f64>, unscaling::<bf16>];
+
 const _: () = {
     const fn movable<T: Debug + Send>() {}
     const fn shareable<T: Debug + Send + Sync>() {}
@@ -104,7 +109,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 #[test]
 fn nothing_is_public_that_is_not_pinned_here() {
     let pinned = include_str!("surface.rs");
-    let root = include_str!("../../src/lib.rs").replace("#[doc(hidden)]\npub use", "use");
+    let root = include_str!("../../src/lib.rs").replace("#[doc(hidden)]\npub mod internal", "mod internal");
+    assert!(root.lines().all(|line| !line.starts_with("pub ") || line.starts_with("pub use ")));
     let paths = root.split("\npub use ").skip(1).filter_map(|rest| rest.split(';').next()?.rsplit("::").next());
     let exported: BTreeSet<_> = paths.flat_map(words).collect();
     let imported = pinned.split("use bucketline::").nth(1).and_then(|rest| rest.split(';').next()).unwrap();
