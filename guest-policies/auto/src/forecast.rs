@@ -19,6 +19,7 @@ struct Member {
     kind: usize,
     /// Parameters of one device and layout travel alike, and so have one cost.
     route: usize,
+    is_sparse: bool,
     arrival_us: f64,
     /// What its cost grows with.
     bytes: f64,
@@ -46,13 +47,14 @@ impl Forecast {
         let mut held = vec![Vec::new(); timings.len()];
         let (mut members, mut routes) = (Vec::new(), Vec::new());
         for parameter in model.parameters() {
-            let key = (parameter.device(), parameter.is_sparse());
+            let is_sparse = parameter.is_sparse();
+            let key = (parameter.device(), is_sparse);
             let route = routes.iter().position(|known| *known == key).unwrap_or_else(|| {
                 routes.push(key);
                 routes.len() - 1
             });
             let bytes = if parameter.usage() == Some(0.0) { 0.0 } else { parameter.bytes() as f64 };
-            members.push(Member { kind: parameter.kind(), route, arrival_us: backward_us, bytes });
+            members.push(Member { kind: parameter.kind(), route, is_sparse, arrival_us: backward_us, bytes });
             held[parameter.bucket().unwrap_or(0) as usize].push(parameter);
         }
 
@@ -82,11 +84,23 @@ impl Forecast {
         let mut proposals = vec![Proposal { hoped_gain_us: self.end_us(now) - self.end_us(&buckets), buckets }];
         if self.shares_cores {
             // If no core is spare, whatever overlaps backward is taken from it, and only the count of buckets matters.
-            let buckets = self.plan(&|run| self.by_kind(run));
-            let busy_us = |plan: &Buckets| plan.iter().map(|bucket| self.cost_us(bucket)).sum::<f64>();
+            let by_kind = self.plan(&|run| self.by_kind(run));
+            let order = order_by(by_kind.iter().map(|bucket| self.saving_if_last_us(bucket)));
+            let buckets: Buckets = order.into_iter().map(|at| by_kind[at as usize].clone()).collect();
+            let busy_us = |plan: &Buckets| {
+                let saving_us = plan.last().map_or(0.0, |last| self.saving_if_last_us(last));
+                plan.iter().map(|bucket| self.cost_us(bucket)).sum::<f64>() - saving_us
+            };
             proposals.push(Proposal { hoped_gain_us: busy_us(now) - busy_us(&buckets), buckets });
         }
+        proposals.sort_by(|one, other| other.hoped_gain_us.total_cmp(&one.hoped_gain_us));
         proposals
+    }
+
+    /// On one host, dense gradients in the last bucket need no memory besides it. Fresh pages for them would cost at
+    /// least as much as their transfer.
+    fn saving_if_last_us(&self, bucket: &[u32]) -> f64 {
+        if self.member(bucket[0]).is_sparse { 0.0 } else { self.cost_us(bucket) }
     }
 
     /// Has `cut` make buckets of each route's parameters in arrival order, and launches them as they become ready.

@@ -24,5 +24,5 @@ pub use dtype::DType;
 pub use float_mode::with_standard_floats;
 pub use reduce::{Op, Operand, Reduction, Unsupported};
 pub use scale::{all_finite, scale_and_check};
-pub use sparse::{Coo, RowFormat, Rows, RowsRef, Sorted, SparseError, Table};
+pub use sparse::{Coo, RowFormat, Rows, RowsRef, Sorted, SparseError, Table, checked_row_bytes};
 pub use threads::copy_on;

@@ -37,14 +37,18 @@ impl Table {
         sample(self.dtype, rank, 9, self.counts[rank] * self.width())
     }
 
-    fn part(&self, rank: usize) -> Coalesced {
+    fn with_entries<T>(&self, rank: usize, work: impl FnOnce(&Coo<'_>) -> T) -> T {
         let (dtype, count, sparse_dims) = (self.dtype, self.counts[rank], self.sparse_shape.len());
         let shape = &[&self.sparse_shape[..], &self.row_shape].concat();
-        if count == 0 && self.counts.iter().any(|&count| count > 0) {
-            return Coalesced::empty(dtype, shape);
-        }
         let indices = &by_dimension(sparse_dims, &(0..count).map(|entry| self.index(rank, entry)).collect::<Vec<_>>());
-        Coalesced::new("the table", &Coo { dtype, shape, sparse_dims, count, indices, values: &self.values(rank) })
+        work(&Coo { dtype, shape, sparse_dims, count, indices, values: &self.values(rank) })
+    }
+
+    fn part(&self, rank: usize) -> Coalesced {
+        let is_idle = self.counts[rank] == 0 && self.counts.iter().any(|&count| count > 0);
+        self.with_entries(rank, |coo| {
+            if is_idle { Coalesced::empty(coo.dtype, coo.shape) } else { Coalesced::new("the table", coo) }
+        })
     }
 
     fn check(&self, op: Op, result: &SparseTensor) {
@@ -98,7 +102,10 @@ proptest! {
         let results = on_ranks(size, |rank, channel| {
             let parts: Vec<_> = tables.iter().map(|table| table.part(rank)).collect();
             let parts: Vec<_> = parts.iter().collect();
-            STRATEGIES.map(|strategy| channel.all_reduce_sparse(CALL, op, &parts, strategy).unwrap())
+            let mut results = STRATEGIES.map(|strategy| channel.all_reduce_sparse(CALL, op, &parts, strategy).unwrap()).into_iter().collect::<Vec<_>>();
+            let alone = |table: &Table| table.with_entries(rank, |coo| channel.all_reduce_coo(CALL, op, coo).unwrap());
+            results.push(tables.iter().map(alone).collect());
+            results
         });
         for (at, table) in tables.iter().enumerate() {
             let first = &results[0][0][at];
@@ -142,4 +149,18 @@ fn one_ranks_bad_table_fails_on_all() {
         }
         channel.barrier(CALL).unwrap();
     });
+}
+
+#[test]
+fn a_tensor_of_several_slots_is_summed_window_by_window() {
+    for (dtype, counts) in
+        [(DType::F32, vec![9000, 2500]), (DType::BF16, vec![0, 7000]), (DType::F32, vec![3000, 0, 500])]
+    {
+        let table = Table { dtype, sparse_shape: vec![20_000], row_shape: vec![50], counts };
+        on_ranks(table.counts.len(), |rank, channel| {
+            let result = table.with_entries(rank, |coo| channel.all_reduce_coo(CALL, Op::Sum, coo).unwrap());
+            assert_eq!(result.strategy, SparseStrategy::AllGather);
+            table.check(Op::Sum, &result);
+        });
+    }
 }

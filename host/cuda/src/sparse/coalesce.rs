@@ -1,6 +1,7 @@
 //! From entries in any order to rows with ascending, distinct keys.
 
 use bucketline_collectives::{Error, Result};
+use bucketline_kernels::checked_row_bytes;
 
 use super::DeviceCoo;
 use crate::Gpu;
@@ -15,13 +16,7 @@ impl Gpu {
         let Some((indices, values)) = parts.as_ref().filter(|_| count > 0) else {
             return Rows::new(&self.stream, 0, 0).map(Ok);
         };
-        let product = |lengths: &[usize]| lengths.iter().try_fold(1, |all: usize, &length| all.checked_mul(length));
-        let row_bytes = shape.split_at_checked(sparse_dims).and_then(|(sparse, dense)| {
-            i64::try_from(product(sparse)?).ok()?;
-            let row_bytes = product(dense)?.checked_mul(dtype.size())?;
-            (indices.bytes() == sparse_dims * count * KEY && Some(values.bytes()) == row_bytes.checked_mul(count))
-                .then_some(row_bytes)
-        });
+        let row_bytes = checked_row_bytes(dtype, (shape, sparse_dims), count, [indices.bytes(), values.bytes()]);
         let Some(row_bytes) = row_bytes.filter(|_| dtype.is_float() && count <= MAX_ENTRIES) else {
             return Ok(Err(format!("it is not a float tensor of shape {shape:?} with at most {MAX_ENTRIES} entries")));
         };

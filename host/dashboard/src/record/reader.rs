@@ -185,6 +185,8 @@ pub fn recorded_parameters(path: &Path) -> Result<Value, RecordError> {
                 layouts.extend(bucket.parameters.iter().map(|name| (name.clone(), bucket.layout)));
             }
         }
+        // Frozen parameters are in no plan.
+        header.parameters.retain(|parameter| layouts.is_empty() || layouts.contains_key(&parameter.name));
         for parameter in &mut header.parameters {
             parameter.layout = layouts.get(&parameter.name).copied().unwrap_or(parameter.layout);
         }

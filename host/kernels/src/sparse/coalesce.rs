@@ -65,10 +65,12 @@ impl<'a> Coo<'a> {
 
     /// The first half of [`Coo::coalesce`], which finds every fault and reads no value.
     pub fn sort(&self) -> Result<Sorted<'a>, SparseError> {
-        let row_bytes = self.row_bytes().ok_or_else(|| SparseError::Malformed(self.shape.to_vec()))?;
-        let mut keys = vec![0; self.count];
-        for (dimension, indices) in self.indices.chunks(self.count.max(1)).enumerate() {
-            let length = self.shape[dimension];
+        let Self { dtype, shape, sparse_dims, count, indices, values } = *self;
+        let row_bytes = checked_row_bytes(dtype, (shape, sparse_dims), count, [size_of_val(indices), values.len()])
+            .ok_or_else(|| SparseError::Malformed(shape.to_vec()))?;
+        let mut keys = vec![0; count];
+        for (dimension, indices) in indices.chunks(count.max(1)).enumerate() {
+            let length = shape[dimension];
             for (key, &index) in keys.iter_mut().zip(indices) {
                 if index as u64 >= length as u64 {
                     return Err(SparseError::OutOfRange { index, dimension, length });
@@ -76,21 +78,25 @@ impl<'a> Coo<'a> {
                 *key = *key * length as u64 + index as u64;
             }
         }
-        let entries = sorted(keys, self.shape[..self.sparse_dims].iter().product());
-        let Self { dtype, values, .. } = *self;
+        let entries = sorted(keys, shape[..sparse_dims].iter().product());
         Ok(Sorted { keys: distinct_keys(&entries), entries, dtype, width: row_bytes / dtype.real().size(), values })
     }
+}
 
-    /// The bytes in a row, if the parts fit together and every key fits in 63 bits.
-    fn row_bytes(&self) -> Option<usize> {
-        let (sparse, dense) = self.shape.split_at_checked(self.sparse_dims)?;
-        let product = |lengths: &[usize], start| lengths.iter().try_fold(start, |all: usize, &n| all.checked_mul(n));
-        i64::try_from(product(sparse, 1)?).ok()?;
-        let row_bytes = product(dense, self.dtype.size())?;
-        let fits = self.indices.len() == self.sparse_dims.checked_mul(self.count)?
-            && self.values.len() == row_bytes.checked_mul(self.count)?;
-        fits.then_some(row_bytes)
-    }
+/// The bytes in a row of a [`Coo`], if parts of these lengths in bytes fit it and every key fits in 63 bits.
+pub fn checked_row_bytes(
+    dtype: DType,
+    (shape, sparse_dims): (&[usize], usize),
+    count: usize,
+    [indices, values]: [usize; 2],
+) -> Option<usize> {
+    let (sparse, dense) = shape.split_at_checked(sparse_dims)?;
+    let product = |lengths: &[usize], start| lengths.iter().try_fold(start, |all: usize, &n| all.checked_mul(n));
+    i64::try_from(product(sparse, 1)?).ok()?;
+    let row_bytes = product(dense, dtype.size())?;
+    let fits =
+        indices == product(&[sparse_dims, count], size_of::<i64>())? && values == row_bytes.checked_mul(count)?;
+    fits.then_some(row_bytes)
 }
 
 impl Rows {

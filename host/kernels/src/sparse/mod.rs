@@ -10,7 +10,7 @@ mod table;
 
 use std::ops::Range;
 
-pub use coalesce::{Coo, Sorted};
+pub use coalesce::{Coo, Sorted, checked_row_bytes};
 pub use merge::RowFormat;
 pub use table::Table;
 

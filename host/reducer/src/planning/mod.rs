@@ -13,5 +13,5 @@ mod validate;
 
 pub use candidate::rehearse;
 pub use knowledge::Arrival;
-pub use planner::{Planner, SwapNews};
+pub use planner::{PlanNews, Planner};
 pub use running::{Selected, Selection};

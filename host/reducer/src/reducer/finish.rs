@@ -57,10 +57,10 @@ impl Reducer {
         };
 
         self.planner.tally.add(&arrivals);
-        let (in_place, swap) = (self.pool.buffers.in_place, self.planner.swap_news(context.step));
+        let (in_place, news) = (self.pool.buffers.in_place, self.planner.plan_news(context.step));
         let report = Report {
             in_place,
-            swap,
+            news,
             readings: self.timekeeper.take_readings(),
             ..step.report(&self.touched, &self.planner.known.parameters)
         };
@@ -76,7 +76,7 @@ impl Reducer {
             marks.push(outcome.marks);
         }
         let (timings, (custom, news)): (_, (_, Vec<_>)) =
-            reports.into_iter().map(|r| (r.timing, (r.custom, r.swap))).unzip();
+            reports.into_iter().map(|r| (r.timing, (r.custom, r.news))).unzip();
         let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
         let mut ending = Ending { context, arrivals, plan_version, timings, marks, strays, fault, reduced };
 
@@ -98,8 +98,8 @@ impl Reducer {
         }
         self.planner.announce();
         // Also after a step that fails on all ranks, since the swap may be what mends that.
-        if Planner::swap_is_due(&news) && outcome.as_ref().err().is_none_or(Error::leaves_ranks_in_step) {
-            self.on_the_channel(|reducer, channel| reducer.planner.advance_swap(channel, reducer.next_step, &news))?;
+        if Planner::has_news(&news) && outcome.as_ref().err().is_none_or(Error::leaves_ranks_in_step) {
+            self.on_the_channel(|reducer, channel| reducer.planner.act_on_news(channel, reducer.next_step, &news))?;
             self.adopt_plan();
             self.planner.announce();
         }

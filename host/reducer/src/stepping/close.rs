@@ -4,7 +4,7 @@ use bucketline_collectives::name_ranks;
 use serde::{Deserialize, Serialize};
 
 use crate::custom::CustomReport;
-use crate::planning::SwapNews;
+use crate::planning::PlanNews;
 use crate::timekeeper::Reading;
 use crate::{Error, Parameter, RankTiming, Result};
 
@@ -23,7 +23,7 @@ pub struct Report {
     /// Of earlier steps, from its devices.
     pub readings: Vec<Reading>,
     pub custom: CustomReport,
-    pub swap: SwapNews,
+    pub news: PlanNews,
 }
 
 /// The parameters, in order, that are still to be reduced from the trainer's gradients.

@@ -82,6 +82,13 @@ fn only_a_trial_that_loses_within_the_noise_gets_a_second() {
 }
 
 #[test]
+fn on_busy_cores_the_largest_dense_bucket_goes_last() {
+    let mut layers = even(24, 4 * MIB, 30_000.0);
+    layers.extend([dense(BF16, 4096), sparse(F32, MIB)].map(|facts| Layer::new(facts, 100.0)));
+    assert_eq!(lengths(&settled(layers, BUSY_CORES).plan), [1, 1, 24]);
+}
+
+#[test]
 fn noise_changes_no_settled_plan_and_calls_become_rare() {
     for seed in 0..20 {
         for link in [GIGABIT, BUSY_CORES] {

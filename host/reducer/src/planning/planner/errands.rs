@@ -18,26 +18,26 @@ pub enum Errand {
 
 /// What a rank says about swaps at a close.
 #[derive(Default, Serialize, Deserialize)]
-pub struct SwapNews {
+pub struct PlanNews {
     waiting: Option<Errand>,
     still_preparing: bool,
 }
 
 impl Planner {
     /// For the close of `step`. A swap goes before what the bucketing policy wants.
-    pub fn swap_news(&mut self, step: u64) -> SwapNews {
+    pub fn plan_news(&mut self, step: u64) -> PlanNews {
         let swap = self.lead.as_ref().and_then(|lead| lead.control.peek()).map(Errand::Swap);
-        SwapNews { waiting: swap.or_else(|| self.review_errand(step)), still_preparing: self.is_preparing() }
+        PlanNews { waiting: swap.or_else(|| self.review_errand(step)), still_preparing: self.is_preparing() }
     }
 
-    /// Whether [`Planner::advance_swap`] has anything to do, given every rank's news.
-    pub fn swap_is_due(news: &[SwapNews]) -> bool {
+    /// Whether [`Planner::act_on_news`] has anything to do, given every rank's news.
+    pub fn has_news(news: &[PlanNews]) -> bool {
         news[0].waiting.is_some() && !news.iter().any(|of_rank| of_rank.still_preparing)
     }
 
     /// Starts a review, or has the ranks prepare the waiting plan, or if they are prepared, makes that hold from
     /// `step` on.
-    pub fn advance_swap(&mut self, channel: &mut Channel, step: u64, news: &[SwapNews]) -> Result<()> {
+    pub fn act_on_news(&mut self, channel: &mut Channel, step: u64, news: &[PlanNews]) -> Result<()> {
         match &news[0].waiting {
             None => Ok(()),
             Some(Errand::Swap(codec)) => self.take_waiting_swap(channel, step, codec.as_deref()),

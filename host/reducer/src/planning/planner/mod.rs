@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::codecs::Preparing;
-pub use self::errands::SwapNews;
+pub use self::errands::PlanNews;
 use super::blueprint::Blueprint;
 use super::control::{Control, Snapshot};
 use super::knowledge::Knowledge;
