@@ -38,6 +38,7 @@ def test_alone_it_starts_its_ranks_and_prints_a_table():
     command = [sys.executable, "-m", "bucketline", "bench", "dense/4KiB", *QUICK]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "leaked" not in done.stderr
     setup, _, head, ours, gloo, *_ = done.stdout.splitlines()
     assert "hosts: 1, ranks: 2" in setup
     assert (head.split()[:2], ours.split()[:2], gloo.split()[0]) == (

@@ -59,6 +59,8 @@ def run(settings: Settings) -> None:
         gc.collect()
     if shown:
         shown.end()
+    # What stays frozen is never freed, and at exit Triton's bindings would list it as leaked.
+    gc.unfreeze()
     # No rank leaves while another may still need it.
     dist.barrier()
 
