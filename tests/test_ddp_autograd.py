@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import gc
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -278,3 +281,33 @@ class TestCompiled:
         twins = Twins(me, model, gradient_as_bucket_view=True)
         twins.reference = twins.reference.net
         assert_compiles(lambda: twins.train(net_loss))
+
+    def test_around_forward_and_backward(me):
+        def step(model, x):
+            model(x).sin().mean().backward()
+
+        twins = Twins(me, Custom(lambda self, x: self.net(x), net=wide_net()), bucket_cap_mb=ONE_EACH)
+        compiled = torch.compile(step, backend="aot_eager")
+
+        def script(model, rank, number):
+            (compiled if model is twins.wrapped else step)(model, batch(rank, number))
+
+        with mock.patch("sys.unraisablehook") as complain:
+            assert_compiles(lambda: run_everywhere(twins, script))
+            gc.collect()
+        complain.assert_not_called()
+
+    def test_pytorchs_wrapper_with_buffers_on_our_backend(me):
+        twins = Twins(me, Custom(lambda self, x: self.net(x), net=nn.Sequential(small_net(), nn.BatchNorm1d(3))))
+        twins.wrapped = torch.compile(nn.parallel.DistributedDataParallel(twins.model), backend="aot_eager")
+        assert_compiles(lambda: twins.train(net_loss, steps=2))
+
+    def test_collectives_that_break_the_graph(me):
+        @torch.compile(backend="aot_eager")
+        def mix(own):
+            first, total = own * 2, own * 3
+            dist.broadcast(first, 1)
+            dist.all_reduce(total, async_op=True).wait()
+            return first + total
+
+        assert mix(torch.tensor([me.rank + 1.0])) == 4 + 18

@@ -9,6 +9,7 @@ USE_THE_BACKEND = """
 import torch.distributed as dist
 dist.init_process_group("bucketline", store=dist.HashStore(), rank=0, world_size=1)
 assert issubclass(bucketline.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel)
+assert torch._dynamo.trace_rules.check(bucketline.clip_grad_norm_.__wrapped__), "Dynamo would trace it"
 """
 
 
@@ -19,7 +20,7 @@ def run(program):
 @pytest.mark.parametrize(
     "imports",
     [
-        "import torch, bucketline",
+        "import torch._dynamo, bucketline",
         "import importlib.util, bucketline; importlib.util.find_spec('torch'); import torch",
         "from bucketline import GradScaler; import bucketline, torch",
     ],

@@ -76,6 +76,17 @@ def test_steps_equal_those_in_f32(make, sparse, dtype):
     assert torch.equal(masters(ours)[0], wide)
 
 
+@on_ranks(1, backend=None)
+def test_a_compiled_step_keeps_updates_too_small_for_the_model(me):
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = bucketline.MasterWeights(optim.SGD([weight], 2.0**-10))
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for _ in range(8):
+        weight.grad = torch.ones_like(weight)
+        step()
+    assert weight.tolist() == [1 - 2.0**-7] * 2
+
+
 def test_a_sparse_step_visits_only_the_touched_rows():
     weight = parameter()
     optimizer = bucketline.MasterWeights(optim.SparseAdam([weight]))

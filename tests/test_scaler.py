@@ -164,6 +164,23 @@ def test_each_optimizer_has_one_verdict_also_on_a_rank_without_gradients(me, fus
 
 
 @on_ranks(3)
+def test_a_compiled_step_has_one_verdict(me):
+    scaler, parameter = bucketline.GradScaler("cpu", 64.0), nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([parameter], 1.0)
+
+    @torch.compile(backend="eager")
+    def step(factor):
+        optimizer.zero_grad()
+        scaler.scale(parameter * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for factor in (1.0, math.inf if me.rank == 1 else 1.0, 2.0):
+        step(torch.tensor(factor))
+    assert (parameter.item(), scaler.get_scale()) == (-3, 32)
+
+
+@on_ranks(3)
 def test_any_number_of_ranks_may_overflow(me):
     scaler = bucketline.GradScaler("cpu")
     assert [is_taken(scaler, me.rank < count) for count in range(4)] == [True, False, False, False]

@@ -6,7 +6,7 @@ Importing the package registers the `torch.distributed` backend "bucketline".
 import importlib as _importlib
 import typing as _typing
 
-from . import _compiler, _missing, _with_torch
+from . import _after_import, _compiler, _missing
 from ._native import __version__
 from ._policy import Policy
 
@@ -38,4 +38,6 @@ else:
 
 
 _compiler.register()
-_with_torch.run(lambda: _importlib.import_module("._backend", __name__).register())
+_after_import.run("torch", lambda _: _importlib.import_module("._backend", __name__).register())
+# What this package does in Python, PyTorch does in C++. `torch.compile` must call it as it is, and not trace it.
+_after_import.run("torch._dynamo.trace_rules", lambda rules: rules.add(__name__))

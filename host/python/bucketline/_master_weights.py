@@ -110,6 +110,8 @@ class MasterWeights(Optimizer):
             return loss
         return self._step(kwargs if closure is None else {**kwargs, "closure": lambda: self._evaluate(closure)})
 
+    # Some releases of Dynamo raise at an optimizer whose "params" are not a plain list.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, arguments: dict[str, Any]) -> Any:
         self._is_stepping = True
         try:

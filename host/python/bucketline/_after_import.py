@@ -1,4 +1,4 @@
-"""Puts work off until PyTorch is imported, which takes seconds and which the `policy` commands do without."""
+"""Puts work off until a module is imported. PyTorch's take seconds, and the `policy` commands do without them."""
 
 import importlib.util
 import sys
@@ -7,24 +7,27 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Action = Callable[[ModuleType], object]
 
-def run(action: Callable[[], object]) -> None:
-    """Calls `action` now if PyTorch has been imported, and else as soon as it is."""
-    if sys.modules.get("torch") is not None:
-        action()
+
+def run(name: str, action: Action) -> None:
+    """Calls `action` on the module `name`: now if that has been imported, and else as soon as it is."""
+    if (module := sys.modules.get(name)) is not None:
+        action(module)
     else:
-        sys.meta_path.insert(0, _Lookout(action))
+        sys.meta_path.insert(0, _Lookout(name, action))
 
 
 class _Lookout:
-    """Lets the other finders find PyTorch, and adds `action` to the end of its import."""
+    """Lets the other finders find the module, and adds `action` to the end of its import."""
 
-    def __init__(self, action: Callable[[], object]) -> None:
+    def __init__(self, name: str, action: Action) -> None:
+        self._name = name
         self._action = action
         self._is_asking_the_others = False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != "torch" or self._is_asking_the_others:
+        if name != self._name or self._is_asking_the_others:
             return None
         self._is_asking_the_others = True
         try:
@@ -36,8 +39,8 @@ class _Lookout:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == "torch":
-                    self._action()
+                if module.__name__ == name:
+                    self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
