@@ -108,11 +108,15 @@ def test_an_unusable_text_gets_one_line(data, cause, tmp_path, capsys):
 # Runs
 
 
+# As the installed command, which does not import from the current folder.
+COMMAND = "import sys; del sys.path[0]; from bucketline._cli import main; sys.exit(main())"
+
+
 @contextlib.contextmanager
 def started(*arguments):
     """The demo in a process group of its own, as a shell would start it."""
     with subprocess.Popen(
-        [sys.executable, "-m", "bucketline", "demo", *map(str, arguments)],
+        [sys.executable, "-c", COMMAND, "demo", *map(str, arguments)],
         env={**os.environ, "BUCKETLINE_DASHBOARD": "127.0.0.1:0"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -150,7 +154,10 @@ def test_a_run_learns_and_repeats_itself_under_another_bucketing():
     assert figure(again, "Final loss") == figure(output, "Final loss")
 
 
-def test_one_rank_takes_one_step_on_a_given_text_and_records_it(tmp_path):
+def test_one_rank_takes_one_step_on_a_given_text_and_records_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if sys.version_info >= (3, 11):
+        Path("statistics.py").write_text("raise SystemExit('a file of the user was imported')")
     given, record = saved(tmp_path, PROSE.encode("utf-16")), tmp_path / "run.jsonl"
     status, output, errors = finished("--ranks", 1, "--steps", 1, "--text", given, "--record", record)
     assert (status, errors) == (0, "")

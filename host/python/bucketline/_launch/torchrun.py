@@ -18,6 +18,9 @@ from .folder import Task, first_failure, save_task
 def run(command: str, task: Task, ranks: int) -> int:
     os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    if os.getcwd() not in sys.path:
+        # The ranks start by `python -m`, and would take a user's statistics.py for Python's own. 3.10 ignores this.
+        os.environ["PYTHONSAFEPATH"] = "1"
     # torchrun would log each stop and failure at length.
     logging.disable(logging.ERROR)
     received: list[int] = []
