@@ -47,6 +47,7 @@ def test_help_has_examples_that_parse(command, capsys):
         ("bench --device metal", "invalid choice: 'metal'; choose from cpu, cuda"),
         ("bench --seconds nan", "--seconds: expected a number of seconds, 0 or more, not 'nan'"),
         ("demo --colour", "unrecognized arguments: --colour"),
+        ("demo --rank 3", "unrecognized arguments: --rank 3"),
         ("demo --text", "--text: expected one argument"),
         ("demo --ranks 0", "--ranks: expected a whole number from 1 to 64, not '0'"),
         ("demo --ranks 65", "--ranks: expected a whole number from 1 to 64, not '65'"),

@@ -6,7 +6,7 @@ A sub-command's module has `add_commands(subparsers)`, which adds its parser wit
 import argparse
 import signal
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import _authoring, _bench, _demo, _doctor, _view
 from ._native import __version__
@@ -25,6 +25,10 @@ examples:
 
 class _Parser(argparse.ArgumentParser):
     """Sub-commands' parsers are of this class too."""
+
+    def __init__(self, **options: Any) -> None:
+        # A script that shortened an option would break when a later release adds one that begins alike.
+        super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
