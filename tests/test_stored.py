@@ -38,3 +38,13 @@ def test_a_scalers_state_loads():
         "_growth_tracker": 3,
     }
     assert scaler.state_dict() == expected
+
+
+def test_a_state_with_master_weights_resumes():
+    """It was saved after one step from 1, with a gradient of 1, a rate of 2^-10 and a momentum of 0.5."""
+    weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = bucketline.MasterWeights(torch.optim.SGD([weight]))
+    optimizer.load_state_dict(torch.load(FIXTURES / "master-weights-version-1.pt", weights_only=True))
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert optimizer.param_groups[0]["params"][0].tolist() == [1 - 2.5 * 2**-10] * 2
