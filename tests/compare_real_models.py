@@ -14,7 +14,6 @@ import torchvision
 import transformers
 
 import bucketline
-import ranks
 from ranks import run_ranks, seeded
 
 RANKS = 2
@@ -22,6 +21,8 @@ STEPS = 10
 TOLERANCE = 1e-4
 # How far training must lower the loss of the first batch, so that equal losses cannot come from idle optimisers.
 LEAST_FALL = 0.01
+# The first run includes the download.
+PATIENCE_S = 1800
 GPT = "distilbert/distilgpt2"
 
 
@@ -75,7 +76,7 @@ def compare(prepare):
     """Prints both runs' losses, and returns what is wrong with them."""
     wrappers = {"gloo": torch.nn.parallel.DistributedDataParallel, "bucketline": bucketline.DistributedDataParallel}
     stock, ours = (
-        run_ranks(functools.partial(train, prepare, wrapper), RANKS, backend, ranks.PATIENCE_S)
+        run_ranks(functools.partial(train, prepare, wrapper), RANKS, backend, PATIENCE_S, patience_s=PATIENCE_S)
         for backend, wrapper in wrappers.items()
     )
     print(
@@ -101,8 +102,6 @@ def main():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    # The first run includes the download.
-    ranks.PATIENCE_S = 1800
     faults = compare(resnet18) + compare(distilgpt2)
     sys.exit("\n".join(faults) or None)
 
