@@ -103,6 +103,14 @@ class TestAgainstStock:
         model.reaches_parameters = False
         assert_alike(models().fit(model, ours()), models().fit(models().IdleOnRank1(), stock()))
 
+    def test_a_layer_added_under_manual_optimisation_is_refused(me):
+        class Growing(models().EveryBatch):
+            def on_train_start(self):
+                self.body.append(torch.nn.Linear(16, 16))
+
+        with pytest.raises(RuntimeError, match="wrap the model again"):
+            models().fit(Growing(), ours())
+
     def test_a_communication_hook(me):
         class Hooked(models().Regression):
             def on_train_start(self):

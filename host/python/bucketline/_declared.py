@@ -114,7 +114,7 @@ class ReplacementCheck:
             if parameter.requires_grad:
                 raise RuntimeError(
                     f"the parameter {name} was added or replaced after the model was wrapped, so its gradient would "
-                    f"not be reduced; wrap the model again"
+                    f"not be reduced; wrap the model again, or freeze the parameter if it is not trained"
                 )
         if not unknown:
             self._remember()

@@ -20,7 +20,9 @@ class WrapsWithBucketline:
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)  # type: ignore[misc]
         is_manual = isinstance(self.model, DistributedDataParallel) and not self.lightning_module.automatic_optimization
-        # Lightning shows the reducer the loss only under `find_unused_parameters`. Without it, a rank whose loss
-        # reaches no parameter would miss the step.
         if is_manual and self.model.require_backward_grad_sync:
+            # The wrapper checks this in a synchronised forward, and here no forward is one.
+            self.model._replacement_check.run()
+            # Lightning shows the reducer the loss only under `find_unused_parameters`. Without it, a rank whose loss
+            # reaches no parameter would miss the step.
             self.model.reducer.prepare_for_backward(closure_loss)
