@@ -156,8 +156,7 @@ def test_a_run_learns_and_repeats_itself_under_another_bucketing():
 
 def test_one_rank_takes_one_step_on_a_given_text_and_records_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if sys.version_info >= (3, 11):
-        Path("statistics.py").write_text("raise SystemExit('a file of the user was imported')")
+    Path("statistics.py").write_text("raise SystemExit('a file of the user was imported')")
     given, record = saved(tmp_path, PROSE.encode("utf-16")), tmp_path / "run.jsonl"
     status, output, errors = finished("--ranks", 1, "--steps", 1, "--text", given, "--record", record)
     assert (status, errors) == (0, "")

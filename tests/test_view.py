@@ -235,6 +235,11 @@ def test_a_policy_can_be_checked_against_a_record(tmp_path, capsys):
     found = {bucket["layout"]: (sorted(bucket["parameters"]), bucket["bytes"]) for bucket in buckets}
     assert found == {"sparse": (["0.weight"], 4 * 50 * 16), "dense": (["1.bias", "1.weight"], 4 * 17 * 16)}
 
+    frozen = b'{"name":"frozen","shape":[4],"dtype":"float32","layout":"dense"},'
+    path.write_bytes(REAL.replace(b'"parameters":[', b'"parameters":[' + frozen, 1))
+    assert main(["policy", "check", "size-cap", "--model", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["plan"]["buckets"] == buckets
+
     path.write_bytes(REAL.replace(b'"version":1,"model"', b'"version":2,"model"'))
     assert main(["policy", "check", "size-cap", "--model", str(path)]) == 1
     assert "upgrade bucketline" in capsys.readouterr().err

@@ -22,10 +22,12 @@ const WATCH: (u32, u32) = (16, 128);
 /// Both double with each search in a row whose trials saved less than this share of a step, so many times at most.
 const CLEAR_GAIN: f64 = 0.1;
 const MOST_DOUBLINGS: u32 = 6;
+/// A gain of so many times the forecast's is taken for a swing in the machine's speed, and does not count there.
+const SWING_IN_HOPES: f64 = 3.0;
 
 struct Search {
-    /// The step time at its start.
-    started_at_us: f64,
+    /// By the trials that won.
+    saved_us: f64,
     /// Of the best plan.
     pace: Pace,
     /// Those that are still to be tried, the next last.
@@ -35,7 +37,7 @@ struct Search {
 
 enum Phase {
     Measuring,
-    Trying(Buckets, Search),
+    Trying(Proposal, Search),
     Watching {
         pace: Pace,
         wait: u32,
@@ -57,7 +59,7 @@ impl Tuner {
 
     /// The plan to run now.
     pub fn buckets(&self) -> &Buckets {
-        if let Phase::Trying(buckets, _) = &self.phase { buckets } else { &self.best }
+        if let Phase::Trying(proposal, _) = &self.phase { &proposal.buckets } else { &self.best }
     }
 
     pub fn steps_to_wait(&self) -> u32 {
@@ -72,13 +74,13 @@ impl Tuner {
     pub fn advance(mut self, model: &Model) -> Self {
         let Some(measured) = Measured::of(model) else { return self };
         let now = measured.pace();
-        let search_from = |best: &Buckets, started_at_us, trials| {
+        let search_from = |best: &Buckets, saved_us, trials| {
             let mut proposals = Forecast::new(model, &measured.timings(), now.backward.median).proposals(best);
             let least_us = (WORTH_A_TRIAL * now.step.median).max(ERRORS_TO_WIN * now.step.error_beside(now.step));
             proposals.retain(|proposal| proposal.hoped_gain_us > least_us);
             proposals.dedup_by(|one, other| one.buckets == other.buckets);
             proposals.reverse();
-            Search { started_at_us, pace: now, proposals, trials }
+            Search { saved_us, pace: now, proposals, trials }
         };
         self.phase = match std::mem::replace(&mut self.phase, Phase::Measuring) {
             Phase::Watching { pace, .. } if now.has_moved_from(&pace) => Phase::Doubting(pace),
@@ -88,19 +90,18 @@ impl Tuner {
             Phase::Doubting(pace) if !now.has_moved_from(&pace) => {
                 Phase::Watching { pace: pace.or_surer(now), wait: WATCH.0 }
             }
-            Phase::Measuring | Phase::Doubting(_) => self.go_on(search_from(&self.best, now.step.median, 0)),
-            Phase::Trying(buckets, search) => {
+            Phase::Measuring | Phase::Doubting(_) => self.go_on(search_from(&self.best, 0.0, 0)),
+            Phase::Trying(proposal, search) => {
                 let (gain_us, error_us) =
                     (search.pace.step.median - now.step.median, now.step.error_beside(search.pace.step));
                 if gain_us > ERRORS_TO_WIN * error_us {
-                    self.best = buckets;
-                    self.go_on(search_from(&self.best, search.started_at_us, search.trials))
+                    self.best = proposal.buckets;
+                    let is_swing = gain_us > SWING_IN_HOPES * proposal.hoped_gain_us;
+                    let saved_us = search.saved_us + if is_swing { 0.0 } else { gain_us };
+                    self.go_on(search_from(&self.best, saved_us, search.trials))
                 } else if gain_us > -error_us && search.proposals.is_empty() {
                     // It may have lost to noise, and its timings say more of the link than those before.
-                    self.go_on(Search {
-                        pace: search.pace,
-                        ..search_from(&self.best, search.started_at_us, search.trials)
-                    })
+                    self.go_on(Search { pace: search.pace, ..search_from(&self.best, search.saved_us, search.trials) })
                 } else {
                     self.go_on(search)
                 }
@@ -112,16 +113,16 @@ impl Tuner {
     /// Starts the next trial, or ends the search.
     fn go_on(&mut self, mut search: Search) -> Phase {
         if search.trials < TRIALS_IN_A_SEARCH
-            && let Some(Proposal { buckets, .. }) = search.proposals.pop()
+            && let Some(proposal) = search.proposals.pop()
         {
-            return Phase::Trying(buckets, Search { trials: search.trials + 1, ..search });
+            return Phase::Trying(proposal, Search { trials: search.trials + 1, ..search });
         }
-        let Search { started_at_us, pace, trials, .. } = search;
+        let Search { saved_us, pace, trials, .. } = search;
         if trials > 0 {
-            let paid = pace.step.median < (1.0 - CLEAR_GAIN) * started_at_us;
+            let paid = saved_us > CLEAR_GAIN * (pace.step.median + saved_us);
             self.doublings = if paid { 0 } else { (self.doublings + 1).min(MOST_DOUBLINGS) };
-            let (count, before, after) = (self.best.len(), started_at_us as u64, pace.step.median as u64);
-            log::debug(&format!("settled on {count} buckets: backward and its wait take {after} µs, from {before}"));
+            let (count, step_us) = (self.best.len(), pace.step.median as u64);
+            log::debug(&format!("settled on {count} buckets: backward and its wait take {step_us} µs"));
         }
         Phase::Watching { pace, wait: WATCH.0 }
     }

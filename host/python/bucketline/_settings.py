@@ -56,9 +56,9 @@ def _may_overlap_on_device(stock: Mapping[str, Any]) -> bool:
 def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy:
     caps: dict[str, Any] = {}
     if stock.get("bucket_cap_mb") is not None:
-        caps["cap_mb"] = float(stock["bucket_cap_mb"])
+        caps["cap_mb"] = _cap(stock["bucket_cap_mb"])
     if stock.get("bucket_cap_mb_list"):
-        caps["cap_mb_list"] = [float(cap) for cap in stock["bucket_cap_mb_list"]]
+        caps["cap_mb_list"] = [_cap(cap) for cap in stock["bucket_cap_mb_list"]]
     # NCCL's order of summation and a custom guest's chunks follow the buckets, which `auto` takes from timings.
     if bucketing is None and not caps and not torch.are_deterministic_algorithms_enabled():
         return Policy("auto")
@@ -70,6 +70,16 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
             f"bucketing={bucketing!r}; put the size in that policy's config"
         )
     return as_policy(bucketing)
+
+
+def _cap(given: Any) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"a bucket's cap must be a number of MiB, not {given!r}; for a size with a unit, pass "
+            f"bucketing=bucketline.Policy('size-cap', cap_mb='5 MB')"
+        ) from None
 
 
 def _record_path(record: str | os.PathLike[str] | None) -> str | None:

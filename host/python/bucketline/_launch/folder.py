@@ -24,6 +24,13 @@ def load_task(folder: Path) -> Task:
     return task
 
 
+def save_script(folder: Path) -> Path:
+    """What a rank starts with. Under `python -m`, a user's statistics.py would be taken for Python's own."""
+    script = folder / "start_rank.py"
+    script.write_text(f"import runpy\nrunpy.run_module('{__package__}.rank', run_name='__main__')\n")
+    return script
+
+
 def report_failure(folder: Path, cause: str) -> None:
     with (folder / "failures").open("a") as failures:
         failures.write(json.dumps(" ".join(cause.splitlines())) + "\n")

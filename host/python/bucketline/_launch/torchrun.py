@@ -12,15 +12,12 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from .._command import UserError
-from .folder import Task, first_failure, save_task
+from .folder import Task, first_failure, save_script, save_task
 
 
 def run(command: str, task: Task, ranks: int) -> int:
     os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    if os.getcwd() not in sys.path:
-        # The ranks start by `python -m`, and would take a user's statistics.py for Python's own. 3.10 ignores this.
-        os.environ["PYTHONSAFEPATH"] = "1"
     # torchrun would log each stop and failure at length.
     logging.disable(logging.ERROR)
     received: list[int] = []
@@ -57,8 +54,7 @@ def _torchrun_arguments(folder: Path, ranks: int) -> list[str]:
         "--local-addr=127.0.0.1",
         f"--log-dir={folder / 'logs'}",
         "--signals-to-handle=SIGHUP,SIGQUIT",
-        "--module",
-        f"{__package__}.rank",
+        str(save_script(folder)),
         str(folder),
         str(os.getpid()),
     ]
