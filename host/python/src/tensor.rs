@@ -12,6 +12,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::dlpack;
+
 /// The [`DType`] of a `torch.dtype`.
 pub fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
     static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
@@ -74,6 +76,10 @@ impl Tensor {
     /// Nothing if the values of `tensor` are not simply its bytes in order.
     pub fn if_plain(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let py = tensor.py();
+        if let Some((bytes, dtype)) = dlpack::bytes_on_cpu(tensor) {
+            let plain = || Self { _owner: tensor.clone().unbind(), start: bytes.cast(), len: bytes.len(), dtype };
+            return Ok((!tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?).then(plain));
+        }
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             let device = tensor.getattr("device")?;
             return Err(PyRuntimeError::new_err(format!("expected a tensor on the CPU, but this one is on {device}")));

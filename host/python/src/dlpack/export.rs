@@ -10,22 +10,14 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-const CAPSULE_NAME: &CStr = c"dltensor";
-const DEVICE_CPU: i32 = 1;
+use super::{DEVICE_CPU, Description, type_code};
 
-/// DLPack's `DLManagedTensor`, with its nested structs written out.
+const CAPSULE_NAME: &CStr = c"dltensor";
+
+/// DLPack's `DLManagedTensor`.
 #[repr(C)]
 struct Managed {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    type_code: u8,
-    type_bits: u8,
-    type_lanes: u16,
-    shape: *mut i64,
-    strides: *mut i64,
-    byte_offset: u64,
+    description: Description,
     manager_ctx: *mut c_void,
     deleter: unsafe extern "C" fn(*mut Managed),
 }
@@ -41,11 +33,6 @@ struct Export {
 pub enum Memory {
     Leased(Lease),
     Owned(Buffer),
-}
-
-/// The row-major strides of `shape`.
-pub fn contiguous(shape: &[usize]) -> Vec<usize> {
-    (0..shape.len()).map(|dimension| shape[dimension + 1..].iter().map(|&length| length.max(1)).product()).collect()
 }
 
 pub fn tensor<'py>(
@@ -65,7 +52,7 @@ pub fn tensor<'py>(
         return Err(PyRuntimeError::new_err(format!("a result does not fit its shape {shape:?}")));
     }
     let mut numbers: Vec<i64> = shape.iter().chain(strides).map(|&number| number as i64).collect();
-    let managed = Managed {
+    let description = Description {
         data: bytes.cast(),
         device_type: DEVICE_CPU,
         device_id: 0,
@@ -76,9 +63,8 @@ pub fn tensor<'py>(
         shape: numbers.as_mut_ptr(),
         strides: numbers.as_mut_ptr().wrapping_add(shape.len()),
         byte_offset: 0,
-        manager_ctx: std::ptr::null_mut(),
-        deleter: delete,
     };
+    let managed = Managed { description, manager_ctx: std::ptr::null_mut(), deleter: delete };
     let export = Box::into_raw(Box::new(Export { managed, _shape_and_strides: numbers, _memory: memory }));
     // SAFETY: the name is static, and the call returns a new reference or null.
     let capsule = unsafe {
@@ -86,17 +72,6 @@ pub fn tensor<'py>(
     }?;
     static FROM_DLPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     FROM_DLPACK.import(py, "torch._C", "_from_dlpack")?.call1((capsule,))
-}
-
-fn type_code(dtype: DType) -> u8 {
-    match dtype {
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => 1,
-        DType::F16 | DType::F32 | DType::F64 => 2,
-        DType::BF16 => 4,
-        DType::Complex32 | DType::Complex64 | DType::Complex128 => 5,
-        DType::Bool => 6,
-    }
 }
 
 unsafe extern "C" fn delete(managed: *mut Managed) {
