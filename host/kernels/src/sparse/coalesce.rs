@@ -33,8 +33,8 @@ pub struct Coo<'a> {
 pub struct Sorted<'a> {
     /// Ascending and distinct.
     pub keys: Vec<u64>,
-    /// Keys in order, each with its row's position in `values`.
-    entries: Vec<Entry>,
+    /// An [`Entry`] for each row of `values`, in the order of their keys.
+    entries: Buffer,
     dtype: DType,
     width: usize,
     values: &'a [u8],
@@ -50,10 +50,11 @@ impl Sorted<'_> {
 
     /// Writes the values of those rows that have these positions in [`Sorted::keys`].
     pub fn sum_into(&self, rows: Range<usize>, totals: &mut [u8]) {
-        let first_entry = |row| self.keys.get(row).map(|key| self.entries.partition_point(|entry| entry.0 < *key));
-        let [start, end] = [rows.start, rows.end].map(|row| first_entry(row).unwrap_or(self.entries.len()));
+        let entries: &[Entry] = bytemuck::cast_slice(&self.entries);
+        let first_entry = |row| self.keys.get(row).map(|key| entries.partition_point(|entry| entry[0] < *key));
+        let [start, end] = [rows.start, rows.end].map(|row| first_entry(row).unwrap_or(entries.len()));
         let Self { dtype, width, values, .. } = *self;
-        dispatch(dtype, SumDuplicates { entries: &self.entries[start..], count: end - start, values, width, totals });
+        dispatch(dtype, SumDuplicates { entries: &entries[start..], count: end - start, values, width, totals });
     }
 }
 
@@ -68,7 +69,9 @@ impl<'a> Coo<'a> {
         let Self { dtype, shape, sparse_dims, count, indices, values } = *self;
         let row_bytes = checked_row_bytes(dtype, (shape, sparse_dims), count, [size_of_val(indices), values.len()])
             .ok_or_else(|| SparseError::Malformed(shape.to_vec()))?;
-        let mut keys = vec![0; count];
+        let mut buffer = Buffer::scratch(count * size_of::<u64>());
+        let keys: &mut [u64] = bytemuck::cast_slice_mut(&mut buffer);
+        keys.fill(0);
         for (dimension, indices) in indices.chunks(count.max(1)).enumerate() {
             let length = shape[dimension];
             for (key, &index) in keys.iter_mut().zip(indices) {
@@ -78,8 +81,9 @@ impl<'a> Coo<'a> {
                 *key = *key * length as u64 + index as u64;
             }
         }
-        let entries = sorted(keys, shape[..sparse_dims].iter().product());
-        Ok(Sorted { keys: distinct_keys(&entries), entries, dtype, width: row_bytes / dtype.real().size(), values })
+        let entries = sorted(buffer, shape[..sparse_dims].iter().product());
+        let keys = distinct_keys(bytemuck::cast_slice(&entries));
+        Ok(Sorted { keys, entries, dtype, width: row_bytes / dtype.real().size(), values })
     }
 }
 
@@ -133,12 +137,12 @@ impl Kernel for SumDuplicates<'_> {
     #[inline(always)]
     fn run<E: Element>(self) {
         let (row_bytes, total_bytes) = (self.width * size_of::<E>(), self.width * size_of::<E::Wide>());
-        let row_at = |position: usize| &self.values[position * row_bytes..][..row_bytes];
+        let row_at = |position: u64| &self.values[position as usize * row_bytes..][..row_bytes];
         let mut ahead = self.entries.iter().skip(ROWS_AHEAD);
-        for (row, run) in self.entries[..self.count].chunk_by(|a, b| a.0 == b.0).enumerate() {
+        for (row, run) in self.entries[..self.count].chunk_by(|a, b| a[0] == b[0]).enumerate() {
             let total = &mut self.totals[row * total_bytes..][..total_bytes];
-            for (repeat, &(_, position)) in run.iter().enumerate() {
-                ahead.next().inspect(|&&(_, later)| prefetch(row_at(later)));
+            for (repeat, &[_, position]) in run.iter().enumerate() {
+                ahead.next().inspect(|&&[_, later]| prefetch(row_at(later)));
                 add_row::<E>(total, row_at(position), repeat == 0);
             }
         }

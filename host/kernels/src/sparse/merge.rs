@@ -1,10 +1,15 @@
 //! Sums the coalesced rows of several ranks.
 
+use super::sort::union;
 use super::{LANES, Rows, RowsRef, SparseError};
 use crate::dispatch::{Kernel, dispatch};
 use crate::element::{Element, Number, load, store};
+use crate::prefetch::prefetch;
 use crate::reduce::finish;
 use crate::{Buffer, DType, Op, Unsupported};
+
+/// The result's memory is fetched this far ahead of the row that is written.
+const BYTES_AHEAD: usize = 4096;
 
 /// What a table's rows hold, and how the ranks' rows are combined.
 #[derive(Clone, Copy, Debug)]
@@ -48,10 +53,7 @@ impl RowFormat {
 
     /// The keys of a merge of parts with these `keys`, and room for its values.
     pub fn room_for_merging<'a>(self, keys: impl Iterator<Item = &'a [u64]>) -> Rows {
-        let mut keys = keys.collect::<Vec<_>>().concat();
-        // The stable sort merges runs that are already in order.
-        keys.sort();
-        keys.dedup();
+        let keys = union(&keys.collect::<Vec<_>>()).into_owned();
         Rows { values: Buffer::scratch(keys.len() * self.row_bytes()), keys }
     }
 
@@ -78,6 +80,9 @@ impl Kernel for Merge<'_> {
         let mut cursors = vec![0; self.parts.len()];
         let mut sources = vec![(&[][..], 0); self.parts.len()];
         for (row, key) in self.keys.iter().enumerate() {
+            prefetch(
+                self.values.get(row * row_bytes + BYTES_AHEAD..(row + 1) * row_bytes + BYTES_AHEAD).unwrap_or(&[]),
+            );
             let mut found = 0;
             // Without a branch, since no processor can guess which parts have a key.
             for (part, cursor) in self.parts.iter().zip(&mut cursors) {
