@@ -83,3 +83,5 @@ class TestPolicies:
     def test_a_cap_cannot_go_with_another_policy(me):
         with pytest.raises(ValueError, match="bucket_cap_mb"):
             DistributedDataParallel(small_net(), bucket_cap_mb=1, bucketing="fine-grained")
+        with pytest.raises(ValueError, match="number of MiB, not '5 MB'"):
+            DistributedDataParallel(small_net(), bucket_cap_mb="5 MB")

@@ -1,9 +1,10 @@
 """Pins what users' programs and scripts may rely on. A line of the fixture may be added, but never changed or removed.
 
-The Rust crate pins its own. To write the fixture anew, run this file.
+The Rust crate pins its own, and a Rust policy has its own copy of the SDK. To write the fixture anew, run this file.
 """
 
 import argparse
+import ast
 import dataclasses
 import hashlib
 import inspect
@@ -36,6 +37,22 @@ def python():
     yield from (f"python module {path.stem}" for path in Path(bucketline.__file__).parent.glob("[!_]*.py"))
 
 
+def python_sdk():
+    """From its source, since it can be imported only inside a guest."""
+    folder = Path(bucketline.__file__).parent / "_authoring" / "kit" / "python" / "bucketline_policy"
+    statements = [node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body]
+    [names] = [ast.literal_eval(node.value) for node in statements if ast.unparse(node).startswith("__all__")]
+    yield from (f"sdk {name}" for name in names)
+    for kind in (node for node in statements if isinstance(node, ast.ClassDef) and node.name in names):
+        fields = [node.target.id for node in kind.body if isinstance(node, ast.AnnAssign)]
+        fields += re.findall(r"self\.([a-z]\w*)(?::[^=\n]+)? = ", ast.unparse(kind))
+        yield from (f"sdk {kind.name}.{field}" for field in fields)
+        for method in (node for node in kind.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"):
+            is_property = "property" in map(ast.unparse, method.decorator_list)
+            arguments = "" if is_property else f"({', '.join(each.arg for each in method.args.args)})"
+            yield f"sdk {kind.name}.{method.name}{arguments}"
+
+
 def commands(parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -49,6 +66,11 @@ def http():
     description = json.loads((ROOT / "host" / "dashboard" / "src" / "routes" / "openapi.json").read_text())
     for path, methods in description["paths"].items():
         yield from (f"http {method.upper()} {path}" for method in methods if method != "parameters")
+    yield from (
+        f"http ?{each['name']}" for each in description["components"]["parameters"].values() if each["in"] == "query"
+    )
+    events = description["paths"]["/api/v1/models/{number}/events"]["get"]["summary"].partition(": ")[2]
+    yield from (f"http event {name}" for name in re.split(", | or | and ", events))
     for name, schema in description["components"]["schemas"].items():
         yield from (f"http {name}.{field}" for field in schema.get("properties", ()))
 
@@ -65,7 +87,7 @@ def variables():
 
 
 def surface():
-    return sorted({*python(), *commands(_cli._parser()), *http(), *wit(), *variables()})
+    return sorted({*python(), *python_sdk(), *commands(_cli._parser()), *http(), *wit(), *variables()})
 
 
 def test_the_surface_is_as_pinned():
