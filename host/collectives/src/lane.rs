@@ -63,10 +63,12 @@ impl Lane {
 
     /// A buffer of `len` bytes, with any contents, for [`Channel::all_reduce_shared`]. It involves no other rank.
     pub fn allocate(&self, len: usize, backing: Backing) -> Result<Segment> {
+        refuse_if_inherited(&self.board)?;
         Segment::new(&self.board, len, backing)
     }
 
-    /// Gives back the memory of freed segments, which until then is kept for new ones.
+    /// Gives back the memory of freed segments, which until then is kept for new ones, and what no lease needs of
+    /// dropped ones.
     pub fn trim(&self) {
         shm::trim(&self.board);
     }

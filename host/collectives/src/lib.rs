@@ -8,6 +8,7 @@ mod algorithms;
 mod channel;
 mod cores;
 mod error;
+mod forks;
 mod hosts;
 mod lane;
 mod lookout;

@@ -2,7 +2,8 @@
 //!
 //! Each rank has a *desk* of counters and two *slots* of bytes. Before round `n` it fills its slot `n % 2`; after the
 //! round it may read that slot of every rank. Nobody refills the slot before all have reached round `n + 1`, by which
-//! time they are done reading it.
+//! time they are done reading it. In place of reading, each rank may rewrite a piece of the others' slots, which their
+//! owners then find there after round `n + 1`.
 //!
 //! Only the ranks of one host meet here. The desks of the others hold what has been heard of them.
 #![allow(unsafe_code)]
@@ -20,6 +21,7 @@ use super::file::SharedFile;
 use super::handshake::{arrive, has_arrived};
 use super::mapping::{Atomics, Mapping, PAGE};
 use super::news::{DeskNews, GroupNews};
+use super::remnant::Remnant;
 use super::ring;
 use super::space::Space;
 use crate::Result;
@@ -80,7 +82,8 @@ pub struct Board {
     /// This rank's host.
     pub host: usize,
     pub(super) space: Mutex<Space>,
-    /// The ids of this rank's freed segments that the others have not been told of.
+    pub(super) remnants: Mutex<Vec<Remnant>>,
+    /// The ids of this rank's dropped segments that the others have not been told of.
     pub(super) retired: Mutex<Vec<u64>>,
 }
 
@@ -103,8 +106,8 @@ impl Board {
         let (size, host) = (topology.size(), topology.host_of(rank));
         let mapping = Mapping::new(&file, 0, Self::rings_offset(size))?;
         file.hold(rank)?;
-        let board =
-            Self { file, mapping, rank, size, topology, host, space: Mutex::default(), retired: Mutex::default() };
+        let (space, remnants, retired) = Default::default();
+        let board = Self { file, mapping, rank, size, topology, host, space, remnants, retired };
         board.desk(rank).process.store(process | 1, Release);
         Ok(Slots { board: Arc::new(board), round: 0, readable: true })
     }

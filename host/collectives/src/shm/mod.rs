@@ -10,6 +10,7 @@ mod file;
 mod handshake;
 mod mapping;
 mod news;
+mod remnant;
 mod ring;
 mod segment;
 mod space;

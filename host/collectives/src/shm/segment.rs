@@ -4,15 +4,21 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
-use std::sync::Arc;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::board::Board;
 use super::mapping::{Mapping, PAGE};
+use super::remnant::Remnant;
 use crate::Result;
+use crate::forks::InForks;
 
-struct Memory {
+pub(super) struct Memory {
+    /// Dropped first, while the mapping and the file are still there.
+    _private_in_forks: InForks,
     board: Arc<Board>,
     id: u64,
     offset: u64,
@@ -20,27 +26,51 @@ struct Memory {
     mapping: Mapping,
 }
 
+impl Memory {
+    fn map(board: &Arc<Board>, len: usize, backing: Backing) -> Result<Self> {
+        let offset = board.space.lock().take(len as u64, |len| board.claim(len));
+        let mapping = Mapping::new(&board.file, offset, len)?;
+        let (start, fd) = (mapping.pointer(&(0..len)).expose_provenance(), board.file.as_fd().as_raw_fd());
+        // A child's tensors lie here as its parent's do, so its writes would change the parent's gradients.
+        let make_private = move || {
+            let (access, kind) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE);
+            // SAFETY: it replaces a live mapping by one of the same bytes, at the same address.
+            unsafe { libc::mmap(start as *mut _, len, access, kind, fd, offset as libc::off_t) };
+        };
+        let (board, id) = (Arc::clone(board), board.next_segment_id());
+        Ok(Self { _private_in_forks: InForks::run(make_private), board, id, offset, backing, mapping })
+    }
+
+    pub fn len(&self) -> usize {
+        self.mapping.len()
+    }
+
+    /// Gives back the memory of `range`, which then reads as zeros.
+    pub fn release(&self, range: Range<usize>) {
+        self.board.file.release(self.offset + range.start as u64..self.offset + range.end as u64);
+    }
+}
+
 impl Drop for Memory {
     fn drop(&mut self) {
         // A forked child must not wipe its parent's gradients.
         if !self.board.is_inherited() {
-            let range = self.offset..self.offset + self.mapping.len() as u64;
             match self.backing {
-                Backing::AtOnce => self.board.space.lock().free(range),
-                Backing::OnTouch => self.board.file.release(range),
-            }
-            // Among several hosts nothing is lent.
-            if !self.board.spans_hosts() {
-                self.board.retired.lock().push(self.id);
+                Backing::AtOnce => self.board.space.lock().free(self.offset..self.offset + self.len() as u64),
+                Backing::OnTouch => self.release(0..self.len()),
             }
         }
     }
 }
 
-/// Gives back the memory of freed segments.
+/// See [`Lane::trim`](crate::Lane::trim).
 pub fn trim(board: &Board) {
-    let freed = board.space.lock().trim();
-    freed.into_iter().for_each(|range| board.file.release(range));
+    if !board.is_inherited() {
+        board.remnants.lock().retain_mut(Remnant::shrink);
+        let freed = board.space.lock().trim();
+        freed.into_iter().for_each(|range| board.file.release(range));
+    }
 }
 
 /// When a [`Segment`] takes its memory, and gives it back.
@@ -56,32 +86,26 @@ pub enum Backing {
 pub struct Segment {
     memory: Arc<Memory>,
     len: usize,
+    /// The ranges of its leases, some of which have ended.
+    leased: Mutex<Vec<Weak<Range<usize>>>>,
 }
 
-/// Keeps a [`Segment`]'s memory alive for something outside Rust's borrow rules, such as a tensor.
+/// Keeps a range of a [`Segment`]'s memory alive for something outside Rust's borrow rules, such as a tensor.
 #[derive(Clone)]
 pub struct Lease {
+    range: Arc<Range<usize>>,
     memory: Arc<Memory>,
-    range: Range<usize>,
 }
 
 impl Segment {
     pub(crate) fn new(board: &Arc<Board>, len: usize, backing: Backing) -> Result<Self> {
         let mapped = len.max(1).next_multiple_of(PAGE);
-        let offset = board.space.lock().take(mapped as u64, |len| board.claim(len));
-        let id = board.next_segment_id();
-        let memory = Memory {
-            mapping: Mapping::new(&board.file, offset, mapped)?,
-            board: Arc::clone(board),
-            id,
-            offset,
-            backing,
-        };
+        let memory = Memory::map(board, mapped, backing)?;
         // The last page is always reserved, since that is what makes the file long enough.
         let unreserved = if backing == Backing::AtOnce { 0 } else { mapped - PAGE };
-        board.file.reserve(offset + unreserved as u64, (mapped - unreserved) as u64)?;
+        board.file.reserve(memory.offset + unreserved as u64, (mapped - unreserved) as u64)?;
         memory.mapping.populate(&(unreserved..mapped));
-        Ok(Self { memory: Arc::new(memory), len })
+        Ok(Self { memory: Arc::new(memory), len, leased: Mutex::default() })
     }
 
     /// The contents.
@@ -98,12 +122,37 @@ impl Segment {
 
     /// A lease on `range`.
     pub fn lease(&self, range: Range<usize>) -> Lease {
-        Lease { memory: Arc::clone(&self.memory), range }
+        let (range, mut leased) = (Arc::new(range), self.leased.lock());
+        if leased.len() == leased.capacity() {
+            leased.retain(|range| range.strong_count() > 0);
+            let alive = leased.len();
+            leased.reserve(alive);
+        }
+        leased.push(Arc::downgrade(&range));
+        Lease { range, memory: Arc::clone(&self.memory) }
     }
 
     /// Whether any lease is alive.
     pub fn is_leased(&self) -> bool {
         Arc::strong_count(&self.memory) > 1
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        let Memory { board, id, .. } = &*self.memory;
+        // Its locks may have been held at the fork.
+        if board.is_inherited() {
+            return;
+        }
+        // Among several hosts nothing is lent.
+        if !board.spans_hosts() {
+            board.retired.lock().push(*id);
+        }
+        if self.is_leased() {
+            let leased = std::mem::take(self.leased.get_mut());
+            board.remnants.lock().push(Remnant::new(Arc::downgrade(&self.memory), leased));
+        }
     }
 }
 
