@@ -40,7 +40,16 @@ def test_any_dimensions_and_empty_ranks(me):
 def test_every_type(me):
     for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.int32, torch.int64):
         parts = [part(rank, dtype=dtype) for rank in range(3)]
-        dist.group.WORLD.allreduce(own := parts[me.rank].clone()).wait()
+        for reduce in (dist.all_reduce, lambda own: dist.group.WORLD.allreduce(own).wait()):
+            reduce(own := parts[me.rank].clone())
+            assert_is_sum(own, parts)
+
+
+@on_ranks()
+def test_a_complex_tensor_gets_the_result_of_its_real_view(me):
+    for row_shape, count in [((), 12), ((2,), 12), ((2,), 0)]:
+        parts = [part(rank, (9,), row_shape, torch.complex128, count) * (2 + 1j) for rank in range(3)]
+        dist.all_reduce(own := parts[me.rank].clone(), async_op=True).wait()
         assert_is_sum(own, parts)
 
 
@@ -83,10 +92,11 @@ def test_sparse_and_dense_tensors_may_be_coalesced(me):
     assert dense.tolist() == [3, 3]
 
 
-@on_ranks()
+@on_ranks(2, 3)
 def test_many_rows_and_full_tables(me):
-    for length, width in [(50_000, 32), (300, 1)]:
-        parts = [part(rank, (length,), (width,), count=5000) for rank in range(3)]
+    # Among three ranks these go by owner, densely, and through several windows, which the ranks fill unevenly.
+    for length, width, counts in [(50_000, 32, [5000] * 3), (300, 1, [5000] * 3), (9000, 32, [6000, 0, 1500])]:
+        parts = [part(rank, (length,), (width,), count=counts[rank]) for rank in range(me.size)]
         dist.all_reduce(own := parts[me.rank].clone())
         assert_is_sum(own, parts)
         assert_same_on_all_ranks([own])
@@ -113,6 +123,7 @@ def test_what_is_not_defined_says_so(me):
 def test_a_result_may_be_changed_in_place(me):
     other = part(7, count=40)
     for change in (torch.Tensor.add_, torch.Tensor.mul_, torch.Tensor.copy_, lambda own, _: own.zero_().add_(other)):
-        dist.all_reduce(own := part(me.rank, count=2))
-        expected = change(own.to_dense(), other.to_dense())
-        assert torch.equal(change(own, other).to_dense(), expected)
+        for count in (2, 0):
+            dist.all_reduce(own := part(me.rank, count=count))
+            expected = change(own.to_dense(), other.to_dense())
+            assert torch.equal(change(own, other).to_dense(), expected)

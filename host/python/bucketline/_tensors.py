@@ -9,6 +9,9 @@ from . import _cuda
 
 
 def coalesced_tensor(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
+    if values.size(0) == 0:
+        # Adding to a tensor without rows resizes its parts, which native memory does not allow.
+        indices, values = indices.clone(), values.clone()
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=True, check_invariants=False, device=values.device
     )
@@ -26,6 +29,11 @@ def replace_sparse(tensor: Tensor, result: Tensor) -> None:
         with torch.inference_mode(tensor.is_inference()):
             result = result.clone()
     tensor.data = result
+    # `dist.all_reduce` passes a complex tensor on as a real view, and a sparse view does not change its base.
+    if (base := tensor._base) is not None and base.is_complex() and not tensor.is_complex():
+        replace_sparse(
+            base, coalesced_tensor(result._indices(), torch.view_as_complex(result._values()), [*base.shape])
+        )
 
 
 def describe(tensor: Tensor) -> str:
