@@ -6,7 +6,7 @@ use bucketline_collectives::{Backing, Lane, Result, Segment};
 
 use crate::plan::Bucket;
 
-/// One for this step and one that last step's gradients may still be in. An older one is freed with its last lease.
+/// One for this step and one that last step's gradients may still be in. An older one shrinks to its leases.
 const KEPT_FOR_A_BUCKET: usize = 2;
 
 /// How the buffers of dense buckets are used.
