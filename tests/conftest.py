@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,5 +7,7 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.pop("BUCKETLINE_DASHBOARD", None)
+# A shell makes its background jobs ignore Ctrl-C, and the processes that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("card", "given", "ranks", "reference")

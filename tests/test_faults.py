@@ -192,7 +192,6 @@ def test_a_late_rank_is_named_in_a_warning_and_then_an_error(wait, frozen, secon
 
 
 def press_ctrl_c_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
