@@ -1,7 +1,7 @@
 """`bucketline view`: serves the dashboard from a run record. It needs no PyTorch."""
 
 import argparse
-import signal
+import time
 
 from . import _native
 from ._address import DEFAULT_DASHBOARD
@@ -31,4 +31,5 @@ def _run(arguments: argparse.Namespace) -> int:
         raise UserError(str(error)) from None
     print(f"bucketline dashboard: {viewer.url}", flush=True)
     while True:
-        signal.pause()
+        # signal.pause() would miss a Ctrl-C that comes just before it, or that goes to one of the server's threads.
+        time.sleep(0.2)
