@@ -14,6 +14,8 @@ const SLACK_PARTS: u64 = 200;
 const PIECE_IN_FIXED_COSTS: (u64, u64) = (25, 200);
 /// In a long step the most is more, so that it makes no more than so many pieces.
 const PIECES_IN_A_STEP: u64 = 16;
+/// Less memory than this is no reason to prefer a plan.
+const NOTABLE_BYTES: f64 = (16 << 20) as f64;
 
 struct Member {
     kind: usize,
@@ -29,6 +31,15 @@ struct Member {
 pub struct Proposal {
     pub buckets: Buckets,
     pub hoped_gain_us: f64,
+    pub memory: Memory,
+}
+
+/// What a proposal takes, beside the plan that holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Memory {
+    Less,
+    Alike,
+    More,
 }
 
 pub struct Forecast {
@@ -78,10 +89,11 @@ impl Forecast {
         Self { members, costs: points.iter().map(|points| Cost::fit(points)).collect(), backward_us, shares_cores }
     }
 
-    /// The plans to try in place of `now`, the likelier first.
+    /// The plans to try in place of `now`: those that save memory first, and then the likelier.
     pub fn proposals(&self, now: &Buckets) -> Vec<Proposal> {
+        let propose = |hoped_gain_us, buckets| Proposal { hoped_gain_us, memory: self.memory(&buckets, now), buckets };
         let buckets = self.plan(&|run| self.overlapped(run));
-        let mut proposals = vec![Proposal { hoped_gain_us: self.end_us(now) - self.end_us(&buckets), buckets }];
+        let mut proposals = vec![propose(self.end_us(now) - self.end_us(&buckets), buckets)];
         if self.shares_cores {
             // If no core is spare, whatever overlaps backward is taken from it, and only the count of buckets matters.
             let by_kind = self.plan(&|run| self.by_kind(run));
@@ -91,10 +103,24 @@ impl Forecast {
                 let saving_us = plan.last().map_or(0.0, |last| self.saving_if_last_us(last));
                 plan.iter().map(|bucket| self.cost_us(bucket)).sum::<f64>() - saving_us
             };
-            proposals.push(Proposal { hoped_gain_us: busy_us(now) - busy_us(&buckets), buckets });
+            proposals.push(propose(busy_us(now) - busy_us(&buckets), buckets));
         }
-        proposals.sort_by(|one, other| other.hoped_gain_us.total_cmp(&one.hoped_gain_us));
+        proposals.sort_by(|one, other| {
+            one.memory.cmp(&other.memory).then(other.hoped_gain_us.total_cmp(&one.hoped_gain_us))
+        });
         proposals
+    }
+
+    fn memory(&self, plan: &Buckets, now: &Buckets) -> Memory {
+        let spared_bytes = |plan: &Buckets| match plan.last() {
+            Some(last) if self.shares_cores && !self.member(last[0]).is_sparse => self.bytes(last),
+            _ => 0.0,
+        };
+        match spared_bytes(plan) - spared_bytes(now) {
+            bytes if bytes >= NOTABLE_BYTES => Memory::Less,
+            bytes if bytes <= -NOTABLE_BYTES => Memory::More,
+            _ => Memory::Alike,
+        }
     }
 
     /// On one host, dense gradients in the last bucket need no memory besides it. Fresh pages for them would cost at
@@ -159,7 +185,11 @@ impl Forecast {
 
     fn cost_us(&self, bucket: &[u32]) -> f64 {
         let Cost { fixed_us, us_a_byte } = self.costs[self.member(bucket[0]).route];
-        fixed_us + us_a_byte * bucket.iter().map(|&at| self.member(at).bytes).sum::<f64>()
+        fixed_us + us_a_byte * self.bytes(bucket)
+    }
+
+    fn bytes(&self, bucket: &[u32]) -> f64 {
+        bucket.iter().map(|&at| self.member(at).bytes).sum()
     }
 
     fn member(&self, position: u32) -> &Member {

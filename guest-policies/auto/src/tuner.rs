@@ -6,17 +6,15 @@
 use bucketline_policy::{Model, log};
 
 use crate::Buckets;
-use crate::forecast::{Forecast, Proposal};
+use crate::forecast::{Forecast, Memory, Proposal};
 use crate::measured::{Measured, Pace};
 
 /// A plan is measured for so many steps. With the step that planning takes, the first search ends by step 22.
 const WINDOW: u32 = 6;
 /// Each trial costs new buffers, and maybe slower steps.
 const TRIALS_IN_A_SEARCH: usize = 2;
-/// A proposal is tried if it may save this share of a step, and enough to win a trial.
+/// A proposal is tried if it saves memory, or may save this share of a step, and enough to win a trial.
 const WORTH_A_TRIAL: f64 = 0.015;
-/// A trial must win by so many standard errors. That is few, as the forecast speaks for it too.
-const ERRORS_TO_WIN: f64 = 0.5;
 /// The steps between two looks at a settled job double from the first of these to the second.
 const WATCH: (u32, u32) = (16, 128);
 /// Both double with each search in a row whose trials saved less than this share of a step, so many times at most.
@@ -24,6 +22,16 @@ const CLEAR_GAIN: f64 = 0.1;
 const MOST_DOUBLINGS: u32 = 6;
 /// A gain of so many times the forecast's is taken for a swing in the machine's speed, and does not count there.
 const SWING_IN_HOPES: f64 = 3.0;
+
+/// A trial must win by so many standard errors. That is few, as the forecast speaks for it too. Where the noise hides
+/// which plan is faster, the one that takes less memory is kept.
+fn errors_to_win(proposal: &Proposal) -> f64 {
+    match proposal.memory {
+        Memory::Less => -1.0,
+        Memory::Alike => 0.5,
+        Memory::More => 1.0,
+    }
+}
 
 struct Search {
     /// By the trials that won.
@@ -76,8 +84,11 @@ impl Tuner {
         let now = measured.pace();
         let search_from = |best: &Buckets, saved_us, trials| {
             let mut proposals = Forecast::new(model, &measured.timings(), now.backward.median).proposals(best);
-            let least_us = (WORTH_A_TRIAL * now.step.median).max(ERRORS_TO_WIN * now.step.error_beside(now.step));
-            proposals.retain(|proposal| proposal.hoped_gain_us > least_us);
+            proposals.retain(|proposal| {
+                let to_win_us = errors_to_win(proposal) * now.step.error_beside(now.step);
+                proposal.memory == Memory::Less
+                    || proposal.hoped_gain_us > to_win_us.max(WORTH_A_TRIAL * now.step.median)
+            });
             proposals.dedup_by(|one, other| one.buckets == other.buckets);
             proposals.reverse();
             Search { saved_us, pace: now, proposals, trials }
@@ -94,7 +105,7 @@ impl Tuner {
             Phase::Trying(proposal, search) => {
                 let (gain_us, error_us) =
                     (search.pace.step.median - now.step.median, now.step.error_beside(search.pace.step));
-                if gain_us > ERRORS_TO_WIN * error_us {
+                if gain_us > errors_to_win(&proposal) * error_us {
                     self.best = proposal.buckets;
                     let is_swing = gain_us > SWING_IN_HOPES * proposal.hoped_gain_us;
                     let saved_us = search.saved_us + if is_swing { 0.0 } else { gain_us };

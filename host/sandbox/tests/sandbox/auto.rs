@@ -89,6 +89,17 @@ fn on_busy_cores_the_largest_dense_bucket_goes_last() {
 }
 
 #[test]
+fn a_plan_that_saves_memory_is_kept_unless_it_is_clearly_slower() {
+    let seeds_with_one_bucket = |backward_us, link, jitter| {
+        let job = |seed| Job::new(even(24, 4 * MIB, backward_us), link, jitter, seed);
+        (0..20).filter(|&seed| job(seed).run_until(SETTLED_BY).plan.len() == 1).count()
+    };
+    let drowned_in_noise = seeds_with_one_bucket(3e6, BUSY_CORES, 0.2);
+    assert!(drowned_in_noise >= 14, "{drowned_in_noise}");
+    assert_eq!(seeds_with_one_bucket(1e5, Link { slowdown: 0.0, ..BUSY_CORES }, 0.02), 0);
+}
+
+#[test]
 fn noise_changes_no_settled_plan_and_calls_become_rare() {
     for seed in 0..20 {
         for link in [GIGABIT, BUSY_CORES] {
