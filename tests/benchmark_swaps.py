@@ -42,7 +42,9 @@ def swap_often(client, role, guest):
 
 def measure(me, role, guest):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
-    wrapped = bucketline.DistributedDataParallel(model, dashboard="127.0.0.1:0", **{role: guest})
+    # Not under `auto`, whose own plans would count as swaps.
+    policies = {"bucketing": "size-cap", role: guest}
+    wrapped = bucketline.DistributedDataParallel(model, dashboard="127.0.0.1:0", **policies)
     client = me.rank == 0 and Client(wrapped.dashboard_url)
     optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0), torch.randn(128, 1024)
 
