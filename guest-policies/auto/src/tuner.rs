@@ -109,7 +109,13 @@ impl Tuner {
                     self.best = proposal.buckets;
                     let is_swing = gain_us > SWING_IN_HOPES * proposal.hoped_gain_us;
                     let saved_us = search.saved_us + if is_swing { 0.0 } else { gain_us };
-                    self.go_on(search_from(&self.best, saved_us, search.trials))
+                    let mut next = search_from(&self.best, saved_us, search.trials);
+                    // The C library keeps what even a lost trial took, so overlap is not tried on its forecast alone.
+                    let is_rival = |other: &Proposal| other.hoped_gain_us > gain_us + error_us;
+                    if proposal.memory == Memory::Less && !search.proposals.iter().any(is_rival) {
+                        next.proposals.retain(|other| other.memory != Memory::More);
+                    }
+                    self.go_on(next)
                 } else if gain_us > -error_us && search.proposals.is_empty() {
                     // It may have lost to noise, and its timings say more of the link than those before.
                     self.go_on(Search { pace: search.pace, ..search_from(&self.best, search.saved_us, search.trials) })

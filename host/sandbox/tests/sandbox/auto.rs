@@ -100,6 +100,12 @@ fn a_plan_that_saves_memory_is_kept_unless_it_is_clearly_slower() {
 }
 
 #[test]
+fn one_bucket_that_beats_all_hopes_for_overlap_ends_the_search() {
+    let job = settled(even(24, 4 * MIB, 1e5), BUSY_CORES);
+    assert_eq!((job.plan.len(), job.changes.len()), (1, 1));
+}
+
+#[test]
 fn noise_changes_no_settled_plan_and_calls_become_rare() {
     for seed in 0..20 {
         for link in [GIGABIT, BUSY_CORES] {
