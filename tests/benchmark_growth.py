@@ -19,6 +19,7 @@ from torch import nn
 import bucketline
 from ranks import run_ranks, seeded
 
+ROUNDS = 5
 WRAPPERS = {
     "no sync": (lambda model: model, 3),
     "stock": (nn.parallel.DistributedDataParallel, 3),
@@ -84,12 +85,19 @@ def measure(me, make, wrap, warm_up):
     return statistics.median(step() for _ in range(11)), peak_mib(lambda: [step() for _ in range(6)]) - before
 
 
+def measure_job(make, wrapper):
+    """Returns a step's milliseconds on the slower of two new ranks, and their mean memory."""
+    seconds, mib = zip(*run_ranks(lambda me: measure(me, make, *wrapper), 2, "gloo"), strict=True)
+    return max(seconds) * 1e3, statistics.mean(mib)
+
+
 if __name__ == "__main__":
     print("| model |", *(f"{name}, ms | MiB a rank |" for name in WRAPPERS))
     print("|---|" + "--:|--:|" * len(WRAPPERS))
     for title, make in MODELS.items():
+        rounds = [[measure_job(make, wrapper) for wrapper in WRAPPERS.values()] for _ in range(ROUNDS)]
         cells = []
-        for wrapper in WRAPPERS.values():
-            seconds, mib = zip(*run_ranks(lambda me, m=make, w=wrapper: measure(me, m, *w), 2, "gloo"), strict=True)
-            cells.append(f"{max(seconds) * 1e3:.1f} | {statistics.mean(mib):.0f} |")
+        for jobs in zip(*rounds, strict=True):
+            ms, mib = map(statistics.median, zip(*jobs, strict=True))
+            cells.append(f"{ms:.1f} | {mib:.0f} |")
         print(f"| {title} |", *cells, flush=True)
