@@ -6,6 +6,7 @@ import functools
 import inspect
 import multiprocessing
 import os
+import socket
 import tempfile
 import time
 import traceback
@@ -30,6 +31,11 @@ class Rank:
     size: int
     folder: Path
     """Shared by the ranks, and removed afterwards."""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def _main(function, me, backend, timeout, pipe):

@@ -5,7 +5,6 @@ import functools
 import gc
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from bucketline._bench.timing import Clock, Peer
 from bucketline._cli import main
 from bucketline._command import UserError
 from hosts import make_site, run_on_hosts
-from ranks import cases_on_ranks, seeded
+from ranks import cases_on_ranks, free_port, seeded
 
 CPU = torch.device("cpu")
 QUICK = ["--rounds", "2", "--seconds", "0"]
@@ -50,8 +49,7 @@ def test_alone_it_starts_its_ranks_and_prints_a_table():
 
 def test_as_ranks_on_two_hosts_it_prints_json_once():
     layout, work = [0, 0, 1], ["dense/64KiB", "sparse/1k-of-1M-skewed", "step/deep"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def rank(me, address):
         os.environ.update(RANK=str(me.rank), WORLD_SIZE="3", LOCAL_RANK=str(me.rank % 2))

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -16,7 +15,7 @@ from torch.distributed import run as torchrun
 
 import hosts_job
 from hosts import has_namespaces, make_site, run_on_hosts
-from ranks import PATIENCE_S, run_ranks
+from ranks import PATIENCE_S, free_port, run_ranks
 
 LINK_TIMEOUT_S = 3
 # For each fault: what the ranks that it did not hit must say, and how soon.
@@ -43,8 +42,7 @@ def agent(site, host, options):
 
 @contextlib.contextmanager
 def agents(site, counts, rendezvous, arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     started = []
     try:
         for host, count in enumerate(counts):

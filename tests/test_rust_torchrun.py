@@ -1,14 +1,13 @@
 """A Rust trainer meets through torchrun's own store, whose protocol the crate speaks without PyTorch."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from ranks import PATIENCE_S
+from ranks import PATIENCE_S, free_port
 
 TARGET = os.environ.get("CARGO_TARGET_DIR")
 # The last rank fails once all have trained, so the second attempt finds the first one's keys in the store.
@@ -18,8 +17,7 @@ FAIL_ONCE = '"$0" && test "$TORCHELASTIC_RESTART_COUNT $RANK" != "0 2"'
 @pytest.mark.skipif(TARGET is None, reason="needs the example that `make test` builds in CARGO_TARGET_DIR")
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_it_trains_and_trains_again_after_a_restart(rendezvous, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     options = ["--no-python", "--nproc-per-node=3", "--max-restarts=1", "--local-addr=127.0.0.1"]
     options += [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
     options += [f"--log-dir={tmp_path}", "--redirects=1"]
