@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import _cuda
-from ranks import cases_on_ranks
+from ranks import cases_on_ranks, on_ranks
 
 CARDS = int(os.environ.get("BUCKETLINE_TEST_CARDS", "0"))
 IS_REAL = CARDS > 0
@@ -23,7 +23,7 @@ SEVERAL = max(2, CARDS) if IS_REAL else 3
 SIZES = (1, SEVERAL) if IS_REAL else (2, SEVERAL)
 DEVICE = "cuda" if IS_REAL else "cpu"
 # On a card, one hang must not use up the time of all the other tests.
-PATIENCE_S = 90 if IS_REAL else 280
+PATIENCE_S = 45 if IS_REAL else 280
 
 needs_a_card = pytest.mark.skipif(not IS_REAL, reason="PyTorch's own CUDA code does not run on the stand-in")
 needs_the_stand_in = pytest.mark.skipif(IS_REAL, reason="it looks into the stand-in")
@@ -76,6 +76,10 @@ def on_card(me):
 
 def cases_on_cards(*sizes, **options):
     return cases_on_ranks(*(sizes or SIZES), around=on_card, patience_s=PATIENCE_S, **options)
+
+
+def on_cards(*sizes, **options):
+    return on_ranks(*sizes, patience_s=PATIENCE_S, **options)
 
 
 def keep_on_cpu(module):

@@ -1,7 +1,7 @@
 """A model whose gradients are exactly what a test gives it."""
 
 import torch
-from card import DEVICE, keep_on_cpu
+from card import DEVICE, bytes_of, keep_on_cpu
 from torch import nn
 
 import bucketline
@@ -10,6 +10,8 @@ from ranks import TEST_GUESTS, seeded
 # Around the edges of a 16-byte group and of a block's tile, and more pieces than one launch takes.
 SHAPES = [(), (7,), (0,), (33, 3), (4096,), (2, 8200), *[(5,)] * 130]
 FEW_SHAPES = SHAPES[:6]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+STRATEGIES = ["all-gather", "by-owner", "dense"]
 
 
 class _Impose(torch.autograd.Function):
@@ -80,3 +82,7 @@ def exact_mean(of_ranks):
 def assert_near(results, expected, tolerance):
     for result, exact in zip(results, expected, strict=True):
         torch.testing.assert_close(result.to_dense().to(exact.dtype), exact, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_bits(results, others):
+    assert all(bytes_of(result).equal(bytes_of(other)) for result, other in zip(results, others, strict=True))

@@ -8,10 +8,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, claim
+from card import DEVICE, SEVERAL, claim, on_cards
 from given import reduced, rows, wrap
-
-from ranks import on_ranks
 
 
 def die():
@@ -24,7 +22,7 @@ def await_device():
         torch.cuda.synchronize()
 
 
-@on_ranks(SEVERAL, dies=[1])
+@on_cards(SEVERAL, dies=[1])
 def test_a_rank_dies_between_steps(me):
     claim(me)
     wrapped = wrap([(100,), (20, 4)], bucket_cap_mb=1e-6)
@@ -39,7 +37,7 @@ def test_a_rank_dies_between_steps(me):
     await_device()
 
 
-@on_ranks(SEVERAL, dies=[1])
+@on_cards(SEVERAL, dies=[1])
 def test_a_rank_dies_while_a_collective_is_on_the_device(me):
     claim(me)
     tensor = torch.ones(1000, device=DEVICE)
@@ -54,7 +52,7 @@ def test_a_rank_dies_while_a_collective_is_on_the_device(me):
     assert tensor.isnan().all()
 
 
-@on_ranks(SEVERAL)
+@on_cards(SEVERAL)
 def test_a_rank_that_never_comes_is_named_after_the_timeout(me):
     claim(me)
     dist.all_reduce(tensor := torch.ones(8, device=DEVICE))

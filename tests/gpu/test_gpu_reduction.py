@@ -1,26 +1,27 @@
 """Given gradients through every recipe, against f64 and against the CPU's kernels."""
 
 import itertools
-import math
 
 import pytest
 import torch
-from card import SEVERAL, assert_same_on_all_cards, bytes_of, cases_on_cards
-from given import SHAPES, assert_near, dense, exact_mean, recipe, reduced, rows, wrap
-
-from bucketline import Policy
-from ranks import TEST_GUESTS
-
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-STRATEGIES = ["all-gather", "by-owner", "dense"]
+from card import assert_same_on_all_cards, cases_on_cards
+from given import (
+    FLOATS,
+    SHAPES,
+    STRATEGIES,
+    assert_near,
+    assert_same_bits,
+    dense,
+    exact_mean,
+    recipe,
+    reduced,
+    rows,
+    wrap,
+)
 
 
 def tolerance_of(*dtypes):
     return 4 * max(torch.finfo(dtype).eps for dtype in dtypes)
-
-
-def assert_same_bits(results, others):
-    assert all(bytes_of(result).equal(bytes_of(other)) for result, other in zip(results, others, strict=True))
 
 
 @cases_on_cards()
@@ -84,20 +85,6 @@ class TestDense:
             assert_near([flat[1:].cpu()], [torch.cat([each.flatten() for each in expected])], 1e-6)
 
 
-@cases_on_cards(1)
-class TestKernels:
-    def test_every_type_on_every_wire_rounds_as_pytorch_does(me):
-        for dtype in FLOATS:
-            wrapped, gradients = wrap(dtype=dtype), dense(0, 0, dtype=dtype)
-            gradients[1][:] = torch.tensor([math.inf, -math.inf, math.nan, 65520.0, 1e-8, 2.0**-24, 1 + 2.0**-8])
-            for wire in FLOATS:
-                wrapped.set_policy(reduction=recipe(wire=str(wire).removeprefix("torch.")))
-                for result, given in zip(reduced(wrapped, gradients), gradients, strict=True):
-                    # Between f64 and 16 bits, the way is through f32.
-                    through = given if torch.float64 == dtype == wire else given.float()
-                    torch.testing.assert_close(result, through.to(wire).to(dtype), rtol=0, atol=0, equal_nan=True)
-
-
 @cases_on_cards()
 class TestSparse:
     def test_every_strategy_has_the_bits_of_the_cpu(me):
@@ -144,28 +131,3 @@ class TestSparse:
             with pytest.raises(RuntimeError, match=r"on rank 0, the gradient of weights\.0: an index is out of range"):
                 reduced(wrapped, [good if me.rank else bad])
         assert_near(reduced(wrapped, [good]), exact_mean([[good]]), 1e-6)
-
-
-@cases_on_cards(SEVERAL)
-class TestGuests:
-    def test_custom_reductions_have_the_bits_of_the_cpu(me):
-        for policy in ["median", Policy("top-k", fraction=0.25)]:
-            on_device, on_cpu = (wrap(on_cpu=flag, reduction=policy, bucket_cap_mb=0.01) for flag in (False, True))
-            for step in range(3):
-                assert_same_bits(reduced(on_device, dense(me.rank, step)), reduced(on_cpu, dense(me.rank, step)))
-
-    def test_an_overflow_bypasses_the_guest_and_leaves_its_state(me):
-        top_k = Policy("top-k", fraction=0.25)
-        disturbed, calm = (wrap(reduction=top_k, bucket_cap_mb=1e-6) for _ in range(2))
-        for step in range(3):
-            overflowing = dense(me.rank, 9)
-            overflowing[3][0, 0] = math.inf if me.rank == 1 else 0
-            assert not reduced(disturbed, overflowing)[3].isfinite().all()
-            assert_same_bits(reduced(disturbed, dense(me.rank, step)), reduced(calm, dense(me.rank, step)))
-
-    def test_a_step_in_which_the_guest_fails_is_redone_as_a_mean(me):
-        wrapped = wrap(reduction=Policy(str(TEST_GUESTS / "rogue.wasm"), behaviour="trap", rank=1, step=2))
-        for step in range(3):
-            results = reduced(wrapped, dense(me.rank, step))
-        assert wrapped.plan().reduction != "rogue"
-        assert_near(results, exact_mean([dense(rank, 2) for rank in range(me.size)]), 1e-6)

@@ -7,14 +7,14 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, keep_on_cpu, needs_a_card, on_card
+from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, keep_on_cpu, needs_a_card, on_card, on_cards
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
-from ranks import TEST_GUESTS, on_ranks
+from ranks import TEST_GUESTS
 from reference import ONE_EACH, Custom, Tagger, assert_gradients_match, batch, small_net, tokens
 
 
@@ -233,7 +233,7 @@ class TestUnevenRanks:
 
 
 @needs_a_card
-@on_ranks(SEVERAL, backend="nccl")
+@on_cards(SEVERAL, backend="nccl")
 def test_beside_pytorchs_nccl_group_with_sync_batch_norm_and_unused_parameters(me):
     def run(model, x, rank):
         x = model.norm(model.first(x))
@@ -256,7 +256,7 @@ def test_beside_pytorchs_nccl_group_with_sync_batch_norm_and_unused_parameters(m
 
 
 @needs_a_card
-@on_ranks(SEVERAL)
+@on_cards(SEVERAL)
 def test_training_on_a_side_stream_with_inputs_moved_by_the_wrapper(me):
     def loss(model, rank, number):
         is_wrapped = isinstance(model, bucketline.DistributedDataParallel)
