@@ -9,25 +9,31 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 /// glibc's and musl's `RTLD_NOLOAD`.
 const ALREADY_LOADED: std::ffi::c_int = 4;
 
-/// The library at the path in the environment's `variable`, or else the first of `names`. It is never unloaded.
-pub fn find(title: &str, variable: &str, names: &[&str]) -> Result<&'static Library> {
+fn open_one(name: &str, flags: std::ffi::c_int) -> Option<&'static Library> {
     // SAFETY: these libraries' initialisers have no conditions.
-    let open = |name: &str, flags| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | flags) };
-    let library = match std::env::var(variable).ok().filter(|path| !path.is_empty()) {
+    let library = unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | flags) };
+    library.ok().map(|library| &*Box::leak(Box::new(library)))
+}
+
+/// The first of `names` that is loaded already, or else the first that can be. It is never unloaded.
+pub fn open(names: &[&str]) -> Option<&'static Library> {
+    let first = |flags| names.iter().find_map(|name| open_one(name, flags));
+    first(ALREADY_LOADED).or_else(|| first(0))
+}
+
+/// The library at the path in the environment's `variable`, or else one of `names`.
+pub fn find(title: &str, variable: &str, names: &[&str]) -> Result<&'static Library> {
+    match std::env::var(variable).ok().filter(|path| !path.is_empty()) {
         Some(path) => {
-            open(&path, 0).map_err(|_| Error::System(format!("{variable} names {path}, which cannot be loaded")))?
+            open_one(&path, 0).ok_or_else(|| Error::System(format!("{variable} names {path}, which cannot be loaded")))
         }
-        None => {
-            let first = |flags| names.iter().find_map(|name| open(name, flags).ok());
-            first(ALREADY_LOADED).or_else(|| first(0)).ok_or_else(|| {
-                let names = names.join(" or ");
-                Error::System(format!(
-                    "{title} was not found ({names}); install a CUDA build of PyTorch, or set {variable}"
-                ))
-            })?
-        }
-    };
-    Ok(Box::leak(Box::new(library)))
+        None => open(names).ok_or_else(|| {
+            let names = names.join(" or ");
+            Error::System(format!(
+                "{title} was not found ({names}); install a CUDA build of PyTorch, or set {variable}"
+            ))
+        }),
+    }
 }
 
 /// Declares a struct of C functions, with a `load` that finds them all.

@@ -6,8 +6,8 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
+use super::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use bucketline_collectives::{Error, Result};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use parking_lot::Mutex;
 
 use super::Function;
@@ -53,11 +53,9 @@ pub(super) fn check(status: CUresult, action: &str) -> Result<()> {
 /// The driver's version and its number of devices.
 fn start_driver() -> Result<(c_int, usize)> {
     let (mut version, mut devices) = (0, 0);
-    // SAFETY: cudarc's functions panic without the library, so that is asked first. The pointers are to locals.
+    sys::load()?;
+    // SAFETY: the pointers are to locals.
     unsafe {
-        if !sys::is_culib_present() {
-            return Err(Error::System("no NVIDIA driver was found (libcuda.so.1 could not be loaded)".into()));
-        }
         check(sys::cuInit(0), "start")?;
         check(sys::cuDriverGetVersion(&mut version), "tell its version")?;
         check(sys::cuDeviceGetCount(&mut devices), "count the devices")?;

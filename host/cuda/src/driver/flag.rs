@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::sys;
 use bucketline_collectives::{Error, Result};
-use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::{Context, pinned};

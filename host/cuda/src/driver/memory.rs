@@ -8,8 +8,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::sys::{self, CUresult};
 use bucketline_collectives::Result;
-use cudarc::driver::sys::{self, CUresult};
 
 use super::context::{check, make_room};
 use super::{Event, Stream, StreamId};

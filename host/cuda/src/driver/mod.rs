@@ -9,6 +9,7 @@ mod memory;
 mod module;
 mod pinned;
 mod stream;
+mod sys;
 
 pub use context::{Context, allow_queries_during_capture, describe_driver, on_out_of_memory};
 pub use flag::Flag;

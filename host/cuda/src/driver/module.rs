@@ -4,9 +4,9 @@
 use std::ffi::CString;
 use std::ptr;
 
+use super::sys;
 use bucketline_collectives::{Error, Result};
 use bytemuck::NoUninit;
-use cudarc::driver::sys;
 
 use super::{Context, Stream};
 

@@ -3,8 +3,8 @@
 
 use std::ptr::{self, NonNull};
 
+use super::sys;
 use bucketline_collectives::{Error, Result};
-use cudarc::driver::sys;
 
 use super::{Context, Event, Span, Stream};
 

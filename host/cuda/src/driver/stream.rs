@@ -4,8 +4,8 @@
 use std::ptr;
 use std::sync::Arc;
 
+use super::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 use bucketline_collectives::{Error, Result};
-use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 
 use super::Context;
 use super::context::check;
