@@ -62,30 +62,44 @@ def test_the_doctor_says_what_was_found():
     assert report.endswith("Training on the CPU: ready.\nTraining on CUDA: needs driver, NCCL.\n")
 
 
+@without_a_driver
+def test_the_driver_is_preferred_to_a_toolkits_stub(tmp_path):
+    # What a stub says to cuInit, the only function that this one has.
+    source = b'extern "C" int cuInit(unsigned) { return 34; }'
+    subprocess.run(["g++", "-shared", "-x", "c++", "-", "-o", tmp_path / "libcuda.so"], input=source, check=True)
+    driver = subprocess.check_output([Path(__file__).parent / "stand_in" / "build"], text=True)
+    environment = {**os.environ, "LD_LIBRARY_PATH": f"{tmp_path}:{Path(driver).parent}"}
+    program = "import bucketline; print(bucketline._native.diagnose_cuda()[0])"
+    report = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert report == "('driver', True, 'for CUDA 13.0')\n"
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 100])
 @on_ranks(1, backend=None)
-def test_every_kernel_compiles_and_packing_moves_16_bytes_at_a_time(me):
-    """In a process of its own, as NVRTC starts the driver. The other tests compile for sm_90; this is the oldest."""
+def test_every_kernel_compiles_without_spills_and_packing_moves_16_bytes_at_a_time(me, architecture):
+    """In a process of its own, as NVRTC starts the driver."""
     source = b"".join(path.read_bytes() for path in [KERNELS / "common.cuh", *sorted(KERNELS.glob("*.cu"))])
     listing = subprocess.check_output(["g++", "-E", "-x", "c++", "-DKERNEL(name,_)=@name", "-"], input=source)
     names = re.findall(rb"@(\w+)", listing)
-    assert {b"move_f64_bf16", b"find_cuts"} <= {*names}
+    assert {b"move_f64_bf16", b"sort_by_digit", b"find_cuts"} <= {*names}
 
     nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}"), ctypes.c_void_p()
     source += b"".join(b"ENTRY(%s)\n" % name for name in names)
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"all.cu", 0, None, None)
-    options = (ctypes.c_char_p * 3)(b"-arch=sm_75", b"--std=c++17", b"--diag-suppress=177")
-    status, text = nvrtc.nvrtcCompileProgram(program, len(options), options), ctypes.create_string_buffer(16 << 20)
-    nvrtc.nvrtcGetProgramLog(program, text)
-    assert (status, text.value) == (0, b"")
+    flags = f"-arch=sm_{architecture} --std=c++17 --fmad=false --diag-suppress=177 --ptxas-options=-v".encode().split()
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+    nvrtc.nvrtcGetProgramLog(program, text := ctypes.create_string_buffer(16 << 20))
+    assert status == 0 and b"warning" not in text.value, text.value.decode()
+    in_memory = dict(re.findall(rb"Function properties for (\w+)\n.*?(\d+ bytes stack frame.*)", text.value))
+    assert in_memory == dict.fromkeys(names, b"0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
 
     nvrtc.nvrtcGetPTX(program, text)
     entries = dict(entry.split("(", 1) for entry in text.value.decode().split(".entry ")[1:])
     assert sorted(entries) == sorted(name.decode() for name in names)
     for name, body in entries.items():
-        assert ".local" not in body, f"{name} spills"
         if name.startswith(("move_", "sum_parts_")):
             for access in ("ld", "st"):
-                assert re.search(rf"{access}\.global\.(v4\.\w32|v2\.\w64)", body), f"{name} has no wide {access}"
+                assert re.search(rf"{access}\.global\.(v[48]\.\w32|v[24]\.\w64)", body), f"{name} has no wide {access}"
 
 
 @on_ranks(1, backend=None)

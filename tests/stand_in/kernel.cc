@@ -1,13 +1,26 @@
 #include "kernel.h"
 
+#include <algorithm>
 #include <bit>
 #include <csetjmp>
 #include <numeric>
 #include <optional>
+#include <unordered_map>
+
+#include "block.h"
 
 using namespace stand_in;
 
+// The library's own variables. Those that a kernel can reach are its shared memory.
+extern "C" [[gnu::visibility("hidden")]] char __bss_start[], _end[];
+
 namespace {
+
+// What the running block has done to 4 bytes of shared memory: the last plain write, and all since then.
+struct SharedWord {
+  std::optional<Moment> write;
+  std::vector<Moment> reads, additions;
+};
 
 // One bit for each byte that was read, and one for each that was written.
 struct Page {
@@ -18,8 +31,8 @@ struct Page {
 
 struct Watch {
   Place place = {};
-  // Holds the arguments and the kernel's own variables.
-  Range stack;
+  Range arguments;
+  std::unordered_map<uintptr_t, SharedWord> shared;
   std::map<uintptr_t, Page> pages;
   Page *recent[1021] = {};
   std::optional<Fault> fault;
@@ -47,10 +60,34 @@ Page *find_page(uintptr_t address, Range range) {
   longjmp(watch->stop, 1);
 }
 
+bool is_shared(const void *address) { return address >= __bss_start && address < _end; }
+
+enum class SharedAccess { read, write, addition };
+
+void touch_shared(uintptr_t address, SharedAccess access) {
+  auto &[write, reads, additions] = watch->shared[address / 4];
+  const Moment now = moment();
+  auto require_after = [&](const Moment &earlier) {
+    if (!now.follows(earlier))
+      stop_kernel("a race in shared memory: no barrier lies between threads ", earlier.thread, " and ", now.thread);
+  };
+  if (write) require_after(*write);
+  else if (access != SharedAccess::write) stop_kernel("it reads shared memory that its block has not written");
+  if (access != SharedAccess::read) std::ranges::for_each(reads, require_after);
+  if (access != SharedAccess::addition) std::ranges::for_each(additions, require_after);
+  if (access == SharedAccess::write) write = now, reads.clear(), additions.clear();
+  else (access == SharedAccess::read ? reads : additions).push_back(now);
+}
+
 void touch(const void *start, size_t bytes, Access access) {
   Watch *const current = watch;
   const Range range(start, bytes);
-  if (!current || current->stack.holds(range)) return;
+  if (!current || is_on_a_stack(start) || current->arguments.holds(range)) return;
+  if (is_shared(start)) {
+    for (uintptr_t at = range.begin; at < range.end; at += 4)
+      touch_shared(at, access == Access::read ? SharedAccess::read : SharedAccess::write);
+    return;
+  }
   for (uintptr_t at = range.begin; at != range.end;) {
     const Range part(at, std::min(range.end - at, 64 - at % 64));
     const uintptr_t address = at - at % PAGE;
@@ -84,25 +121,27 @@ uint64_t scrambling_step(uint64_t count) {
   return step;
 }
 
-[[gnu::noinline]] void run_threads(const Launch &launch) {
+[[gnu::noinline]] void run_blocks(const Launch &launch, std::vector<unsigned> &order) {
   alignas(64) char arguments[MAX_ARGUMENT_BYTES];
   std::copy(launch.arguments.begin(), launch.arguments.end(), arguments);
+  watch->arguments = Range(arguments, launch.arguments.size());
   const uint64_t block_step = scrambling_step(launch.blocks), thread_step = scrambling_step(launch.threads);
   Place &place = watch->place = {{}, {}, {launch.threads}, {launch.blocks}};
   for (uint64_t block = 1; block <= launch.blocks; ++block) {
     place.block.x = block * block_step % launch.blocks;
-    for (uint64_t thread = 1; thread <= launch.threads; ++thread) {
-      place.thread.x = (block + thread * thread_step) % launch.threads;
-      launch.kernel.run_thread(arguments);
-    }
+    for (uint64_t at = 0; at < launch.threads; ++at) order[at] = (block + at * thread_step) % launch.threads;
+    watch->shared.clear();
+    if (!run_block(launch.kernel, arguments, order))
+      stop_kernel("some threads of block ", place.block.x, " wait at a barrier or a shuffle that others never reach");
   }
 }
 
 [[gnu::noinline]] void run_watched(Watch &seen, const Launch &launch) {
-  constexpr size_t KERNEL_STACK = 1 << 20;
-  seen.stack = Range(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) - KERNEL_STACK, KERNEL_STACK);
+  static auto &one_at_a_time = *new std::mutex;
+  const std::lock_guard turn(one_at_a_time);
+  std::vector<unsigned> order(launch.threads);
   watch = &seen;
-  if (setjmp(seen.stop) == 0) run_threads(launch);
+  if (setjmp(seen.stop) == 0) run_blocks(launch, order);
   watch = nullptr;
 }
 
@@ -114,7 +153,17 @@ struct SourceLine {
 
 }  // namespace
 
-Place stand_in::place() { return watch->place; }
+Place stand_in::place() {
+  Place place = watch->place;
+  place.thread.x = moment().thread;
+  return place;
+}
+
+unsigned stand_in::add_atomically(unsigned *target, unsigned amount) {
+  if (is_shared(target)) touch_shared(reinterpret_cast<uintptr_t>(target), SharedAccess::addition);
+  else touch(target, sizeof *target, Access::write);
+  return (*target += amount) - amount;
+}
 
 void stand_in::run_kernel(Lock &lock, const Operation &operation, const Launch &launch) {
   Watch seen;

@@ -1,4 +1,4 @@
-// Runs a kernel's threads one after another, and watches what they touch.
+// Runs a kernel's blocks one after another, and watches what they touch.
 #pragma once
 
 #include "memory.h"

@@ -97,7 +97,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned blocks_y, u
     require_value(kernel.argument_bytes <= MAX_ARGUMENT_BYTES, kernel.name, " has ", kernel.argument_bytes,
                   " bytes of arguments");
     require_value(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1 && !shared_bytes && !extra,
-                  "the stand-in models one dimension, and neither shared memory nor `extra`");
+                  "the stand-in models one dimension, and neither dynamic shared memory nor `extra`");
     require_value(parameters && parameters[0], kernel.name, " has no arguments");
     const char *arguments = static_cast<const char *>(parameters[0]);
     Launch launch{kernel, blocks, threads, {arguments, arguments + kernel.argument_bytes}};

@@ -18,12 +18,29 @@ struct Place {
 // A call, so that reading it is not taken for an access to memory.
 [[gnu::pure]] Place place();
 
+void sync_block();
+void sync_warp();
+enum class Exchange { shuffle_up, ballot, match };
+// All 32 lanes take part, whatever a call's mask says.
+unsigned exchange_in_warp(Exchange kind, unsigned value, unsigned distance = 0);
+unsigned add_atomically(unsigned *target, unsigned amount);
+
 }  // namespace stand_in
 
 #define threadIdx (stand_in::place().thread)
 #define blockIdx (stand_in::place().block)
 #define blockDim (stand_in::place().threads)
 #define gridDim (stand_in::place().blocks)
+
+// Kernels take turns and so do their blocks, so one copy is enough.
+#define __shared__ static
+#define __syncthreads stand_in::sync_block
+#define __syncwarp stand_in::sync_warp
+#define __shfl_up_sync(_, value, distance) stand_in::exchange_in_warp(stand_in::Exchange::shuffle_up, value, distance)
+#define __ballot_sync(_, value) stand_in::exchange_in_warp(stand_in::Exchange::ballot, value)
+#define __match_any_sync(_, value) stand_in::exchange_in_warp(stand_in::Exchange::match, value)
+#define __popc __builtin_popcount
+#define atomicAdd stand_in::add_atomically
 
 // Always inlined, because the compiler does not watch a struct that is passed to a call straight from memory.
 #define DEVICE static inline __attribute__((always_inline))

@@ -76,6 +76,17 @@ def test_a_correct_program_passes_without_waiting_for_the_device():
     assert fault_of(program) == ""
 
 
+def test_threads_meet_at_barriers_and_exchange_values_in_a_warp():
+    def program(device):
+        tensor = np.arange(64, dtype=np.float32)
+        device.launch("reverse", tensor, 0, 0, blocks=1, threads=64)
+        assert tensor.tolist() == [*reversed(range(64))]
+        device.launch("ask_the_warp", tensor, 0, 0, blocks=1, threads=64)
+        assert tensor[[1, 19, 20, 33, 63]].tolist() == [201101, 201117, 121118, 81133, 41161]
+
+    assert fault_of(program) == ""
+
+
 def test_a_pageable_copy_waits_and_shows_that_fresh_memory_is_garbage():
     def program(device):
         host = np.zeros(5, np.float32)
@@ -207,6 +218,10 @@ MISTAKES = [
     ("grid of 0", lambda d: d.launch("add_one", TENSOR, 1, 0, blocks=0)),
     ("block of 1025", lambda d: d.launch("add_one", TENSOR, 1, 0, threads=1025)),
     ("4112 bytes of arguments", lambda d: d.launch("too_large", TENSOR, 1, 0)),
+    ("its block has not written", lambda d: d.launch("reverse", TENSOR, 1, 0, blocks=1, threads=64)),
+    ("that others never reach", lambda d: d.launch("reverse", TENSOR, 3, 0, blocks=1, threads=64)),
+    ("shared memory", lambda d: d.launch("reverse", TENSOR, 2, 0, blocks=1, threads=64)),
+    ("a race in shared memory", lambda d: d.launch("overwrite_while_read", TENSOR, 0, 0, blocks=1, threads=64)),
     ("without timing", lambda d: make("cuEventElapsedTime", d.record(0), d.record(0, flags=2))),
     ("not a cubin", lambda d: make("cuModuleLoadData", b".version 9.0")),
     ("for sm_80", lambda d: make("cuModuleLoadData", cubin(80))),

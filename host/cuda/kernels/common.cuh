@@ -1,5 +1,4 @@
-// What all kernels share. They include nothing, so that NVRTC needs no toolkit, and use no barrier or shared memory,
-// so that the tests can run this very source on a CPU.
+// What all kernels share. They include nothing, so that NVRTC needs no toolkit.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -34,8 +33,14 @@ DEVICE f32 float_from_half(u16 bits) {
 
 // The threads in a block.
 constexpr u32 THREADS = 256;
+constexpr u32 LANES = 32, WARPS = THREADS / LANES, ALL_LANES = 0xffffffff;
 
 DEVICE u64 thread_number() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
+DEVICE u32 warp_number() { return threadIdx.x / LANES; }
+DEVICE u32 lane_number() { return threadIdx.x % LANES; }
+
+// Is loaded and stored at once, up to 16 bytes at a time.
+template <class T, u32 N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Group { T at[N]; };
 
 // The type that arithmetic on a T is done in.
 template <class T> struct Wide { typedef f32 Type; };

@@ -17,9 +17,6 @@ struct MoveArgs {
     u64 overflow_flag;
 };
 
-// Is loaded and stored 16 bytes at a time.
-template <class T, u32 N> struct alignas(16) Group { T at[N]; };
-
 // Says whether the result is finite.
 template <class From, class To> DEVICE bool change(const MoveArgs &args, From from, To &to) {
     typedef decltype(widen(from) + widen(to)) W;

@@ -1,4 +1,4 @@
-// Sorting and summing the rows of sparse tensors. The structs are mirrored in src/kernels/sparse.rs.
+// The keys and the rows of sparse tensors. The structs are mirrored in src/kernels/sparse.rs.
 //
 // An *entry* is a row with its *key*, which is its index counted through the sparse dimensions in row-major order. No
 // result depends on the order in which threads run.
@@ -30,96 +30,54 @@ KERNEL(indices_from_keys, KeyArgs) {
     }
 }
 
-// How many of the ascending `keys` are below `key`, or not above it if `with_equal`.
-DEVICE u64 count_before(const u64 *keys, u64 count, u64 key, bool with_equal) {
-    u64 low = 0, high = count;
-    while (low < high) {
-        const u64 middle = (low + high) / 2;
-        const u64 other = keys[middle];
-        if (other < key || (with_equal && other == key)) low = middle + 1;
-        else high = middle;
-    }
-    return low;
-}
-
-constexpr u32 WAYS = 4;
-
-// `order` gives each key's first position; 0 stands for 0, 1, 2 and so on.
-struct MergeArgs { u64 keys, order, merged_keys, merged_order, count, run; };
-
-// Merges each WAYS sorted runs into one. A key finds its place by searching the other runs; equal keys keep their order.
-KERNEL(merge_runs, MergeArgs) {
-    const u64 at = thread_number();
-    if (at >= args.count) return;
-    const u64 *keys = (const u64 *)args.keys;
-    const u64 key = keys[at], own = at / args.run, first = own / WAYS * WAYS;
-    u64 place = first * args.run + (at - own * args.run);
-    for (u64 other = first; other < first + WAYS && other * args.run < args.count; other++) {
-        const u64 start = other * args.run, left = args.count - start;
-        if (other != own) place += count_before(keys + start, left < args.run ? left : args.run, key, other < own);
-    }
-    ((u64 *)args.merged_keys)[place] = key;
-    ((u32 *)args.merged_order)[place] = args.order ? ((const u32 *)args.order)[at] : (u32)at;
-}
-
-struct MarkArgs { u64 keys, marks, count; };
-
-KERNEL(mark_new_keys, MarkArgs) {
-    const u64 at = thread_number();
-    const u64 *keys = (const u64 *)args.keys;
-    if (at < args.count) ((u32 *)args.marks)[at] = at == 0 || keys[at] != keys[at - 1];
-}
-
-constexpr u32 BATCH = 16;
-
-// `totals` has one number for each BATCH of `numbers`.
-struct ScanArgs { u64 numbers, count, totals, chosen; };
-
-KERNEL(sum_batches, ScanArgs) {
-    const u64 batch = thread_number(), start = batch * BATCH;
-    if (start >= args.count) return;
-    u32 total = 0;
-    for (u64 at = start; at < start + BATCH && at < args.count; at++) total += ((const u32 *)args.numbers)[at];
-    ((u32 *)args.totals)[batch] = total;
-}
-
-// Given the sum of all numbers before each batch (0 stands for one batch), replaces each number by the sum of those
-// before it. With `chosen`, the numbers are marks, and it lists the positions of those that are set instead.
-KERNEL(spread_batches, ScanArgs) {
-    const u64 batch = thread_number(), start = batch * BATCH;
-    if (start >= args.count) return;
-    u32 *numbers = (u32 *)args.numbers;
-    u32 before = args.totals ? ((const u32 *)args.totals)[batch] : 0;
-    for (u64 at = start; at < start + BATCH && at < args.count; at++) {
-        const u32 number = numbers[at];
-        if (!args.chosen) numbers[at] = before;
-        else if (number) ((u32 *)args.chosen)[before] = (u32)at;
-        before += number;
-    }
-}
-
 // Result row r sums the sorted entries from starts[r] up to the next row's. Where `keys` is 0, `values` is a whole
 // table, and result row r is its row starts[r].
-struct RowArgs { u64 keys, order, values, entries, starts, rows, width, row_keys, row_values, overflow_flag; f64 divisor; };
+struct RowArgs {
+    u64 keys, order, values, entries, starts, rows, width, columns_each, row_keys, row_values, overflow_flag;
+    f64 divisor;
+};
 
-// A thread sums one column of one row, in the entries' order.
-template <class From, class To> DEVICE void sum_rows(const RowArgs &args) {
+// A row that many entries share is one long sum, which would otherwise wait for memory at each of them.
+constexpr u32 ENTRIES_AHEAD = 8;
+
+// A thread sums N columns of one row, in the entries' order.
+template <class From, class To, u32 N> DEVICE void sum_columns(const RowArgs &args) {
     typedef typename Wide<From>::Type W;
-    const u64 columns = args.width ? args.width : 1, row = thread_number() / columns, column = thread_number() % columns;
+    const u64 groups = args.width ? args.width / N : 1, row = thread_number() / groups;
+    const u64 group = thread_number() - row * groups;
     if (row >= args.rows) return;
     const u32 *starts = (const u32 *)args.starts, *order = (const u32 *)args.order;
-    const u64 start = starts[row];
-    if (column == 0) ((u64 *)args.row_keys)[row] = args.keys ? ((const u64 *)args.keys)[start] : start;
+    const u32 start = starts[row];
+    if (group == 0) ((u64 *)args.row_keys)[row] = args.keys ? ((const u64 *)args.keys)[start] : start;
     if (!args.width) return;
 
-    const From *values = (const From *)args.values + column;
-    W total = widen(values[(args.keys ? order[start] : start) * args.width]);
-    const u64 end = !args.keys ? start + 1 : row + 1 < args.rows ? starts[row + 1] : args.entries;
-    for (u64 entry = start + 1; entry < end; entry++) total += widen(values[order[entry] * args.width]);
-    To result;
-    narrow(total / (W)args.divisor, result);
-    ((To *)args.row_values)[row * args.width + column] = result;
-    if (!is_finite(result)) raise_flag(args.overflow_flag);
+    const Group<From, N> *values = (const Group<From, N> *)args.values + group;
+    const u32 end = !args.keys ? start + 1 : row + 1 < args.rows ? starts[row + 1] : (u32)args.entries;
+    Group<From, N> loaded[ENTRIES_AHEAD];
+    W total[N];
+    loaded[0] = values[(args.keys ? order[start] : start) * groups];
+    UNROLL for (u32 column = 0; column < N; column++) total[column] = widen(loaded[0].at[column]);
+    for (u32 first = start + 1; first < end; first += ENTRIES_AHEAD) {
+        UNROLL for (u32 ahead = 0; ahead < ENTRIES_AHEAD; ahead++)
+            loaded[ahead] = values[order[first + ahead < end ? first + ahead : first] * groups];
+        UNROLL for (u32 ahead = 0; ahead < ENTRIES_AHEAD; ahead++) {
+            if (first + ahead >= end) continue;
+            UNROLL for (u32 column = 0; column < N; column++) total[column] += widen(loaded[ahead].at[column]);
+        }
+    }
+    Group<To, N> result;
+    bool finite = true;
+    UNROLL for (u32 column = 0; column < N; column++) {
+        narrow(total[column] / (W)args.divisor, result.at[column]);
+        finite &= is_finite(result.at[column]);
+    }
+    ((Group<To, N> *)args.row_values)[thread_number()] = result;
+    if (!finite) raise_flag(args.overflow_flag);
+}
+
+template <class From, class To> DEVICE void sum_rows(const RowArgs &args) {
+    if (args.columns_each == 4) sum_columns<From, To, 4>(args);
+    else sum_columns<From, To, 1>(args);
 }
 
 KERNEL(sum_rows_f16_f32, RowArgs) { sum_rows<f16, f32>(args); }
@@ -146,5 +104,12 @@ struct CutArgs { u64 keys, count, step, cuts, cut_count; };
 // Cut c is the number of ascending keys below c times `step`.
 KERNEL(find_cuts, CutArgs) {
     const u64 at = thread_number();
-    if (at < args.cut_count) ((u64 *)args.cuts)[at] = count_before((const u64 *)args.keys, args.count, at * args.step, false);
+    if (at >= args.cut_count) return;
+    u64 low = 0, high = args.count;
+    while (low < high) {
+        const u64 middle = (low + high) / 2;
+        if (((const u64 *)args.keys)[middle] < at * args.step) low = middle + 1;
+        else high = middle;
+    }
+    ((u64 *)args.cuts)[at] = low;
 }

@@ -3,6 +3,7 @@
 
 pub mod dense;
 mod nvrtc;
+pub mod sort;
 pub mod sparse;
 
 use bucketline_collectives::{Error, Result};
@@ -15,6 +16,7 @@ use crate::driver::{Context, Flag, Function, Stream, THREADS};
 const SOURCE: &str = concat!(
     include_str!("../../kernels/common.cuh"),
     include_str!("../../kernels/dense.cu"),
+    include_str!("../../kernels/sort.cu"),
     include_str!("../../kernels/sparse.cu"),
 );
 

@@ -1,18 +1,14 @@
-//! Launches the kernels of kernels/sparse.cu. Keys take 8 bytes; positions and marks take 4.
+//! Launches the kernels of kernels/sparse.cu.
 
 use bucketline_collectives::{Error, Result};
 use bucketline_kernels::DType;
 
+use super::dense::GROUP_BYTES;
+use super::sort::{Chosen, KEY, POSITION, Sorted};
 use super::{address_of, blocks_for, launch, type_name};
 use crate::driver::{Event, Flag, Memory, Span, Stream};
 
-pub const KEY: usize = size_of::<u64>();
-pub const POSITION: usize = size_of::<u32>();
-/// So that a position fits its 4 bytes.
-pub const MAX_ENTRIES: usize = i32::MAX as usize;
 const MAX_DIMS: usize = 64;
-const WAYS: usize = 4;
-const BATCH: usize = 16;
 
 /// Writes the keys of `indices`, and sets `fault` if an index is not below its dimension's length.
 pub fn keys_from_indices(
@@ -45,73 +41,6 @@ fn convert_keys(
     arguments.iter_mut().zip(words).for_each(|(argument, word)| *argument = word);
     // SAFETY: the words are those of `KeyArgs`, and the spans' lengths were checked.
     unsafe { launch(stream, name, blocks_for(count), &arguments) }
-}
-
-/// Keys in ascending order, each with the position that it had. Equal keys keep their order.
-pub struct Sorted {
-    keys: Memory,
-    order: Memory,
-}
-
-pub fn sort(stream: &Stream, keys: Span<'_>) -> Result<Sorted> {
-    let count = keys.len() / KEY;
-    let room = || {
-        Ok::<_, Error>(Sorted { keys: Memory::new(stream, keys.len())?, order: Memory::new(stream, count * POSITION)? })
-    };
-    let (mut done, mut next, mut run) = (room()?, room()?, 1);
-    while run == 1 || run < count {
-        let source = if run == 1 { [keys.address(), 0] } else { [done.keys.address(), done.order.address()] };
-        let arguments = [source, [next.keys.address(), next.order.address()], [count as u64, run as u64]];
-        // SAFETY: the words are those of `MergeArgs`, and every buffer has `count` elements.
-        unsafe { launch(stream, "merge_runs", blocks_for(count), &arguments) }?;
-        (done, next, run) = (next, done, run * WAYS);
-    }
-    Ok(done)
-}
-
-/// The positions of the marks that are set, in order.
-pub struct Chosen {
-    positions: Memory,
-    /// Their number, as 4 bytes.
-    pub count: Memory,
-}
-
-impl Sorted {
-    /// Where each distinct key first stands.
-    pub fn starts(&self, stream: &Stream) -> Result<Chosen> {
-        let count = self.keys.span().len() / KEY;
-        let marks = Memory::new(stream, count * POSITION)?;
-        // SAFETY: the words are those of `MarkArgs`, and both buffers have `count` elements.
-        unsafe {
-            launch(stream, "mark_new_keys", blocks_for(count), &[self.keys.address(), marks.address(), count as u64])
-        }?;
-        choose(stream, marks.span())
-    }
-}
-
-/// Each of `marks` is 0 or 1.
-pub fn choose(stream: &Stream, marks: Span<'_>) -> Result<Chosen> {
-    let positions = Memory::new(stream, marks.len())?;
-    let count =
-        if marks.is_empty() { Memory::zeroed(stream, POSITION)? } else { scan(stream, marks, positions.address())? };
-    Ok(Chosen { positions, count })
-}
-
-/// Runs `spread_batches` on `numbers`, after the same on their batches' totals. Returns the sum of them all.
-fn scan(stream: &Stream, numbers: Span<'_>, chosen: u64) -> Result<Memory> {
-    let count = numbers.len() / POSITION;
-    let batches = count.div_ceil(BATCH);
-    let totals = Memory::new(stream, batches * POSITION)?;
-    let run = |name, totals| {
-        // SAFETY: the words are those of `ScanArgs`; there is a total for each batch, and room for every position.
-        unsafe { launch(stream, name, blocks_for(batches), &[numbers.address(), count as u64, totals, chosen]) }
-    };
-    run("sum_batches", totals.address())?;
-    if batches == 1 {
-        return run("spread_batches", 0).map(|()| totals);
-    }
-    let sum = scan(stream, totals.span(), 0)?;
-    run("spread_batches", totals.address()).map(|()| sum)
 }
 
 /// How rows are summed.
@@ -160,14 +89,15 @@ pub fn sum_rows(
     assert!(count <= entries && values.len() >= entries * width * from.size());
     let rows = Rows::new(stream, count, width * to.size())?;
     let [keys, order] = sorted.map_or([0; 2], |sorted| [sorted.keys.address(), sorted.order.address()]);
+    let columns_each = if width % 4 == 0 && values.address() % GROUP_BYTES as u64 == 0 { 4 } else { 1 };
     #[rustfmt::skip]
     let arguments = [
         keys, order, values.address(), entries as u64, starts.positions.address(), count as u64, width as u64,
-        rows.keys.address(), rows.values.address(), address_of(overflow), (divisor as f64).to_bits(),
+        columns_each as u64, rows.keys.address(), rows.values.address(), address_of(overflow), (divisor as f64).to_bits(),
     ];
     let name = format!("sum_rows_{}_{}", type_name(from)?, type_name(to)?);
     // SAFETY: the words are those of `RowArgs`, every position is below `entries`, and the lengths were checked.
-    unsafe { launch(stream, &name, blocks_for(count * width.max(1)), &arguments) }?;
+    unsafe { launch(stream, &name, blocks_for(count * (width / columns_each).max(1)), &arguments) }?;
     Ok(rows)
 }
 

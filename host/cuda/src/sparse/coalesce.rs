@@ -6,7 +6,13 @@ use bucketline_kernels::checked_row_bytes;
 use super::DeviceCoo;
 use crate::Gpu;
 use crate::driver::{Memory, Span, Stream};
-use crate::kernels::sparse::{Chosen, KEY, MAX_ENTRIES, RowSum, Rows, keys_from_indices, sort, sum_rows};
+use crate::kernels::sort::{Chosen, KEY, MAX_ENTRIES, sort};
+use crate::kernels::sparse::{RowSum, Rows, keys_from_indices, sum_rows};
+
+/// The number of rows in a whole table with these sparse dimensions.
+pub fn key_limit(lengths: &[usize]) -> usize {
+    lengths.iter().fold(1, |rows, &length| rows.saturating_mul(length))
+}
 
 impl Gpu {
     /// This rank's rows in the accumulator type, handed to the communication stream; or else what is wrong with
@@ -26,7 +32,7 @@ impl Gpu {
         keys_from_indices(&stream, &shape[..sparse_dims], indices.span(), keys.span(), &fault)?;
         let sum =
             RowSum { width: row_bytes / real.size(), from: real, to: real.accumulator(), divisor: 1, overflow: None };
-        let mut rows = self.coalesce(&stream, sum, keys.span(), values.span())?;
+        let mut rows = self.coalesce(&stream, sum, keys.span(), key_limit(&shape[..sparse_dims]), values.span())?;
         if fault.is_set() {
             return Ok(Err(format!("an index is out of range for the dimensions {:?}", &shape[..sparse_dims])));
         }
@@ -35,11 +41,18 @@ impl Gpu {
     }
 
     /// Sums the `values` of each of `keys` in their order. The host waits for the sort, to learn the number of rows.
-    pub(super) fn coalesce(&self, stream: &Stream, sum: RowSum<'_>, keys: Span<'_>, values: Span<'_>) -> Result<Rows> {
+    pub(super) fn coalesce(
+        &self,
+        stream: &Stream,
+        sum: RowSum<'_>,
+        keys: Span<'_>,
+        key_limit: usize,
+        values: Span<'_>,
+    ) -> Result<Rows> {
         if keys.len() / KEY > MAX_ENTRIES {
             return Err(Error::Invalid(format!("the ranks' sparse tensors have more than {MAX_ENTRIES} rows in all")));
         }
-        let sorted = sort(stream, keys)?;
+        let sorted = sort(stream, keys, key_limit)?;
         let starts = sorted.starts(stream)?;
         sum_rows(stream, sum, Some(&sorted), values, (&starts, self.count_of(stream, &starts)?))
     }

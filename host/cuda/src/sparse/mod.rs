@@ -10,7 +10,8 @@ use bucketline_kernels::{DType, Op};
 
 use self::strategies::Job;
 use crate::driver::{DeviceSlice, Event, Flag, Stream};
-use crate::kernels::sparse::{KEY, RowSum, Rows, indices_from_keys};
+use crate::kernels::sort::KEY;
+use crate::kernels::sparse::{RowSum, Rows, indices_from_keys};
 use crate::{Gpu, Stretch};
 
 /// A sparse tensor in PyTorch's coordinate format. Indices may repeat and come in any order.

@@ -4,9 +4,11 @@
 use bucketline_collectives::{Call, Census, Channel, Error, Result, SparseStrategy};
 use bucketline_kernels::{DType, Op};
 
+use super::coalesce::key_limit;
 use crate::Gpu;
 use crate::driver::{Memory, Span};
-use crate::kernels::sparse::{KEY, MAX_ENTRIES, POSITION, RowSum, Rows, choose, find_cuts, scatter_rows, sum_rows};
+use crate::kernels::sort::{KEY, MAX_ENTRIES, POSITION, choose};
+use crate::kernels::sparse::{RowSum, Rows, find_cuts, scatter_rows, sum_rows};
 use crate::nccl::{Arithmetic, Calls};
 
 /// One table on its way, on the communication stream.
@@ -44,11 +46,11 @@ impl Job<'_> {
 
     /// The number of rows in the whole table.
     fn length(&self) -> usize {
-        self.census.sparse_shape.iter().product()
+        key_limit(&self.census.sparse_shape)
     }
 
     fn merge(&self, rows: &Rows) -> Result<Rows> {
-        self.gpu.coalesce(&self.gpu.stream, self.sum, rows.keys.span(), rows.values.span())
+        self.gpu.coalesce(&self.gpu.stream, self.sum, rows.keys.span(), self.length(), rows.values.span())
     }
 
     /// Every rank's rows, end to end in rank order. Each travels at its true length.
@@ -103,8 +105,6 @@ impl Job<'_> {
             gpu.sum_in_order(turn, self.sum.from, table.span(), 1)
         })?;
         self.bytes_sent += gpu.all_reduce_traffic(table.span().len() + marks.span().len());
-        // An aborted sum leaves marks other than 0 and 1, with which `choose` would write out of bounds.
-        gpu.wait_for_all()?;
         let touched = choose(stream, marks.span())?;
         sum_rows(stream, self.sum, None, table.span(), (&touched, gpu.count_of(stream, &touched)?))
     }

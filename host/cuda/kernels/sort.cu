@@ -1,0 +1,142 @@
+// A stable radix sort of keys, and the listing of marked positions. The structs are mirrored in src/kernels/sort.rs.
+//
+// A block works on one *tile*. Only integers are added, so no result depends on the order in which threads run.
+
+constexpr u32 TILE_TURNS = 8;
+constexpr u32 TILE_KEYS = THREADS * TILE_TURNS;
+// One pass sorts by 8 bits, and each thread of a block looks after one digit.
+constexpr u32 DIGITS = THREADS;
+
+// The position that a thread handles in a turn. A warp's positions follow each other, turn by turn.
+DEVICE u64 position_in_turn(u32 turn) {
+    return (u64)blockIdx.x * TILE_KEYS + (warp_number() * TILE_TURNS + turn) * LANES + lane_number();
+}
+
+DEVICE u32 count_lower_lanes(u32 lanes) { return __popc(lanes & ((1u << lane_number()) - 1)); }
+
+struct Sums { u32 before, total; };
+
+// The sums of `value` over the threads before this one, and over the whole block. All threads must call it.
+DEVICE Sums sum_over_block(u32 value) {
+    __shared__ u32 warp_totals[WARPS];
+    u32 through = value;
+    UNROLL for (u32 distance = 1; distance < LANES; distance *= 2) {
+        const u32 lower = __shfl_up_sync(ALL_LANES, through, distance);
+        if (lane_number() >= distance) through += lower;
+    }
+    if (lane_number() == LANES - 1) warp_totals[warp_number()] = through;
+    __syncthreads();
+    Sums sums = {through - value, 0};
+    UNROLL for (u32 warp = 0; warp < WARPS; warp++) {
+        sums.total += warp_totals[warp];
+        if (warp < warp_number()) sums.before += warp_totals[warp];
+    }
+    __syncthreads();
+    return sums;
+}
+
+// `order` gives each key's first position; 0 stands for 0, 1, 2 and so on. `tile_counts` has the count of each digit in
+// each tile, and `run_counts` in each run of `run_tiles` tiles, so that a block need not add up all tiles before it.
+struct SortArgs { u64 keys, order, sorted_keys, sorted_order, count, shift, tile_counts, run_counts, run_tiles; };
+
+DEVICE u32 digit_of(const SortArgs &args, u64 key) { return (u32)(key >> args.shift) % DIGITS; }
+
+// `run_counts` starts as zeros.
+KERNEL(count_digits, SortArgs) {
+    __shared__ u32 counts[DIGITS];
+    counts[threadIdx.x] = 0;
+    __syncthreads();
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
+        const u64 at = position_in_turn(turn);
+        if (at < args.count) atomicAdd(&counts[digit_of(args, ((const u64 *)args.keys)[at])], 1u);
+    }
+    __syncthreads();
+    const u32 count = counts[threadIdx.x], run = blockIdx.x / (u32)args.run_tiles;
+    ((u32 *)args.tile_counts)[(u64)blockIdx.x * DIGITS + threadIdx.x] = count;
+    atomicAdd((u32 *)args.run_counts + run * DIGITS + threadIdx.x, count);
+}
+
+// Where this tile's first key with this thread's digit goes.
+DEVICE u32 start_of_digit(const SortArgs &args) {
+    const u32 run_tiles = (u32)args.run_tiles, own_run = blockIdx.x / run_tiles;
+    u32 in_all = 0, in_earlier_tiles = 0;
+    for (u32 run = 0; run * run_tiles < gridDim.x; run++) {
+        const u32 count = ((const u32 *)args.run_counts)[run * DIGITS + threadIdx.x];
+        in_all += count;
+        if (run < own_run) in_earlier_tiles += count;
+    }
+    for (u32 tile = own_run * run_tiles; tile < blockIdx.x; tile++)
+        in_earlier_tiles += ((const u32 *)args.tile_counts)[(u64)tile * DIGITS + threadIdx.x];
+    return sum_over_block(in_all).before + in_earlier_tiles;
+}
+
+KERNEL(sort_by_digit, SortArgs) {
+    // For each warp and digit, first the number of such keys so far, and then where the first of them goes.
+    __shared__ u32 places[WARPS][DIGITS];
+    u64 keys[TILE_TURNS];
+    u32 equals_before[TILE_TURNS];
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
+        const u64 at = position_in_turn(turn);
+        // Beyond the end, a key that sorts last displaces no other.
+        keys[turn] = at < args.count ? ((const u64 *)args.keys)[at] : ~0ull;
+    }
+    UNROLL for (u32 warp = 0; warp < WARPS; warp++) places[warp][threadIdx.x] = 0;
+    __syncthreads();
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
+        const u32 digit = digit_of(args, keys[turn]), equals = __match_any_sync(ALL_LANES, digit);
+        const u32 so_far = places[warp_number()][digit], lower = count_lower_lanes(equals);
+        equals_before[turn] = so_far + lower;
+        __syncwarp();
+        if (lower == 0) places[warp_number()][digit] = so_far + __popc(equals);
+        __syncwarp();
+    }
+    __syncthreads();
+
+    u32 place = start_of_digit(args);
+    UNROLL for (u32 warp = 0; warp < WARPS; warp++) {
+        const u32 count = places[warp][threadIdx.x];
+        places[warp][threadIdx.x] = place;
+        place += count;
+    }
+    __syncthreads();
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
+        const u64 at = position_in_turn(turn);
+        if (at >= args.count) continue;
+        const u32 to = places[warp_number()][digit_of(args, keys[turn])] + equals_before[turn];
+        ((u64 *)args.sorted_keys)[to] = keys[turn];
+        ((u32 *)args.sorted_order)[to] = args.order ? ((const u32 *)args.order)[at] : (u32)at;
+    }
+}
+
+// A position is marked where `marks` is not 0, or without those, where a new one of the ascending `keys` begins.
+struct MarkArgs { u64 keys, marks, count, tile_counts, positions, total; };
+
+// The lanes of this warp whose positions are marked.
+DEVICE u32 marked_lanes(const MarkArgs &args, u32 turn) {
+    const u64 at = position_in_turn(turn), *keys = (const u64 *)args.keys;
+    const bool is_marked =
+        at < args.count && (args.marks ? ((const u32 *)args.marks)[at] != 0 : at == 0 || keys[at] != keys[at - 1]);
+    return __ballot_sync(ALL_LANES, is_marked);
+}
+
+KERNEL(count_marked, MarkArgs) {
+    u32 in_warp = 0;
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) in_warp += __popc(marked_lanes(args, turn));
+    const u32 in_tile = sum_over_block(lane_number() == 0 ? in_warp : 0).total;
+    if (threadIdx.x == 0) ((u32 *)args.tile_counts)[blockIdx.x] = in_tile;
+}
+
+// Writes the marked positions in order, and their `total`.
+KERNEL(list_marked, MarkArgs) {
+    u32 marked[TILE_TURNS], in_warp = 0, in_some_tiles = 0;
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) in_warp += __popc(marked[turn] = marked_lanes(args, turn));
+    for (u32 tile = threadIdx.x; tile < blockIdx.x; tile += THREADS) in_some_tiles += ((const u32 *)args.tile_counts)[tile];
+    u32 place = sum_over_block(in_some_tiles).total;
+    place += sum_over_block(lane_number() == LANES - 1 ? in_warp : 0).before;
+    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
+        if (marked[turn] >> lane_number() & 1)
+            ((u32 *)args.positions)[place + count_lower_lanes(marked[turn])] = (u32)position_in_turn(turn);
+        place += __popc(marked[turn]);
+    }
+    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == THREADS - 1) *(u32 *)args.total = place;
+}
