@@ -44,6 +44,16 @@ impl Lookout {
         Self(Arc::downgrade(board))
     }
 
+    /// Tells all ranks that this one is about to abort the work that it has queued on a device.
+    pub fn announce_abort(&self) {
+        self.0.upgrade().inspect(|board| board.announce_abort());
+    }
+
+    /// The ranks that have said so.
+    pub fn aborters(&self) -> Vec<usize> {
+        self.0.upgrade().map_or(Vec::new(), |board| (0..board.size).filter(|&rank| board.is_aborting(rank)).collect())
+    }
+
     /// One for each rank, in rank order; none once the channel is gone.
     pub fn sightings(&self) -> Vec<Sighting> {
         let Some(board) = self.0.upgrade() else { return Vec::new() };

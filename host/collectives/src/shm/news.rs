@@ -30,6 +30,7 @@ pub(super) struct DeskNews {
     is_behind: AtomicU64,
     died: AtomicU64,
     is_unreachable: AtomicU64,
+    is_aborting: AtomicU64,
     /// Of a leader: when its last report was written or read here.
     heard_ns: AtomicU64,
 }
@@ -41,6 +42,7 @@ pub enum Fate {
     Left,
     Died,
     Unreachable,
+    Aborting,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,9 +115,19 @@ impl Board {
                 Fate::Left => &desk.left,
                 Fate::Died => &desk.news.died,
                 Fate::Unreachable => &desk.news.is_unreachable,
+                Fate::Aborting => &desk.news.is_aborting,
             };
             flag.store(1, SeqCst);
         }
+    }
+
+    /// Says that this rank is about to abort the work that it has queued on a device.
+    pub fn announce_abort(&self) {
+        self.desk(self.rank).news.is_aborting.store(1, SeqCst);
+    }
+
+    pub fn is_aborting(&self, rank: usize) -> bool {
+        self.desk(rank).news.is_aborting.load(SeqCst) != 0
     }
 
     pub(super) fn is_lost(&self, rank: usize) -> bool {
@@ -175,7 +187,7 @@ impl Board {
         let doomed = self.header().news.doomed.load(SeqCst);
         let fates_of = |rank| {
             let fates = self.has_given_up(rank).then_some(Fate::GaveUp).into_iter().chain(self.end_of(rank));
-            fates.map(move |fate| (rank, fate))
+            fates.chain(self.is_aborting(rank).then_some(Fate::Aborting)).map(move |fate| (rank, fate))
         };
         let status = |&rank: &usize| {
             let (stage, (posted_ns, place)) = (self.stage_of(rank), self.last_signature(rank));
