@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from card import DEVICE, SEVERAL, claim, on_cards
-from given import reduced, rows, wrap
+from given import Given, reduced, rows, wrap
+
+import bucketline
 
 
 def die():
@@ -63,3 +65,17 @@ def test_a_rank_that_never_comes_is_named_after_the_timeout(me):
             dist.all_reduce(tensor, async_op=True).wait()
         await_device()
         assert tensor.isnan().all()
+
+
+@on_cards(SEVERAL)
+def test_a_buffer_that_changes_its_length_on_one_rank_raises_on_all(me):
+    claim(me)
+    model = Given([(4,)], torch.float32)
+    model.register_buffer("cache", torch.ones(3))
+    wrapped = bucketline.DistributedDataParallel(model.to(DEVICE))
+    for _ in range(2):
+        reduced(wrapped, [torch.ones(4)])
+    model.cache = torch.ones(5 if me.rank == 1 else 3, device=DEVICE)
+    with pytest.raises(RuntimeError, match=r"broadcast of buffers"):
+        reduced(wrapped, [torch.ones(4)])
+    await_device()

@@ -35,9 +35,10 @@ class TestDense:
                 assert_near(results, expected, tolerance_of(dtype))
                 assert_same_on_all_cards(results)
 
-    def test_16_bit_types_have_the_bits_of_the_cpu(me):
+    def test_16_bit_types_that_are_summed_in_f32_have_the_bits_of_the_cpu(me):
         for dtype, keys in [(torch.float16, {}), (torch.bfloat16, {}), (torch.float32, {"wire": "bfloat16"})]:
-            on_device, on_cpu = (wrap(dtype=dtype, on_cpu=flag, reduction=recipe(**keys)) for flag in (False, True))
+            in_f32 = recipe(accumulate_f32=True, **keys)
+            on_device, on_cpu = (wrap(dtype=dtype, on_cpu=flag, reduction=in_f32) for flag in (False, True))
             gradients = dense(me.rank, 0, dtype=dtype)
             # Subnormal in f16, and a sum that overflows it where the mean does not.
             gradients[1][:2] = torch.tensor([3e-7, 60000.0])

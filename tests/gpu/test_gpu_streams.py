@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from card import cases_on_cards, claim, needs_the_stand_in
 from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
-from torch import nn
 
 import bucketline
 from ranks import on_ranks
@@ -59,16 +58,6 @@ class Streams:
             self.stand_in.library.stand_in_hold(0)
         self.synchronize()
         self.stand_in.stream = 0
-
-
-def calls_before_the_last_gradient(me, model, **options):
-    stand_in, counts = claim(me), []
-    wrapped = bucketline.DistributedDataParallel(model, bucket_cap_mb=1e-6, **options)
-    model.weights[0].register_hook(lambda _: counts.append(stand_in.count("nccl calls")))
-    for step in range(2):
-        before = stand_in.count("nccl calls")
-        reduced(wrapped, dense(me.rank, step))
-    return counts[-1] - before
 
 
 @cases_on_cards(3)
@@ -132,21 +121,36 @@ class TestStreams:
             dist.barrier()
             assert tensor.tolist() == [me.size] * 3
 
-    def test_buckets_wait_for_the_end_of_a_backward_that_may_have_collectives(me):
-        def with_batch_norm():
-            model = Given(FEW_SHAPES, torch.float32)
-            model.norm = nn.SyncBatchNorm(1, affine=False, track_running_stats=False)
-            return model
+    def test_a_forward_does_not_wait_for_the_other_ranks_to_broadcast_buffers(me):
+        model = Given(FEW_SHAPES, torch.float32)
+        model.register_buffer("count", torch.ones(3))
+        wrapped, store = bucketline.DistributedDataParallel(model), dist.group.WORLD.get_group_store()
+        reduced(wrapped, dense(me.rank, 0))
+        model.count += me.rank
+        with Streams(me, 1).held():
+            if me.rank:
+                store.wait([f"forward {me.rank - 1}"])
+            loss = wrapped(dense(me.rank, 1))
+            store.set(f"forward {me.rank}", "is queued")
+        loss.backward()
+        assert model.count.tolist() == [1, 1, 1]
 
-        with pytest.MonkeyPatch.context() as patch:
-            # PyTorch sees that the tensors are on the CPU, and would refuse the layer.
-            patch.setattr(bucketline.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
-            assert calls_before_the_last_gradient(me, Given(FEW_SHAPES, torch.float32)) > 0
-            assert (
-                calls_before_the_last_gradient(me, Given(FEW_SHAPES, torch.float32), find_unused_parameters=True) == 0
-            )
-            assert calls_before_the_last_gradient(me, with_batch_norm()) == 0
-            assert calls_before_the_last_gradient(me, with_batch_norm(), static_graph=True) > 0
+    def test_work_after_a_backward_that_raised_comes_after_the_sums_in_place(me):
+        def fail(_):
+            raise ArithmeticError("in backward")
+
+        wrapped = wrap([(3,)] * 3, bucket_cap_mb=1e-6, gradient_as_bucket_view=True)
+        for _ in range(2):
+            reduced(wrapped, [torch.ones(3)] * 3)
+        streams, (last, _, first) = Streams(me, 1), wrapped.parameters()
+        if me.rank == 1:
+            last.register_hook(fail)
+        wrapped.zero_grad(set_to_none=False)
+        with streams.held():
+            with pytest.raises(ArithmeticError if me.rank == 1 else RuntimeError, match=r"in backward|on rank 1"):
+                wrapped([torch.ones(3)] * 3).backward()
+            streams.clear_first_element(first.grad)
+        assert first.grad.tolist() == [0, 1, 1]
 
 
 @on_ranks(3)
@@ -168,7 +172,10 @@ def test_steps_and_wrappers_leave_nothing_behind(me):
     stand_in = claim(me)
     few, before = train(3), at_rest()
     many, after = train(40), at_rest()
-    assert after == before and after[1:] == [0, 0, 0]
+    # The second wrapper took the communicator that the first had left.
+    assert after == before and after[1:] == [0, 0, 1]
+    bucketline._native.close_spare_communicators()
+    assert stand_in.count("live communicators") == 0
     assert many[1] <= 2 * few[1]
 
 
@@ -203,15 +210,21 @@ def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
 
     # So many rows that the whole table is summed.
     stand_in, ones, table = claim(me), torch.ones(100), rows(me.rank, 0, (40, 3), 400)
-    for tensor in (ones, table):
+    dist.all_reduce(torch.ones(1))
+    streams = Streams(me, 1)
+    for tensor, stream in [(ones, streams.handles[0]), (table, 0)]:
         group = dist.new_group()
         dist.all_reduce(torch.ones(1), group=group)
+        stand_in.stream = stream
         if me.rank == 1:
             stand_in.library.stand_in_hold(1)
             arguments = (group, stand_in.count("nccl calls"))
             threading.Thread(target=abort_before_the_device_gets_there, args=arguments).start()
-        with pytest.raises(RuntimeError, match="shut down" if me.rank == 1 else "rank 1 exited or left"):
+        with pytest.raises(
+            RuntimeError, match="shut down" if me.rank == 1 else "rank 1 exited or left|aborted on rank 1"
+        ):
             dist.all_reduce(tensor, group=group)
             dist.barrier(group)
+        streams.synchronize()
         dist.barrier()
     assert ones.isnan().all() and stand_in.library.stand_in_fault() is None

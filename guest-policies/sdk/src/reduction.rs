@@ -110,7 +110,7 @@ impl Recipe {
         Self { wire: Some(element_type.into()), ..self }
     }
 
-    /// Sets whether 16-bit values are summed in f32 and rounded once, as by default, and not after each rank.
+    /// Sets whether 16-bit values are summed in f32 and rounded once, as by default on the CPU, and not after each rank.
     pub fn accumulate_f32(self, accumulate: bool) -> Self {
         Self { accumulate_f32: Some(accumulate), ..self }
     }

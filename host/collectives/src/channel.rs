@@ -132,6 +132,11 @@ impl Channel {
         self.bytes_sent
     }
 
+    /// How many collectives it has begun.
+    pub fn collectives(&self) -> u64 {
+        self.sequence
+    }
+
     /// The time to wait for another rank.
     pub fn timeout(&self) -> Duration {
         self.timeout

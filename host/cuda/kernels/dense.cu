@@ -114,19 +114,3 @@ KERNEL(sum_parts_f16, SumArgs) { sum_parts<f16>(args); }
 KERNEL(sum_parts_bf16, SumArgs) { sum_parts<bf16>(args); }
 KERNEL(sum_parts_f32, SumArgs) { sum_parts<f32>(args); }
 KERNEL(sum_parts_f64, SumArgs) { sum_parts<f64>(args); }
-
-// The next two run as one block, before and after the ranks sum a tally. See src/tally.rs.
-struct VouchArgs { u64 aborted_flag, tally, token; };
-
-KERNEL(vouch, VouchArgs) {
-    if (threadIdx.x == 0) *(u64 *)args.tally = *(const volatile u32 *)args.aborted_flag ? 0 : args.token;
-}
-
-struct SpoilArgs { u64 aborted_flag, tally, expected, target, bytes; };
-
-// An aborted collective leaves plausible numbers, so they are made NaN in every type.
-KERNEL(spoil, SpoilArgs) {
-    if (*(const u64 *)args.tally == args.expected) return;
-    raise_flag(args.aborted_flag);
-    for (u64 at = threadIdx.x; at < args.bytes; at += THREADS) ((u8 *)args.target)[at] = 0xff;
-}

@@ -4,8 +4,9 @@ use bucketline_collectives::{Call, Channel, Error, Result};
 use bucketline_kernels::{DType, Op};
 
 use crate::Gpu;
-use crate::driver::{DeviceSlice, Event, Memory, Span};
+use crate::driver::{DeviceSlice, Event, Memory, Span, Stream};
 use crate::gpu::Turn;
+use crate::kernels::abort::spoil;
 use crate::nccl::Arithmetic;
 
 /// A collective with its tensors. A list has one for each rank.
@@ -85,15 +86,29 @@ impl Collective {
         Ok(Terms { text, traffic })
     }
 
-    /// Queues it after the work that its tensors' streams have now, and keeps them alive until the event that it
-    /// returns has come. Its [terms](Self::terms) must have been checked.
-    pub fn launch(&self, gpu: &Gpu, name: &str) -> Result<Event> {
+    /// Queues it on its tensors' stream, which orders it with no event. Its [terms](Self::terms) must have been checked.
+    pub fn launch(&self, gpu: &Gpu, name: &str) -> Result<()> {
+        self.launch_on(gpu, name, &self.trainers_stream(gpu)?, ()).map(drop)
+    }
+
+    /// Queues it on the communication stream, after the work that its tensors' stream has now, and keeps them alive
+    /// until the event that it returns has come.
+    pub fn launch_in_background(&self, gpu: &Gpu, name: &str) -> Result<Event> {
+        gpu.stream.follow(&self.trainers_stream(gpu)?)?;
+        self.launch_on(gpu, name, &gpu.stream, self.clone())
+    }
+
+    /// All of one call's tensors are ready on the same.
+    fn trainers_stream(&self, gpu: &Gpu) -> Result<Stream> {
         let (inputs, outputs) = self.tensors(gpu.rank);
-        let (stream, others) = gpu.streams_of(inputs.iter().chain(outputs))?;
-        others.iter().chain([&stream]).try_for_each(|stream| gpu.stream.follow(stream))?;
-        let results = spans(outputs);
-        let results = Span::joined(&results).map_or(results, |whole| vec![whole]);
-        let stretch = gpu.collective(name, self.clone(), &results, |turn| self.queue(gpu, turn))?;
+        Ok(gpu.streams_of(inputs.iter().chain(outputs))?.0)
+    }
+
+    fn launch_on(&self, gpu: &Gpu, name: &str, stream: &Stream, in_use: impl Send + 'static) -> Result<Event> {
+        let stretch = gpu.collective(name, stream, in_use, |turn| {
+            self.queue(gpu.rank, turn)?;
+            if gpu.size == 1 { Ok(()) } else { spoil(stream, gpu.aborted(), &spans(self.tensors(gpu.rank).1)) }
+        })?;
         Ok(stretch.end)
     }
 
@@ -112,8 +127,8 @@ impl Collective {
         }
     }
 
-    fn queue(&self, gpu: &Gpu, turn: &Turn<'_>) -> Result<()> {
-        let rank = gpu.rank;
+    fn queue(&self, rank: usize, turn: &Turn<'_>) -> Result<()> {
+        let stream = turn.stream;
         match self {
             Self::AllReduce { op, dtype, data } => {
                 turn.group(|calls| calls.all_reduce(Arithmetic::new(*op, *dtype)?, data.span()))
@@ -121,12 +136,12 @@ impl Collective {
             Self::Reduce { op, dtype, root, data } => {
                 turn.group(|calls| calls.reduce(Arithmetic::new(*op, *dtype)?, *root, data.span(), data.span()))
             }
-            Self::Broadcast { root, data } => turn.group(|calls| calls.broadcast(*root, data.span())),
+            Self::Broadcast { root, data } => turn.group(|calls| calls.broadcast(*root, data.span(), data.span())),
             Self::ReduceScatter { op, dtype, inputs, output } => {
                 let (how, inputs, output) = (Arithmetic::new(*op, *dtype)?, spans(inputs), output.span());
                 let is_in_place = inputs[rank].address() == output.address() && Span::joined(&inputs).is_some();
                 let is_fit = Span::joined(&inputs).is_some() && (is_in_place || !overlap(&inputs, &[output]));
-                in_one_piece(gpu, &inputs, is_fit, |parts| {
+                in_one_piece(stream, &inputs, is_fit, |parts| {
                     turn.group(|calls| match Span::joined(parts) {
                         Some(whole) => calls.reduce_scatter(how, whole, output),
                         None => {
@@ -139,18 +154,16 @@ impl Collective {
                 let (input, outputs) = (input.span(), spans(outputs));
                 let is_in_place = input.address() == outputs[rank].address();
                 if Span::joined(&outputs).is_some() && (is_in_place || !overlap(&[input], &outputs)) {
-                    (!is_in_place).then(|| gpu.stream.copy(input, outputs[rank])).transpose()?;
-                    return turn.group(|calls| calls.all_gather(rank, &outputs));
+                    return turn.group(|calls| calls.all_gather(input, &outputs));
                 }
-                with_room_for(gpu, &outputs, |parts| {
-                    gpu.stream.copy(input, parts[rank])?;
-                    turn.group(|calls| calls.all_gather(rank, parts))?;
-                    copy_each(gpu, parts, &outputs)
+                with_room_for(stream, &outputs, |parts| {
+                    turn.group(|calls| calls.all_gather(input, parts))?;
+                    copy_each(stream, parts, &outputs)
                 })
             }
             Self::AllToAll { inputs, outputs } => {
                 let (inputs, outputs) = (spans(inputs), spans(outputs));
-                in_one_piece(gpu, &inputs, !overlap(&inputs, &outputs), |inputs| {
+                in_one_piece(stream, &inputs, !overlap(&inputs, &outputs), |inputs| {
                     turn.group(|calls| calls.all_to_all(inputs, &outputs))
                 })
             }
@@ -165,7 +178,7 @@ fn overlap(inputs: &[Span<'_>], outputs: &[Span<'_>]) -> bool {
 /// Shows `parts` to `work`: as they are if `is_fit`, and else as a copy in which they lie end to end. Which NCCL call
 /// is made then depends on their lengths alone, which all ranks share, and not on where they lie on this one.
 fn in_one_piece(
-    gpu: &Gpu,
+    stream: &Stream,
     parts: &[Span<'_>],
     is_fit: bool,
     work: impl FnOnce(&[Span<'_>]) -> Result<()>,
@@ -173,15 +186,15 @@ fn in_one_piece(
     if is_fit {
         return work(parts);
     }
-    with_room_for(gpu, parts, |copies| copy_each(gpu, parts, copies).and_then(|()| work(copies)))
+    with_room_for(stream, parts, |copies| copy_each(stream, parts, copies).and_then(|()| work(copies)))
 }
 
 /// Gives `work` spans of the lengths of `parts` that lie end to end, with any contents.
-fn with_room_for(gpu: &Gpu, parts: &[Span<'_>], work: impl FnOnce(&[Span<'_>]) -> Result<()>) -> Result<()> {
+fn with_room_for(stream: &Stream, parts: &[Span<'_>], work: impl FnOnce(&[Span<'_>]) -> Result<()>) -> Result<()> {
     let lengths = parts.iter().map(|part| part.len());
-    work(&Memory::new(&gpu.stream, lengths.clone().sum())?.span().cut(lengths))
+    work(&Memory::new(stream, lengths.clone().sum())?.span().cut(lengths))
 }
 
-fn copy_each(gpu: &Gpu, sources: &[Span<'_>], targets: &[Span<'_>]) -> Result<()> {
-    sources.iter().zip(targets).try_for_each(|(&source, &target)| gpu.stream.copy(source, target))
+fn copy_each(stream: &Stream, sources: &[Span<'_>], targets: &[Span<'_>]) -> Result<()> {
+    sources.iter().zip(targets).try_for_each(|(&source, &target)| stream.copy(source, target))
 }

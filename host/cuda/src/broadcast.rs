@@ -10,13 +10,13 @@ use crate::kernels::dense::{Change, GROUP_BYTES, move_values};
 const WINDOW_BYTES: usize = 32 << 20;
 
 impl Gpu {
-    /// Queues the copying of `root`'s `tensors` over every other rank's. The ranks must have agreed on their lengths.
+    /// Queues the copying of `root`'s `tensors` over every other rank's. All ranks must give the same lengths.
     pub fn broadcast(&self, name: &str, root: usize, tensors: &[DeviceSlice]) -> Result<()> {
         let (stream, others) = self.streams_of(tensors.iter())?;
         others.iter().try_for_each(|other| stream.follow(other))?;
         let windows = windows(tensors.iter().map(DeviceSlice::span));
         let filled = |window: &[(usize, Span<'_>)]| window.last().map_or(0, |(offset, span)| offset + span.len());
-        let mut memory = Memory::new(&stream, windows.iter().map(|window| filled(window)).max().unwrap_or(0))?;
+        let memory = Memory::new(&stream, windows.iter().map(|window| filled(window)).max().unwrap_or(0))?;
         for window in &windows {
             let copy = |memory: &Memory| {
                 let both = window.iter().map(|&(offset, span)| (memory.span().part(offset..offset + span.len()), span));
@@ -29,11 +29,10 @@ impl Gpu {
             if self.rank == root {
                 copy(&memory)?;
             }
-            memory.move_to(&self.stream, &stream.mark()?)?;
             let data = memory.span().part(0..filled(window));
-            let stretch = self.collective(name, (), &[data], |turn| turn.group(|calls| calls.broadcast(root, data)))?;
-            memory.move_to(&stream, &stretch.end)?;
+            self.collective(name, &stream, (), |turn| turn.group(|calls| calls.broadcast(root, data, data)))?;
             if self.rank != root {
+                self.spoil_if_aborted(&stream, &[data])?;
                 copy(&memory)?;
             }
         }

@@ -1,5 +1,6 @@
 //! A dense bucket's way: packed on the trainer's stream, reduced on the communication stream, and unpacked on the
-//! trainer's again. So the trainer's memory is never touched out of the trainer's own order.
+//! trainer's again. So the trainer's gradients are never touched out of the trainer's own order, unless the trainer
+//! has given the bucket's memory and made them views of it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,9 +28,20 @@ pub struct Passage {
     pub is_mean: bool,
     /// Whether 16-bit values are summed in f32 and rounded once, which NCCL's all-reduce does not do.
     pub accumulate_f32: bool,
+    /// Whether the ranks sum it where its gradients lie, and so must divide first.
+    pub in_place: bool,
 }
 
 impl Passage {
+    /// Whether a bucket that travels so can be summed where its gradients lie.
+    pub fn can_be_in_place(self) -> bool {
+        self.wire == self.dtype.real() && !self.is_summed_in_order()
+    }
+
+    fn is_summed_in_order(self) -> bool {
+        self.accumulate_f32 && self.wire.accumulator() != self.wire
+    }
+
     /// Where bytes of the bucket lie on the wire.
     fn on_wire(self, bytes: &Range<usize>) -> Range<usize> {
         let place = |offset: usize| offset / self.dtype.real().size() * self.wire.size();
@@ -37,11 +49,37 @@ impl Passage {
     }
 }
 
+/// A gradient, or none for zeros, and its bytes in a bucket.
+pub type Part<'a> = (Option<&'a DeviceSlice>, Range<usize>);
+
+/// Where a bucket lies.
+enum Buffer {
+    Own(Memory),
+    Trainers(DeviceSlice),
+}
+
+impl Buffer {
+    fn span(&self) -> Span<'_> {
+        match self {
+            Self::Own(memory) => memory.span(),
+            Self::Trainers(slice) => slice.span(),
+        }
+    }
+
+    /// Hands it to `stream`, once `last_use` has come.
+    fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
+        match self {
+            Self::Own(memory) => memory.move_to(stream, last_use),
+            Self::Trainers(_) => stream.wait_for(last_use),
+        }
+    }
+}
+
 /// A packed bucket. Its memory belongs to the communication stream.
 pub struct Parcel {
-    memory: Memory,
+    buffer: Buffer,
     passage: Passage,
-    /// What the sum has been divided by; none if the values are a final result.
+    /// The number of ranks that it has been divided by, or 1; none if the values are a final result.
     divided_by: Option<usize>,
     /// When it was packed.
     pub packed: Event,
@@ -52,32 +90,77 @@ pub struct Parcel {
 }
 
 impl Gpu {
-    /// Packs each of `parts`, a gradient or else zeros, into its bytes of a bucket. The last part ends the bucket.
-    pub fn pack(
+    /// Packs each of `parts`, a gradient or else zeros, into its bytes of a bucket, and queues the bucket's sum over the
+    /// ranks. The last part ends the bucket. If the trainer gives its `memory`, gradients may be there already.
+    pub fn all_reduce_bucket(
         &self,
+        name: &str,
         passage: Passage,
-        parts: &[(Option<&DeviceSlice>, Range<usize>)],
+        parts: &[Part<'_>],
+        memory: Option<&DeviceSlice>,
         overflow: &Flag,
     ) -> Result<Parcel> {
+        // An f16 sum may overflow where its mean does not, and a sum in place gets no later pass. A pre-divided one
+        // would lose its small values.
+        let divides_first = (passage.wire == DType::F16 && !passage.is_summed_in_order()) || passage.in_place;
+        let ranks = if divides_first && passage.is_mean && passage.predivide == 1.0 { self.size } else { 1 };
+        let mut parcel = self.pack(passage, parts, memory, ranks, overflow)?;
+        parcel.all_reduce(self, name, ranks).map(|()| parcel)
+    }
+
+    /// Packs a bucket likewise, waits for the device, and shows the bucket to `reduce`. If that does not say that it
+    /// has replaced it by the result, its sum is queued.
+    pub fn reduce_bucket_on_host(
+        &self,
+        name: &str,
+        passage: Passage,
+        parts: &[Part<'_>],
+        overflow: &Flag,
+        reduce: impl FnOnce(&mut [u8]) -> Result<bool>,
+    ) -> Result<Parcel> {
+        let (mut parcel, mut is_done) = (self.pack(passage, parts, None, 1, overflow)?, false);
+        let start = self.stream.timed_mark()?;
+        self.on_host(&self.stream, parcel.buffer.span(), |values| reduce(values).inspect(|&done| is_done = done))?;
+        parcel.stretch = Stretch { start, end: self.stream.timed_mark()? };
+        if is_done { Ok(parcel) } else { parcel.all_reduce(self, name, 1).map(|()| parcel) }
+    }
+
+    /// The values are divided by `ranks`.
+    fn pack(
+        &self,
+        passage: Passage,
+        parts: &[Part<'_>],
+        memory: Option<&DeviceSlice>,
+        ranks: usize,
+        overflow: &Flag,
+    ) -> Result<Parcel> {
+        let len = parts.last().map_or(0, |(_, range)| passage.on_wire(range).end);
+        if memory.is_some_and(|memory| memory.bytes() != len || !passage.in_place) {
+            return Err(Error::Internal("a bucket does not fit the memory that it was given".into()));
+        }
         if parts.iter().any(|(source, range)| source.is_some_and(|source| source.bytes() != range.len())) {
             return Err(Error::Internal("a gradient does not fit its place in a bucket".into()));
         }
-        let (stream, others) = self.streams_of(parts.iter().filter_map(|(source, _)| *source))?;
+        let (stream, others) =
+            self.streams_of(memory.into_iter().chain(parts.iter().filter_map(|(source, _)| *source)))?;
         others.iter().try_for_each(|other| stream.follow(other))?;
-        let len = parts.last().map_or(0, |(_, range)| passage.on_wire(range).end);
-        let mut memory = Memory::new(&stream, self.in_equal_shares(len))?;
+        let mut buffer = match memory {
+            Some(slice) => Buffer::Trainers(slice.clone()),
+            None if passage.in_place => Buffer::Own(Memory::new(&stream, len)?),
+            None => Buffer::Own(Memory::new(&stream, self.in_equal_shares(len))?),
+        };
         let pieces: Vec<_> = parts
             .iter()
-            .map(|(source, range)| (source.map(DeviceSlice::span), memory.span().part(passage.on_wire(range))))
+            .map(|(source, range)| (source.map(DeviceSlice::span), buffer.span().part(passage.on_wire(range))))
             .collect();
         let (from, to, divisor, overflow) = (passage.dtype.real(), passage.wire, passage.predivide, Some(overflow));
-        move_values(&stream, Change { from, to, multiplier: 1.0, divisor, overflow }, &pieces)?;
+        move_values(&stream, Change { from, to, multiplier: (ranks as f64).recip(), divisor, overflow }, &pieces)?;
 
         let packed = stream.timed_mark()?;
         others.iter().try_for_each(|other| other.wait_for(&packed))?;
-        memory.move_to(&self.stream, &packed)?;
+        buffer.move_to(&self.stream, &packed)?;
         let stretch = Stretch { start: packed.clone(), end: packed.clone() };
-        Ok(Parcel { memory, passage, divided_by: None, packed, stretch, bytes_sent: 0 })
+        Ok(Parcel { buffer, passage, divided_by: None, packed, stretch, bytes_sent: 0 })
     }
 
     /// A stream to read `slices` on, and the other streams that some of them are ready on.
@@ -110,7 +193,7 @@ impl Gpu {
         let (shares, parts) = (self.shares_of(data), self.shares_of(received.span()));
         turn.group(|calls| calls.all_to_all(&shares, &parts))?;
         sum_parts(&self.stream, dtype, received.span(), divisor, shares[self.rank])?;
-        turn.group(|calls| calls.all_gather(self.rank, &shares))
+        turn.group(|calls| calls.all_gather(shares[self.rank], &shares))
     }
 
     fn shares_of<'a>(&self, whole: Span<'a>) -> Vec<Span<'a>> {
@@ -119,40 +202,35 @@ impl Gpu {
 }
 
 impl Parcel {
-    /// Queues its sum over the ranks.
-    pub fn all_reduce(&mut self, gpu: &Gpu, name: &str) -> Result<()> {
-        let Passage { wire, predivide, is_mean, accumulate_f32, .. } = self.passage;
-        let in_order = gpu.size > 1 && accumulate_f32 && wire.accumulator() != wire;
-        // A 16-bit sum may overflow where its mean does not. A pre-divided one would lose its small values.
+    /// Queues its sum over the ranks. Packing has divided it by `divided_by`.
+    fn all_reduce(&mut self, gpu: &Gpu, name: &str, divided_by: usize) -> Result<()> {
+        let Passage { wire, predivide, is_mean, .. } = self.passage;
+        let in_order = gpu.size > 1 && self.passage.is_summed_in_order();
         let divisor = if in_order && is_mean && predivide == 1.0 { gpu.size } else { 1 };
-        let data = self.memory.span();
-        self.stretch = gpu.collective(name, (), &[data], |turn| {
+        let in_use = if let Buffer::Trainers(slice) = &self.buffer { Some(slice.clone()) } else { None };
+        let data = self.buffer.span();
+        self.stretch = gpu.collective(name, &gpu.stream, in_use, |turn| {
             if in_order {
                 gpu.sum_in_order(turn, wire, data, divisor)
             } else {
                 turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))
             }
         })?;
-        (self.divided_by, self.bytes_sent) = (Some(divisor), gpu.all_reduce_traffic(data.len()));
-        Ok(())
-    }
-
-    /// Waits for the device and shows the bucket to `reduce`, which says whether it has replaced it by the result.
-    pub fn reduce_on_host(&mut self, gpu: &Gpu, reduce: impl FnOnce(&mut [u8]) -> Result<bool>) -> Result<()> {
-        let start = gpu.stream.timed_mark()?;
-        gpu.on_host(&gpu.stream, self.memory.span(), reduce)?;
-        self.stretch = Stretch { start, end: gpu.stream.timed_mark()? };
+        (self.divided_by, self.bytes_sent) = (Some(divided_by * divisor), gpu.all_reduce_traffic(data.len()));
         Ok(())
     }
 
     /// The results for `ranges` of the bucket. A mean is over `ranks`, which is known only after the launch.
     pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, ranks: usize) -> Vec<Portion> {
-        let Self { memory, passage, divided_by, stretch, .. } = self;
+        let Self { buffer, passage, divided_by, stretch, .. } = self;
         let factors =
             |by: usize| (passage.predivide * by as f64, if passage.is_mean { ranks.max(1) as f64 } else { 1.0 });
         let (multiplier, divisor) = divided_by.map(factors).filter(|(up, down)| up != down).unwrap_or((1.0, 1.0));
+        // A division takes a 16-bit kernel longer than its memory does, and by a power of two the product is the same.
+        let is_power_of_two = (divisor as usize).is_power_of_two();
+        let (multiplier, divisor) = if is_power_of_two { (multiplier / divisor, 1.0) } else { (multiplier, divisor) };
         let change = Change { from: passage.wire, to: passage.dtype.real(), multiplier, divisor, overflow: None };
-        let landed = Arc::new(Landed { memory: Mutex::new(memory), change, end: stretch.end });
+        let landed = Arc::new(Landed { buffer: Mutex::new(buffer), change, end: stretch.end });
         ranges
             .map(|range| Portion { landed: Arc::clone(&landed), on_wire: passage.on_wire(&range), bytes: range.len() })
             .collect()
@@ -160,7 +238,7 @@ impl Parcel {
 }
 
 struct Landed {
-    memory: Mutex<Memory>,
+    buffer: Mutex<Buffer>,
     change: Change<'static>,
     end: Event,
 }
@@ -172,23 +250,28 @@ pub struct Portion {
     bytes: usize,
 }
 
-/// Queues the unpacking of each portion into its target, on the targets' stream, with one launch for a bucket.
-pub fn deliver(portions: &[(Portion, DeviceSlice)]) -> Result<()> {
-    if portions.iter().any(|(portion, target)| portion.bytes != target.bytes()) {
-        return Err(Error::Internal("a result does not fit its gradient".into()));
+impl Gpu {
+    /// Queues the unpacking of each portion into its target, on the targets' stream, with one launch for a bucket. It
+    /// must follow [`Self::confirm`], so that the targets become NaN if any rank has aborted.
+    pub fn deliver(&self, portions: &[(Portion, DeviceSlice)]) -> Result<()> {
+        if portions.iter().any(|(portion, target)| portion.bytes != target.bytes()) {
+            return Err(Error::Internal("a result does not fit its gradient".into()));
+        }
+        let Some((_, first)) = portions.first() else { return Ok(()) };
+        let stream = self.trainer(first.stream())?;
+        for run in portions.chunk_by(|a, b| Arc::ptr_eq(&a.0.landed, &b.0.landed)) {
+            let Landed { buffer, change, end } = &*run[0].0.landed;
+            let mut buffer = buffer.lock();
+            buffer.move_to(&stream, end)?;
+            let is_unchanged = (change.multiplier, change.divisor) == (1.0, 1.0);
+            let pieces: Vec<_> = run
+                .iter()
+                .map(|(portion, target)| (buffer.span().part(portion.on_wire.clone()), target.span()))
+                .filter(|(result, target)| !is_unchanged || result.address() != target.address())
+                .map(|(result, target)| (Some(result), target))
+                .collect();
+            move_values(&stream, *change, &pieces)?;
+        }
+        self.spoil_if_aborted(&stream, &portions.iter().map(|(_, target)| target.span()).collect::<Vec<_>>())
     }
-    for run in portions.chunk_by(|a, b| Arc::ptr_eq(&a.0.landed, &b.0.landed) && a.1.stream() == b.1.stream()) {
-        let Landed { memory, change, end } = &*run[0].0.landed;
-        let mut memory = memory.lock();
-        let stream = Stream::of_trainer(memory.stream().context, run[0].1.stream())?;
-        let is_untouched = memory.stream().is_ours();
-        let last_use = if is_untouched { end.clone() } else { memory.stream().mark()? };
-        memory.move_to(&stream, &last_use)?;
-        let pieces: Vec<_> = run
-            .iter()
-            .map(|(portion, target)| (Some(memory.span().part(portion.on_wire.clone())), target.span()))
-            .collect();
-        move_values(&stream, *change, &pieces)?;
-    }
-    Ok(())
 }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Call, Channel, Error, Result};
+use bucketline_collectives::{Channel, Error, Result};
 use parking_lot::Mutex;
 
+use crate::connect::connect;
 use crate::driver::{Context, Event, Flag, Pinned, Span, Stream, StreamId};
-use crate::nccl::{self, Calls, Communicator};
-use crate::tally::Tally;
+use crate::kernels;
+use crate::nccl::{self, Calls, Communicator, spare};
 use crate::watchdog::Watchdog;
 
 /// The host may be some steps ahead of the device when it leaves, and the other ranks still need that work.
@@ -24,29 +25,52 @@ pub struct Stretch {
     pub end: Event,
 }
 
+/// How a rank ends its use of a device.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Leaving {
+    /// At a moment of its own, as when a garbage collector runs. The communicator is kept for reuse.
+    Alone,
+    /// With the other ranks. The communicator is destroyed.
+    Together,
+    /// Without waiting for the collectives that are queued.
+    AtOnce,
+}
+
+#[derive(Default)]
+struct Queued {
+    /// The stream and the end of the last collective.
+    last: Option<(Stream, Event)>,
+    is_unconfirmed: bool,
+}
+
 /// A device, with a communicator over the ranks of a channel.
 pub struct Gpu {
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    /// This process's number for the device.
+    pub ordinal: usize,
     /// The communication stream.
     pub(crate) stream: Stream,
     watchdog: Arc<Watchdog>,
     /// Its lock keeps the calls of one collective together.
-    tally: Mutex<Tally>,
+    queued: Mutex<Queued>,
     staging: Mutex<Option<Pinned>>,
 }
 
 /// The right to call NCCL, during one collective.
 pub(crate) struct Turn<'a> {
-    gpu: &'a Gpu,
+    pub stream: &'a Stream,
+    pub communicator: &'a Communicator,
+    watchdog: &'a Watchdog,
     name: &'a str,
 }
 
 impl Turn<'_> {
-    /// Queues `calls` on the communication stream.
+    /// Queues `calls` on its stream.
     pub fn group(&self, calls: impl FnOnce(&Calls<'_>) -> Result<()>) -> Result<()> {
-        self.gpu.watchdog.communicator.group(&self.gpu.stream, calls)?;
-        self.gpu.watchdog.await_ready(self.name)
+        self.communicator
+            .group(self.stream, calls)
+            .map_err(|error| self.watchdog.explain(self.name, &error.to_string()))
     }
 }
 
@@ -54,33 +78,18 @@ impl Gpu {
     /// A collective call. `ordinal` is this process's number for its device. If any rank lacks a device or a library,
     /// all get that error, and the channel stays usable.
     pub fn connect(channel: &mut Channel, ordinal: usize) -> Result<Self> {
-        let (rank, size, call) = (channel.rank(), channel.size(), Call::named("setting up CUDA"));
-        let prepare = || -> Result<_> {
+        let (rank, size) = (channel.rank(), channel.size());
+        let prepare = || {
             let context = Context::of(ordinal)?;
-            nccl::version()?;
-            let (stream, aborted) = (Stream::new(context)?, Flag::new(context)?);
-            let tally = Tally::new(&stream, aborted.clone(), size)?;
-            let id = if rank == 0 { context.enter(nccl::unique_id)?? } else { Vec::new() };
-            Ok((stream, aborted, tally, id))
+            nccl::version().and_then(|_| kernels::abort::load_all(context)).map(|()| context)
         };
-        let prepared = prepare();
-        let own = prepared.as_ref().map(|(.., id)| id.clone()).map_err(Error::to_string);
-        let checked = |(rank, id): (usize, Result<Vec<u8>, String>)| {
-            id.map_err(|cause| {
-                Error::Invalid(format!("rank {rank} cannot use CUDA: {cause}. `bucketline doctor` shows what is there"))
-            })
-        };
-        let ids: Vec<_> =
-            channel.gather_messages(call, &own)?.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
-        let (stream, aborted, tally, _) = prepared?;
-
+        let communicator = connect(channel, prepare())?;
         let start = || {
-            let communicator = Communicator::start(stream.context, &ids[0], rank, size)?;
-            let watchdog = Watchdog::start(communicator, aborted, channel.lookout(), channel.timeout())?;
-            watchdog.await_ready(call.name).map(|()| watchdog)
+            let stream = Stream::new(communicator.context)?;
+            let watchdog = Watchdog::start(communicator, channel.lookout(), channel.timeout())?;
+            Ok(Self { rank, size, ordinal, stream, watchdog, queued: Mutex::default(), staging: Mutex::default() })
         };
-        let watchdog = start().map_err(|error| channel.fail(error))?;
-        Ok(Self { rank, size, stream, watchdog, tally: Mutex::new(tally), staging: Mutex::default() })
+        start().map_err(|error| channel.fail(error))
     }
 
     /// Replaces the time that a collective may take.
@@ -96,7 +105,7 @@ impl Gpu {
     /// Fails if the collective that ends with `event` may have been aborted.
     pub fn check_for(&self, event: &Event) -> Result<()> {
         event.is_done()?;
-        if self.watchdog.cut_work_short() { self.check() } else { Ok(()) }
+        if self.aborted().is_set() { self.check() } else { Ok(()) }
     }
 
     /// A new flag for this device's kernels.
@@ -114,6 +123,16 @@ impl Gpu {
         self.trainer(stream)?.wait_for(event)
     }
 
+    /// Holds the later work of the trainer's stream back until the collectives that are queued have ended.
+    pub fn order_after_all(&self, stream: StreamId) -> Result<()> {
+        self.follow_collectives(&self.trainer(stream)?)
+    }
+
+    /// Gives the memory that no bucket uses back to the device.
+    pub fn trim(&self) -> Result<()> {
+        self.stream.context.trim()
+    }
+
     /// Makes the host wait until `event` has come.
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.watchdog.poll(|| event.is_done(), |_| Ok(()))
@@ -128,50 +147,68 @@ impl Gpu {
 
     /// Makes the host wait for all collectives that are queued.
     pub fn wait_for_all(&self) -> Result<()> {
-        self.wait(&self.stream.mark()?)
+        self.watchdog.poll(|| self.watchdog.is_idle(), |_| Ok(()))
     }
 
-    /// Lets queued collectives finish, unless `at_once`, and frees the communicator.
-    pub fn shut_down(&self, at_once: bool) {
-        let (watchdog, context) = (&self.watchdog, self.stream.context);
-        if context.is_inherited() {
+    /// Later calls fail. Unless it is at once, the collectives that are queued may finish first.
+    pub fn shut_down(&self, leaving: Leaving) {
+        let watchdog = &self.watchdog;
+        if self.stream.context.is_inherited() {
             return;
         }
         let in_time = |since: Instant| if since.elapsed() < TIME_TO_FINISH { Ok(()) } else { Err(Error::Closed) };
-        if !at_once && watchdog.check().and_then(|()| watchdog.poll(|| watchdog.is_idle(), in_time)).is_ok() {
-            watchdog.communicator.close();
+        let finish = || watchdog.check().and_then(|()| watchdog.poll(|| watchdog.is_idle(), in_time)).is_ok();
+        match (leaving != Leaving::AtOnce && finish()).then(|| watchdog.release()).flatten() {
+            Some(communicator) if leaving == Leaving::Alone => spare::keep(communicator),
+            Some(communicator) => communicator.close(),
+            None => drop(watchdog.fail(Error::Closed)),
         }
-        watchdog.fail(Error::Closed);
-        let _ = context.trim();
+        let _ = self.trim();
     }
 
     pub(crate) fn trainer(&self, stream: StreamId) -> Result<Stream> {
         Stream::of_trainer(self.stream.context, stream)
     }
 
-    /// Queues a collective on the communication stream, under the watchdog's eye, and keeps `in_use` until it is done.
-    /// Its `results` become NaN if any rank aborts it. A failure in `work` leaves this rank out of step, and so ends
-    /// the communicator.
+    pub(crate) fn aborted(&self) -> &Flag {
+        &self.watchdog.aborted
+    }
+
+    pub(crate) fn is_confirmed(&self) -> bool {
+        !self.queued.lock().is_unconfirmed
+    }
+
+    pub(crate) fn note_confirmed(&self) {
+        self.queued.lock().is_unconfirmed = false;
+    }
+
+    pub(crate) fn follow_collectives(&self, stream: &Stream) -> Result<()> {
+        self.queued.lock().precede(stream)
+    }
+
+    /// Queues a collective on `stream`, after the last one and under the watchdog's eye, and keeps `in_use` until it is
+    /// done. A failure in `work` leaves this rank out of step, and so ends the communicator.
     pub(crate) fn collective(
         &self,
         name: &str,
+        stream: &Stream,
         in_use: impl Send + 'static,
-        results: &[Span<'_>],
         work: impl FnOnce(&Turn<'_>) -> Result<()>,
     ) -> Result<Stretch> {
-        let mut tally = self.tally.lock();
+        let (mut queued, watchdog) = (self.queued.lock(), &*self.watchdog);
         self.check()?;
         let queue = || {
-            let start = self.stream.timed_mark()?;
-            // From now on, as the driver can make `work` wait for a kernel that it has just queued.
-            self.watchdog.watch(name, &start)?;
-            let turn = Turn { gpu: self, name };
-            work(&turn)?;
-            tally.take(&turn, results)?;
-            let end = self.stream.timed_mark()?;
-            self.watchdog.watch_until(&end, Box::new(in_use)).map(|()| Stretch { start, end })
+            queued.precede(stream)?;
+            let start = stream.timed_mark()?;
+            // From now on, as NCCL and the driver can make `work` wait for other ranks.
+            watchdog.watch(name, &start)?;
+            work(&Turn { stream, communicator: &*watchdog.communicator()?, watchdog, name })?;
+            let end = stream.timed_mark()?;
+            watchdog.watch_until(&end, Box::new(in_use));
+            *queued = Queued { last: Some((stream.clone(), end.clone())), is_unconfirmed: true };
+            Ok(Stretch { start, end })
         };
-        queue().map_err(|error| self.watchdog.fail(error))
+        queue().map_err(|error| watchdog.fail(error))
     }
 
     /// Shows `span` to `edit` in pinned memory, once `stream` has got there, and copies it back if `edit` says so.
@@ -204,8 +241,14 @@ impl Gpu {
     }
 }
 
+impl Queued {
+    fn precede(&self, stream: &Stream) -> Result<()> {
+        self.last.iter().filter(|(last, _)| !last.is(stream)).try_for_each(|(_, end)| stream.wait_for(end))
+    }
+}
+
 impl Drop for Gpu {
     fn drop(&mut self) {
-        self.shut_down(false);
+        self.shut_down(Leaving::Alone);
     }
 }

@@ -4,7 +4,10 @@
 //! made in one order on all ranks. What ranks have to agree on goes over a CPU channel beside it.
 
 mod backend;
+mod blame;
 mod broadcast;
+mod confirm;
+mod connect;
 mod dense;
 mod diagnosis;
 mod driver;
@@ -13,12 +16,12 @@ mod kernels;
 mod library;
 mod nccl;
 mod sparse;
-mod tally;
 mod watchdog;
 
 pub use backend::{Collective, Terms};
-pub use dense::{Parcel, Passage, Portion, deliver};
+pub use dense::{Parcel, Part, Passage, Portion};
 pub use diagnosis::diagnose;
 pub use driver::{DeviceSlice, Event, Flag, StreamId, on_out_of_memory};
-pub use gpu::{Gpu, Stretch};
+pub use gpu::{Gpu, Leaving, Stretch};
+pub use nccl::spare::close_spare_communicators;
 pub use sparse::{DeviceCoo, DeviceRows};

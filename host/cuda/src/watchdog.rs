@@ -1,21 +1,23 @@
 //! Ends collectives that cannot finish. A kernel that waits for a dead rank would otherwise hang the device for good.
+//!
+//! An aborted NCCL kernel stops waiting and passes stale data on, with which another rank's ends as if all were well.
+//! So a rank tells the others before it aborts, and each sets a flag by which its device makes the results NaN.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, Lookout, RankState, Result, Sighting, check_interrupt, name_ranks};
+use bucketline_collectives::{Error, Lookout, Result, check_interrupt, name_ranks};
 use parking_lot::Mutex;
 
+use crate::blame;
 use crate::driver::{Event, Flag, allow_queries_during_capture};
 use crate::nccl::Communicator;
 
 const TICK: Duration = Duration::from_millis(50);
-/// A rank that has left or given up may have done its part first, so a collective gets this long to finish.
-const GRACE: Duration = Duration::from_secs(5);
-/// A fault may show on the device just before the channel knows which rank died.
-const TIME_TO_NAME: Duration = Duration::from_secs(1);
+/// From telling the other ranks to the abort. It spans several heartbeats between hosts.
+const NOTICE: Duration = Duration::from_secs(1);
 
 struct Watched {
     name: String,
@@ -26,10 +28,17 @@ struct Watched {
     running_since: Option<Instant>,
 }
 
+impl Watched {
+    fn has_ended(&self) -> Result<bool> {
+        self.end.as_ref().map_or(Ok(false), |(end, _)| end.is_done())
+    }
+}
+
 pub struct Watchdog {
-    pub communicator: Communicator,
-    /// Is set before the communicator is aborted, and by the device once it sees that another rank's has been.
-    aborted: Flag,
+    /// Until it is aborted or released.
+    communicator: Mutex<Option<Arc<Communicator>>>,
+    /// Is set before any rank's communicator is aborted.
+    pub aborted: Flag,
     pub timeout: Mutex<Duration>,
     lookout: Lookout,
     unfinished: Mutex<VecDeque<Watched>>,
@@ -37,14 +46,24 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Its thread ends when it is dropped.
-    pub fn start(communicator: Communicator, aborted: Flag, lookout: Lookout, timeout: Duration) -> Result<Arc<Self>> {
+    /// Its thread ends when it fails or is dropped.
+    pub fn start(communicator: Arc<Communicator>, lookout: Lookout, timeout: Duration) -> Result<Arc<Self>> {
+        let (aborted, communicator) = (Flag::new(communicator.context)?, Mutex::new(Some(communicator)));
         let (timeout, unfinished, failure) = (Mutex::new(timeout), Mutex::default(), OnceLock::new());
         let watchdog = Arc::new(Self { communicator, aborted, timeout, lookout, unfinished, failure });
         let weak = Arc::downgrade(&watchdog);
         let thread = thread::Builder::new().name("bucketline-nccl".into()).spawn(move || keep_watch(&weak));
         thread.map_err(|error| Error::System(format!("could not start the watchdog's thread: {error}")))?;
         Ok(watchdog)
+    }
+
+    pub fn communicator(&self) -> Result<Arc<Communicator>> {
+        self.communicator.lock().clone().ok_or(Error::Closed)
+    }
+
+    /// Ends the watch, and gives the communicator up if nothing is wrong with it.
+    pub fn release(&self) -> Option<Arc<Communicator>> {
+        self.failure.set(Error::Closed).ok().and_then(|()| self.communicator.lock().take())
     }
 
     /// Watches a collective that is about to be queued after `start`.
@@ -56,11 +75,10 @@ impl Watchdog {
     }
 
     /// Gives the last collective its `end`, and keeps what it has `in_use` until then.
-    pub fn watch_until(&self, end: &Event, in_use: Box<dyn Send>) -> Result<()> {
+    pub fn watch_until(&self, end: &Event, in_use: Box<dyn Send>) {
         if let Some(last) = self.unfinished.lock().back_mut() {
             last.end = Some((end.clone(), in_use));
         }
-        self.is_idle().map(drop)
     }
 
     /// Forgets the collectives that have ended well, and says whether that was all of them.
@@ -68,36 +86,51 @@ impl Watchdog {
         // Dropped after the lock, since letting go of a tensor can run any code.
         let mut done = Vec::new();
         let mut unfinished = self.unfinished.lock();
-        while unfinished.front().and_then(|oldest| oldest.end.as_ref()).map_or(Ok(false), |(end, _)| end.is_done())?
-            && !self.aborted.is_set()
-        {
+        while unfinished.front().map_or(Ok(false), Watched::has_ended)? && !self.aborted.is_set() {
             done.push(unfinished.pop_front());
         }
         Ok(unfinished.is_empty())
     }
 
-    /// Fails if the communicator has been aborted, here or as far as the device has seen on another rank.
+    /// Fails if the communicator has been aborted, here or as far as is known on another rank.
     pub fn check(&self) -> Result<()> {
         if self.aborted.is_set() && self.failure.get().is_none() {
-            let name = self.unfinished.lock().front().map_or("a collective".into(), |oldest| oldest.name.clone());
-            self.fail_aloud(self.explain(&name, "it was aborted on another rank"));
+            let name = self.name_of_the_running();
+            let ranks = Some(self.lookout.aborters()).filter(|ranks| !ranks.is_empty());
+            let symptom =
+                format!("it was aborted on {}", ranks.map_or("another rank".into(), |ranks| name_ranks(&ranks)));
+            self.fail_aloud(self.explain(&name, &symptom));
         }
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Whether it was aborted for a fault or with work unfinished, and not merely closed.
-    pub fn cut_work_short(&self) -> bool {
-        self.aborted.is_set()
+    fn name_of_the_running(&self) -> String {
+        let unfinished = self.unfinished.lock();
+        let running = unfinished.iter().find(|each| !each.has_ended().unwrap_or(false)).or(unfinished.back());
+        running.map_or("a collective".into(), |running| running.name.clone())
+    }
+
+    /// The error for a `symptom` in the collective of that `name`.
+    pub fn explain(&self, name: &str, symptom: &str) -> Error {
+        self.failure.get().cloned().unwrap_or_else(|| blame::explain(&self.lookout, name, symptom))
     }
 
     /// Aborts the communicator, and returns the first cause of that.
     pub fn fail(&self, error: Error) -> Error {
         let is_interrupt = matches!(error, Error::Interrupted);
         let first = self.failure.get_or_init(|| if is_interrupt { Error::Broken(error.into()) } else { error }).clone();
-        if !matches!(first, Error::Closed) || !self.is_idle().unwrap_or(false) {
-            self.aborted.set();
+        let (communicator, is_idle) = (self.communicator.lock().take(), self.is_idle().unwrap_or(false));
+        if let Some(communicator) = communicator {
+            let is_news = !self.aborted.is_set();
+            if !matches!(first, Error::Closed) || !is_idle {
+                self.aborted.set();
+                is_news.then(|| self.lookout.announce_abort());
+            }
+            if !is_idle && communicator.size > 1 {
+                thread::sleep(NOTICE);
+            }
+            communicator.abort();
         }
-        self.communicator.abort();
         if is_interrupt { Error::Interrupted } else { first }
     }
 
@@ -127,77 +160,25 @@ impl Watchdog {
         self.check()
     }
 
-    /// Waits until the communicator's last call has taken effect, which may need the other ranks.
-    pub fn await_ready(&self, name: &str) -> Result<()> {
-        self.poll(|| self.is_ready(name), |since| self.judge(name, since)).map_err(|error| self.fail(error))
-    }
-
-    fn is_ready(&self, name: &str) -> Result<bool> {
-        self.communicator.is_ready().or_else(|error| {
-            self.check()?;
-            Err(self.explain(name, &error.to_string()))
-        })
-    }
-
-    /// The error for a `symptom` on the device, with the rank that caused it if that can be seen.
-    fn explain(&self, name: &str, symptom: &str) -> Error {
-        let noticed = Instant::now();
-        let cause = loop {
-            let sightings = self.lookout.sightings();
-            if let Some(cause) = blame_the_dead(&sightings) {
-                break cause;
-            }
-            if noticed.elapsed() >= TIME_TO_NAME {
-                break blame_the_absent(&sightings).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
-            }
-            thread::sleep(TICK);
-        };
-        Error::Peer { call: name.into(), cause }
-    }
-
-    /// Fails if what has been waiting `since` then is not to be expected any more.
-    fn judge(&self, name: &str, since: Instant) -> Result<()> {
-        let (sightings, waited, timeout) = (self.lookout.sightings(), since.elapsed(), *self.timeout.lock());
-        let late = || {
-            let stalest = sightings.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
-            let hint =
-                stalest.map(|(rank, last)| format!("; rank {rank} has been silent longest, since {}", last.place));
-            format!("the devices did not finish it within {} s{}", timeout.as_secs_f32(), hint.unwrap_or_default())
-        };
-        let cause = blame_the_dead(&sightings)
-            .or_else(|| blame_the_absent(&sightings).filter(|_| waited >= GRACE))
-            .or_else(|| (waited >= timeout).then(late));
-        cause.map_or(Ok(()), |cause| Err(Error::Peer { call: name.into(), cause }))
-    }
-
     fn look(&self) -> Result<()> {
+        if !self.lookout.aborters().is_empty() {
+            self.aborted.set();
+            return self.check();
+        }
         self.is_idle()?;
-        let (name, since) = {
+        let (name, waited) = {
             let mut unfinished = self.unfinished.lock();
             let Some(oldest) = unfinished.front_mut() else { return Ok(()) };
             if oldest.running_since.is_none() && oldest.start.is_done()? {
                 oldest.running_since = Some(Instant::now());
             }
             // One that has not started is never late, but a death dooms it too.
-            (oldest.name.clone(), oldest.running_since.unwrap_or_else(Instant::now))
+            (oldest.name.clone(), oldest.running_since.map_or(Duration::ZERO, |since| since.elapsed()))
         };
-        self.is_ready(&name)?;
-        self.judge(&name, since)
+        self.communicator()?.is_ready().map_err(|error| self.explain(&name, &error.to_string()))?;
+        let timeout = *self.timeout.lock();
+        blame::judge(&self.lookout, &name, waited, timeout)
     }
-}
-
-fn blame(sightings: &[Sighting], state: RankState, fate: &str) -> Option<String> {
-    let ranks: Vec<usize> = (0..sightings.len()).filter(|&rank| sightings[rank].state == state).collect();
-    (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
-}
-
-fn blame_the_dead(sightings: &[Sighting]) -> Option<String> {
-    blame(sightings, RankState::Dead, "died; look for the cause in the output there")
-}
-
-fn blame_the_absent(sightings: &[Sighting]) -> Option<String> {
-    blame(sightings, RankState::Left, "exited or left the group")
-        .or_else(|| blame(sightings, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there"))
 }
 
 fn keep_watch(watchdog: &Weak<Watchdog>) {

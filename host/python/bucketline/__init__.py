@@ -4,6 +4,7 @@ Importing the package registers the `torch.distributed` backend "bucketline".
 """
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
 
 from . import _after_import, _compiler, _missing
@@ -37,6 +38,8 @@ else:
         return __all__
 
 
+# NCCL asks for this where a device has two communicators, as a wrapper's and PyTorch's are. It reads it only once.
+_os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 _compiler.register()
 _after_import.run("torch", lambda _: _importlib.import_module("._backend", __name__).register())
 # What this package does in Python, PyTorch does in C++. `torch.compile` must call it as it is, and not trace it.

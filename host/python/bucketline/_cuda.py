@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
@@ -34,6 +35,15 @@ def _device(ordinal: int) -> Device:
     return Device(
         torch.device("cuda", ordinal), ordinal, functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
     )
+
+
+def nccl_counters() -> list[Callable[[], int]]:
+    """For each of PyTorch's NCCL groups, what gives the number of its collectives so far."""
+    cuda = torch.device("cuda")
+    backends = [
+        group._get_backend(cuda) for group in dist.distributed_c10d._world.pg_map if cuda in group._device_types
+    ]
+    return [backend._get_sequence_number_for_group for backend in backends if backend.name() == "nccl"]
 
 
 def future_on(device: Device) -> Future[Any]:

@@ -55,7 +55,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     Args:
         bucketing: the policy that groups parameters into buckets: a built-in's name, the path of a `.wasm`
             component, or a `Policy` with a config. The default is "auto", which tunes the buckets by timing the job.
-            `bucket_cap_mb` selects "size-cap", PyTorch's rule, as do deterministic algorithms.
+            `bucket_cap_mb` selects "size-cap", PyTorch's rule, as do deterministic algorithms and, on CUDA,
+            `gradient_as_bucket_view`.
         reduction: the policy that combines a bucket over the ranks, given likewise. The default is the lossless "mean".
         dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
             BUCKETLINE_DASHBOARD, and is otherwise off.
@@ -164,10 +165,10 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             # A device without parameters has no communicator, so its tensors go through main memory.
             staging, is_root = Staging(on_cpu=device is None), root == self.process_group.rank()
             plain = [to_send(each, staging.on_cpu) if is_root else staging.to_receive(each) for each in those]
-            if device is None:
-                native.broadcast(what, root, plain)
-            else:
+            if device is not None:
                 native.broadcast_on_device(what, root, devices.index(device), plain)
+            elif plain or not devices:
+                native.broadcast(what, root, plain)
             staging.copy_back()
 
     def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:

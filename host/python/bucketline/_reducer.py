@@ -1,5 +1,6 @@
 """Connects autograd to the native reducer. It stands where PyTorch's wrapper keeps its own reducer."""
 
+import atexit
 import dataclasses
 import functools
 import weakref
@@ -14,6 +15,7 @@ from ._backward import BackwardWatch, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
+from ._forecast import Forecast, Forecaster
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
 from ._plan import Plan, parse_plan
@@ -44,6 +46,14 @@ def _meet(group: dist.ProcessGroup) -> Meeting:
 _REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
 
+@atexit.register
+def _close_communicators() -> None:
+    for reducer in list(_REDUCERS):
+        if reducer.devices and reducer._native is not None:
+            reducer._native.shut_down()
+    _native.close_spare_communicators()
+
+
 def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
     """Tells the reducers of `parameters` that the optimizer did not take their last step."""
     skipped = set(parameters)
@@ -67,6 +77,7 @@ class Reducer:
         self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
         self._hooks = GradientHooks(self._parameters)
         self._watch = BackwardWatch(self)
+        self._forecaster = Forecaster(self._parameters, settings) if self.devices else None
         self._comm_hook: CommHook | None = None
         self._post_backward_futures: list[torch.futures.Future[Any]] = []
         self._outputs_are_watched = False
@@ -125,8 +136,12 @@ class Reducer:
             raise RuntimeError("call finalize_backward() before the next forward")
         self._watch.fail_if_cut_short()
         self._hooks.keep_attached()
+        if self._forecaster:
+            self._forecaster.forward_began()
 
     def prepare_for_backward(self, outputs: object) -> None:
+        if self._forecaster:
+            self._forecaster.forward_ended()
         # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
         nodes = output_nodes(outputs)
         for node in nodes:
@@ -176,7 +191,12 @@ class Reducer:
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
         self._is_shadowing = False
-        self._begin(counts=True)
+        self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
+
+    def _gives_way(self) -> bool:
+        """Of the models in one backward, only the one whose step ends first may launch buckets on a device during it."""
+        earlier = (other for other in self._others() if other._watch.number < self._watch.number)
+        return any(other._is_armed and not set(other.devices).isdisjoint(self.devices) for other in earlier)
 
     def backward_ended(self) -> None:
         self._arm(False)
@@ -195,12 +215,12 @@ class Reducer:
             for parameter in self._parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self._is_shadowing = True
-        self._begin(counts)
+        self._begin(counts, self._forecaster.of_joined_rank() if self._forecaster else None)
         self._finish(joined=True)
 
-    def _begin(self, counts: bool) -> None:
+    def _begin(self, counts: bool, forecast: Forecast | None) -> None:
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
-        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared)
+        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared, forecast)
 
     def _finish(self, joined: bool) -> None:
         with _profiler.event("reduce", self._settings.model_name):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from ._address import dashboard_address
 from ._policy import Policy, PolicyLike, as_policy
@@ -22,7 +21,8 @@ class Settings:
     record: str | None
     in_place: bool
     retain_buffers: bool
-    overlaps_on_device: bool
+    finds_unused: bool
+    is_static: bool
 
 
 def settle(
@@ -42,15 +42,17 @@ def settle(
         record=_record_path(record),
         in_place=bool(stock.get("gradient_as_bucket_view")),
         retain_buffers=not stock.get("lazy_bucket_allocation"),
-        overlaps_on_device=_may_overlap_on_device(stock),
+        finds_unused=bool(stock.get("find_unused_parameters")),
+        is_static=bool(stock.get("static_graph")),
     )
 
 
-def _may_overlap_on_device(stock: Mapping[str, Any]) -> bool:
-    """Ranks that use different parameters would launch buckets at different points among backward's own NCCL
-    collectives, and their devices could then wait for each other."""
-    has_collectives = any(isinstance(layer, nn.SyncBatchNorm) for layer in stock["module"].modules())
-    return bool(stock.get("static_graph")) or not (has_collectives or stock.get("find_unused_parameters"))
+def _wants_fixed_buckets(stock: Mapping[str, Any]) -> bool:
+    # NCCL's order of summation and a custom guest's chunks follow the buckets, which `auto` takes from timings.
+    if torch.are_deterministic_algorithms_enabled():
+        return True
+    # On a device, a bucket's gradients move into it when it is full, so a large one would save no memory.
+    return bool(stock.get("gradient_as_bucket_view")) and any(each.is_cuda for each in stock["module"].parameters())
 
 
 def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy:
@@ -59,8 +61,7 @@ def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy
         caps["cap_mb"] = _cap(stock["bucket_cap_mb"])
     if stock.get("bucket_cap_mb_list"):
         caps["cap_mb_list"] = [_cap(cap) for cap in stock["bucket_cap_mb_list"]]
-    # NCCL's order of summation and a custom guest's chunks follow the buckets, which `auto` takes from timings.
-    if bucketing is None and not caps and not torch.are_deterministic_algorithms_enabled():
+    if bucketing is None and not caps and not _wants_fixed_buckets(stock):
         return Policy("auto")
     if bucketing is None or bucketing == "size-cap":
         return Policy("size-cap", **caps)

@@ -109,3 +109,9 @@ pub fn diagnose_cuda(py: Python<'_>) -> Vec<(String, bool, String)> {
     let findings = py.detach(cuda::diagnose).into_iter();
     findings.map(|(name, found)| (name, found.is_ok(), found.unwrap_or_else(|error| error.to_string()))).collect()
 }
+
+/// Destroys the communicators that wrappers have left for reuse.
+#[pyfunction]
+pub fn close_spare_communicators(py: Python<'_>) {
+    py.detach(cuda::close_spare_communicators);
+}

@@ -4,10 +4,12 @@
 //! call before it is queued, and a background one after, since it must not wait for the other ranks.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bucketline::internal::collectives::{self, Channel, Lane, Pending};
-use bucketline::internal::cuda::{Collective, Event, Gpu};
+use bucketline::internal::cuda::{Collective, Event, Gpu, Leaving};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -18,6 +20,14 @@ use crate::waiting::{blocking, duration};
 use crate::work::{Progress, Work};
 
 type Tensor<'py> = Bound<'py, PyAny>;
+
+static COLLECTIVES: AtomicU64 = AtomicU64::new(0);
+
+/// How many collectives this process has made on devices, in all groups of this backend.
+#[pyfunction]
+pub fn count_device_collectives() -> u64 {
+    COLLECTIVES.load(Relaxed)
+}
 
 /// Has the methods of `Group` that take tensors, and returns what they do.
 #[pyclass(frozen, module = "bucketline._native")]
@@ -35,8 +45,9 @@ impl DeviceGroup {
     }
 
     fn start(&self, py: Python<'_>, request: Request, collective: Collective) -> PyResult<Py<PyAny>> {
-        let (gpu, stream) = (&*self.gpu, self.device.stream(py)?);
+        let gpu = &*self.gpu;
         let terms = collective.terms(gpu).map_err(|error| error.into_exception(py))?;
+        COLLECTIVES.fetch_add(1, Relaxed);
         let (name, is_background) = (request.name.clone(), request.is_background);
         let agree = request.job(move |channel, call| terms.agree(channel, call))?;
         if !is_background {
@@ -44,14 +55,14 @@ impl DeviceGroup {
                 agree(channel)?;
                 collective.launch(gpu, &name).map_err(|error| channel.fail(error))
             };
-            blocking(py, || gpu.order_after(stream, &self.lane.run(launch)?))?;
+            blocking(py, || self.lane.run(launch))?;
             return Ok(py.None());
         }
         // By the time that a difference shows, the devices are out of step.
         let agree = move |channel: &mut Channel| agree(channel).map_err(|error| channel.fail(error));
         let (agreed, done) = blocking(py, || {
             let agreed = self.lane.submit(agree)?;
-            match collective.launch(gpu, &name) {
+            match collective.launch_in_background(gpu, &name) {
                 Ok(done) => Ok((agreed, done)),
                 Err(error) if agreed.is_done() => agreed.take().and(Err(error)),
                 Err(error) => Err(error),
@@ -78,6 +89,7 @@ impl DeviceGroup {
         tensor: Tensor<'py>,
     ) -> PyResult<Tensor<'py>> {
         let (op, table) = (op_named(op, self.lane.size())?, self.device.coo(&tensor)?);
+        COLLECTIVES.fetch_add(1, Relaxed);
         let job = request.job(|channel, call| {
             self.gpu.all_reduce_sparse((channel, call), (op, None), &[("the tensor", &table)], None)
         })?;
@@ -149,7 +161,7 @@ impl DeviceGroup {
     }
 
     fn shut_down(&self, py: Python<'_>, at_once: bool) {
-        py.detach(|| self.gpu.shut_down(at_once));
+        py.detach(|| self.gpu.shut_down(if at_once { Leaving::AtOnce } else { Leaving::Together }));
     }
 }
 

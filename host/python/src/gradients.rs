@@ -2,7 +2,7 @@
 
 use bucketline::internal::cuda::{DeviceCoo, DeviceSlice};
 use bucketline::internal::kernels::DType;
-use bucketline::internal::reducer::{self, Gradient, Gradients, Hook, HookBucket, Layout, Parameter, Visitor};
+use bucketline::internal::reducer::{self, Gradient, Layout, Parameter};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -53,6 +53,11 @@ pub fn is_sparse(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     tensor.getattr(intern!(tensor.py(), "is_sparse"))?.is_truthy()
 }
 
+/// Under `create_graph` a gradient has one, which a new tensor would lose.
+pub fn has_history(grad: &Bound<'_, PyAny>) -> PyResult<bool> {
+    grad.getattr(intern!(grad.py(), "requires_grad"))?.is_truthy()
+}
+
 impl Slot {
     /// `ordinals` are those of the model's devices.
     pub fn parameter(&self, ordinals: &[usize]) -> Parameter {
@@ -74,6 +79,11 @@ impl Slot {
 
     pub fn in_memory_order<'py>(&self, grad: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         self.order.as_ref().map_or(Ok(grad.clone()), |order| grad.call_method1(intern!(grad.py(), "permute"), (order,)))
+    }
+
+    /// A fused optimizer needs a gradient with its parameter's strides, and those may have changed since wrapping.
+    pub fn has_declared_strides(&self, py: Python<'_>) -> PyResult<bool> {
+        self.in_memory_order(self.tensor.bind(py))?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()
     }
 
     /// A device reads a gradient only when its bucket is launched. With `snapshot`, it is given a copy made now.
@@ -104,35 +114,5 @@ impl Slot {
             )));
         }
         Ok(Some(held))
-    }
-}
-
-fn from_python(error: PyErr) -> reducer::Error {
-    reducer::Error::Trainer(Box::new(error))
-}
-
-/// The parameters' gradients, or none at all on a rank that has run out of input.
-pub struct ModelGradients<'a>(pub Option<&'a [Slot]>);
-
-impl Gradients for ModelGradients<'_> {
-    fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> reducer::Result<()> {
-        let Some(slots) = self.0.filter(|_| !parameters.is_empty()) else {
-            return parameters.iter().try_for_each(|&index| visit(index, None));
-        };
-        // The GIL is taken once for all of them, since each taking can wait for another thread's time slice.
-        Python::attach(|py| {
-            parameters.iter().try_for_each(|&index| {
-                visit(index, slots[index].read(py, densify, false).map_err(from_python)?.as_ref().map(Held::view))
-            })
-        })
-    }
-}
-
-pub struct PythonHook(pub Py<PyAny>);
-
-impl Hook for PythonHook {
-    fn reduce(&mut self, HookBucket { index, is_last, layout, members }: HookBucket<'_>) -> reducer::Result<()> {
-        let arguments = (index, is_last, layout == Layout::Sparse, members.to_vec());
-        Python::attach(|py| self.0.call1(py, arguments).map(drop)).map_err(from_python)
     }
 }

@@ -1,7 +1,9 @@
 //! Makes a step's results the parameters' gradients.
 
+use std::sync::Arc;
+
 use bucketline::internal::collectives::Lease;
-use bucketline::internal::cuda::{DeviceSlice, Portion, deliver};
+use bucketline::internal::cuda::{DeviceSlice, Gpu, Portion};
 use bucketline::internal::reducer::Reduced;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -11,10 +13,11 @@ use pyo3::types::IntoPyDict;
 use crate::device::Device;
 use crate::dlpack::{self, Memory};
 use crate::errors::IntoException;
-use crate::gradients::{Slot, is_sparse};
+use crate::gradients::{Slot, has_history, is_sparse};
 use crate::handling::Handling;
 use crate::sparse;
 use crate::tensor::Tensor;
+use crate::views::Views;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -23,9 +26,12 @@ pub fn hand_over(
     py: Python<'_>,
     slots: &[Slot],
     handlings: &[Handling],
+    views: &Views,
+    gpus: &[Arc<Gpu>],
     results: Vec<(usize, Reduced)>,
 ) -> PyResult<()> {
-    let (mut portions, mut stand_ins): (Vec<(Portion, DeviceSlice)>, Vec<_>) = Default::default();
+    let mut portions: Vec<Vec<(Portion, DeviceSlice)>> = gpus.iter().map(|_| Vec::new()).collect();
+    let mut stand_ins = Vec::new();
     for (index, result) in results {
         let slot = &slots[index];
         let device = || slot.device.as_ref().ok_or_else(|| PyRuntimeError::new_err("a result is on the wrong device"));
@@ -36,22 +42,20 @@ pub fn hand_over(
                 slot.set_sparse(device()?.sparse_tensor(py, rows, slot.dtype, &slot.shape)?)?
             }
             Reduced::DeviceDense(portion) => {
-                let (target, stand_in) = slot.target(py, device()?)?;
-                portions.push((portion, target));
+                views.adopt(py, index, slot)?;
+                let (device, (target, stand_in)) = (device()?, slot.target(py, device()?)?);
+                let number = gpus.iter().position(|gpu| gpu.ordinal == device.ordinal).unwrap_or_default();
+                portions[number].push((portion, target));
                 stand_ins.extend(stand_in.map(|tensor| (slot, tensor)));
             }
         }
     }
-    deliver(&portions).map_err(|error| error.into_exception(py))?;
+    let delivered = gpus.iter().zip(&portions).try_for_each(|(gpu, portions)| gpu.deliver(portions));
+    delivered.map_err(|error| error.into_exception(py))?;
     stand_ins.into_iter().try_for_each(|(slot, tensor)| match slot.dense_grad(py)? {
         Some(grad) => copy_into(&grad, tensor),
         None => slot.set_dense(tensor),
     })
-}
-
-/// Under `create_graph` a gradient has one, which a new tensor would lose.
-fn has_history(grad: &Object<'_>) -> PyResult<bool> {
-    grad.getattr(intern!(grad.py(), "requires_grad"))?.is_truthy()
 }
 
 fn lies_in(grad: &Object<'_>, lease: &Lease) -> PyResult<bool> {
@@ -70,8 +74,7 @@ impl Slot {
 
     fn set_dense(&self, mut grad: Object<'_>) -> PyResult<()> {
         let (py, parameter) = (grad.py(), self.tensor.bind(grad.py()));
-        // A fused optimizer needs a gradient with its parameter's strides, and those may have changed since wrapping.
-        if !self.in_memory_order(parameter)?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+        if !self.has_declared_strides(py)? {
             let dtype = [("dtype", grad.getattr("dtype")?)].into_py_dict(py)?;
             grad = py
                 .import("torch")?

@@ -9,6 +9,7 @@ mod group;
 mod hand_over;
 mod handling;
 mod logs;
+mod model_gradients;
 mod policies;
 mod reducer;
 mod request;
@@ -16,6 +17,7 @@ mod sparse;
 mod store;
 mod tensor;
 mod viewer;
+mod views;
 mod waiting;
 mod work;
 
@@ -24,9 +26,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::device::diagnose_cuda;
+    use crate::device::{close_spare_communicators, diagnose_cuda};
     #[pymodule_export]
-    use crate::device_group::DeviceGroup;
+    use crate::device_group::{DeviceGroup, count_device_collectives};
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]

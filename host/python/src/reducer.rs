@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
-use bucketline::internal::cuda::{Gpu, StreamId};
+use bucketline::internal::cuda::{Gpu, Leaving, StreamId};
 use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, Setup, StepOptions};
 use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
@@ -16,12 +16,14 @@ use pyo3::sync::PyOnceLock;
 
 use crate::device::Device;
 use crate::errors::IntoException;
-use crate::gradients::{Held, ModelGradients, PythonHook, Slot};
+use crate::gradients::{Held, Slot};
 use crate::hand_over::hand_over;
 use crate::handling::{self, Handling};
+use crate::model_gradients::{ModelGradients, PythonHook};
 use crate::policies::{Policy, selection};
 use crate::store::Meeting;
 use crate::tensor::Tensor;
+use crate::views::Views;
 use crate::waiting::{PARTING_GRACE, blocking};
 
 const NO_TASK: i64 = -1;
@@ -36,13 +38,35 @@ struct Settings {
     record: Option<PathBuf>,
     in_place: bool,
     retain_buffers: bool,
-    overlaps_on_device: bool,
+}
+
+/// The fields of the package's `Forecast`.
+#[derive(Default, FromPyObject)]
+struct Forecast {
+    unreached: Vec<usize>,
+    /// Whether a bucket may be launched without waiting for those.
+    skips_unreached: bool,
+    communicates: bool,
+    gives_way: bool,
+    count_collectives: Option<Py<PyAny>>,
 }
 
 struct State {
     reducer: reducer::Reducer,
     /// For each parameter, during a step.
     handlings: Vec<Handling>,
+    views: Views,
+    /// Gives the number of collectives that this backward has made on devices.
+    count_collectives: Option<Py<PyAny>>,
+}
+
+impl State {
+    fn note_collectives(&mut self, py: Python<'_>, parameter: Option<usize>) -> PyResult<()> {
+        if let Some(count) = &self.count_collectives {
+            self.reducer.note_collectives(parameter, count.call0(py)?.extract(py)?);
+        }
+        Ok(())
+    }
 }
 
 struct Shared {
@@ -52,6 +76,7 @@ struct Shared {
     /// Autograd has a thread for each device, and their gradients take turns.
     arrivals: ReentrantMutex<()>,
     in_place: bool,
+    retain_buffers: bool,
     /// Whether another wrapper may write a gradient before this one has reduced it.
     has_rival: AtomicBool,
     /// Whether gradients belong to a synchronised backward.
@@ -101,13 +126,18 @@ impl Shared {
             return Ok(());
         }
         let gradient = slot.read(py, false, self.has_rival.load(Relaxed))?;
-        let State { reducer, handlings } = &mut *self.state()?;
+        let mut state = self.state()?;
+        if state.reducer.counts_collectives() {
+            state.note_collectives(py, Some(index))?;
+        }
+        let State { reducer, handlings, views, .. } = &mut *state;
         let place =
             reducer.arrive(index, gradient.as_ref().map(Held::view)).map_err(|error| error.into_exception(py))?;
         if self.devices.is_empty() {
             reducer.launch_due().map_err(|error| error.into_exception(py))?;
         } else if reducer.has_bucket_due() {
-            blocking(py, || reducer.launch_due())?;
+            let packed = blocking(py, || reducer.launch_due())?;
+            packed.into_iter().try_for_each(|index| views.adopt(py, index, &self.slots[index]))?;
         }
         match (place, handlings.get(index)) {
             (Some(_), Some(Handling::MoveInto(view))) => slot.move_into(view.bind(py)),
@@ -159,12 +189,7 @@ impl Reducer {
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
         let (mut dashboard, mut recorder) = (None, None);
         let record = |path| Recorder::create(path, &settings.model_name, parameters.iter().cloned());
-        let setup = Setup {
-            parameters: parameters.clone(),
-            buffers,
-            ordinals,
-            overlaps_on_device: settings.overlaps_on_device,
-        };
+        let setup = Setup { parameters: parameters.clone(), buffers, ordinals };
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
@@ -175,7 +200,8 @@ impl Reducer {
         let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
-        let state = Mutex::new(State { reducer, handlings: Vec::new() });
+        let state =
+            Mutex::new(State { reducer, handlings: Vec::new(), views: Views::default(), count_collectives: None });
         Ok(Self {
             dashboard_url,
             shared: Arc::new(Shared {
@@ -184,6 +210,7 @@ impl Reducer {
                 devices,
                 arrivals: ReentrantMutex::default(),
                 in_place: settings.in_place,
+                retain_buffers: settings.retain_buffers,
                 has_rival: false.into(),
                 armed: false.into(),
                 task: NO_TASK.into(),
@@ -217,13 +244,24 @@ impl Reducer {
         hooked: bool,
         loss_scale: Option<f32>,
         is_shared: bool,
+        forecast: Option<Forecast>,
     ) -> PyResult<()> {
         let Shared { slots, in_place, has_rival, .. } = &*self.shared;
         has_rival.store(is_shared, Relaxed);
         let streams = &self.shared.streams(py)?;
-        let State { reducer, handlings } = &mut *self.shared.state()?;
+        let State { reducer, handlings, views, count_collectives } = &mut *self.shared.state()?;
         handlings.clear();
-        reducer.begin(StepOptions { counts, hooked, loss_scale, streams }).map_err(|error| error.into_exception(py))?;
+        let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives: count } =
+            forecast.unwrap_or_default();
+        *count_collectives = count;
+        let forecast = reducer::Forecast { unreached: &unreached, communicates, gives_way };
+        let memories = &if hooked { Vec::new() } else { views.provide(py, reducer.in_place_buckets(), slots)? };
+        let options = StepOptions { counts, hooked, loss_scale, streams, memories, forecast };
+        reducer.begin(options).map_err(|error| error.into_exception(py))?;
+        if skips_unreached {
+            let mut gradients = ModelGradients { slots: Some(slots), views, snapshot: is_shared };
+            reducer.skip_unreached(&mut gradients).map_err(|error| error.into_exception(py))?;
+        }
         *handlings = handling::choose(py, slots, *in_place, |index| reducer.place_of(index).filter(|_| !is_shared))?;
         Ok(())
     }
@@ -236,15 +274,24 @@ impl Reducer {
     /// Ends the step and hands the results over. A `joined` rank brings no gradients and takes none.
     fn finish(&self, py: Python<'_>, joined: bool, hook: Option<Py<PyAny>>) -> PyResult<()> {
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
-        let (mut gradients, mut hook) = (ModelGradients((!joined).then_some(slots)), hook.map(PythonHook));
-        let finish = |reducer: &mut reducer::Reducer| {
+        let mut state = self.shared.state()?;
+        state.note_collectives(py, None)?;
+        let State { reducer, handlings, views, .. } = &mut *state;
+        let handlings = std::mem::take(handlings);
+        let mut gradients = ModelGradients { slots: (!joined).then_some(slots), views, snapshot: false };
+        let mut hook = hook.map(PythonHook);
+        let results = blocking(py, || {
             let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook), &streams);
             // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
             results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
-        };
-        let handlings = std::mem::take(&mut self.shared.state()?.handlings);
-        let results = self.shared.blocking(py, finish)?;
-        if joined { Ok(()) } else { hand_over(py, slots, &handlings, results) }
+        })?;
+        if !joined {
+            hand_over(py, slots, &handlings, views, &self.gpus, results)?;
+        }
+        if !self.shared.retain_buffers {
+            *views = Views::default();
+        }
+        Ok(())
     }
 
     fn freeze_plan(&self) -> PyResult<()> {
@@ -282,6 +329,11 @@ impl Reducer {
         self.shared.blocking(py, |reducer| reducer.broadcast_on_device(what, root, number, &slices))
     }
 
+    /// How many collectives this model has made on the CPU, once those that are queued are done.
+    fn count_exchanges(&self, py: Python<'_>) -> PyResult<u64> {
+        blocking(py, || self.lane.run(|channel| Ok(channel.collectives())))
+    }
+
     fn plan_json(&self) -> PyResult<String> {
         serde_json::to_string(&self.monitor.plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
@@ -297,7 +349,7 @@ impl Reducer {
 
     fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| {
-            self.gpus.iter().for_each(|gpu| gpu.shut_down(false));
+            self.gpus.iter().for_each(|gpu| gpu.shut_down(Leaving::Alone));
             self.lane.shut_down(PARTING_GRACE);
         });
         self.recorder.as_ref().map_or(Ok(()), |recorder| {

@@ -27,8 +27,8 @@ pub enum Error {
     },
     /// A gradient would have to be reduced again, but reducing in place has overwritten the local values.
     #[error(
-        "step {step}: the gradient of {parameter} arrived again on rank {rank} after it had been reduced in place; \
-         turn gradient_as_bucket_view off for this model"
+        "step {step}: the gradient of {parameter} arrived again on rank {rank}, or in another layout, after it had \
+         been reduced in place; turn gradient_as_bucket_view off for this model"
     )]
     RedoInPlace {
         /// The step.

@@ -29,6 +29,7 @@ pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
 pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
 pub use monitor::{Event, Monitor};
 pub use parameter::{Device, Layout, Parameter};
+pub use plan::InPlaceBucket;
 pub use planning::{Selected, Selection, rehearse};
 pub use policy::{
     BucketFacts, Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES,
@@ -37,5 +38,5 @@ pub use policy::{
 pub use recipe::{Fallback, Recipe, Total};
 pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};
 pub use reducer::{Reducer, Setup, StepOptions};
-pub use stepping::Buffers;
+pub use stepping::{Buffers, Forecast};
 pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

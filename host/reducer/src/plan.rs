@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bucketline_cuda::Passage;
 use bucketline_kernels::DType;
 
-use crate::{Device, Layout, Parameter, Recipe};
+use crate::{Device, Layout, Parameter, Recipe, Total};
 
 /// A gradient starts on a cache line, which is also how PyTorch aligns a tensor.
 const ALIGNMENT: usize = 64;
@@ -50,19 +51,43 @@ impl Bucket {
             device: first.device,
             dtype: first.dtype,
             layout,
-            recipe,
+            recipe: recipe.settled(first, layout),
             bytes,
         }
     }
 
-    /// Whether reducing it makes the host wait for a device, for counts of rows or for a guest's input.
-    pub fn waits_for_device(&self) -> bool {
-        self.device != Device::Cpu && (self.layout == Layout::Sparse || self.recipe.custom.is_some())
+    /// Whether a device reduces it without the host, which needs no counts of rows and no input for a guest.
+    pub fn is_queued_on_device(&self) -> bool {
+        self.device != Device::Cpu && self.layout == Layout::Dense && self.recipe.custom.is_none()
+    }
+
+    /// How a dense bucket travels between devices. `in_place` holds only if its recipe allows that.
+    pub fn passage(&self, in_place: bool) -> Passage {
+        let Self { dtype, recipe, .. } = *self;
+        let passage = Passage {
+            dtype,
+            wire: recipe.wire.unwrap_or(dtype.real()),
+            predivide: recipe.predivide,
+            is_mean: recipe.total == Total::Mean,
+            accumulate_f32: !recipe.rounds_each(),
+            in_place: false,
+        };
+        Passage { in_place: in_place && self.is_queued_on_device() && passage.can_be_in_place(), ..passage }
     }
 
     pub fn parameters(&self) -> Vec<usize> {
         self.members.iter().map(|member| member.parameter).collect()
     }
+}
+
+/// A bucket on a device whose memory the trainer gives, so that its gradients can be views of it.
+#[derive(PartialEq)]
+pub struct InPlaceBucket {
+    pub(crate) index: usize,
+    /// Its length.
+    pub bytes: usize,
+    /// Each parameter, with the offset of its first byte.
+    pub members: Vec<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -90,10 +115,23 @@ impl Plan {
         self.places.get(parameter).copied().flatten()
     }
 
-    /// Whether `parameter` is reduced in a copy even when buffers are used in place: by a guest, or on a device.
+    /// The buckets on devices that can be summed where they lie.
+    pub fn in_place_buckets(&self) -> Vec<InPlaceBucket> {
+        let describe = |(index, bucket): (usize, &Arc<Bucket>)| {
+            let members = bucket.members.iter().map(|member| (member.parameter, member.range.start)).collect();
+            bucket.passage(true).in_place.then_some(InPlaceBucket { index, bytes: bucket.bytes, members })
+        };
+        self.buckets.iter().enumerate().filter_map(describe).collect()
+    }
+
+    /// Whether `parameter` is kept out of the CPU's buffers even when those are used in place.
     pub fn is_copied(&self, parameter: usize) -> bool {
         let bucket = self.place_of(parameter).map(|(bucket, _)| &self.buckets[bucket]);
         bucket.is_some_and(|bucket| bucket.recipe.custom.is_some() || bucket.device != Device::Cpu)
+    }
+
+    pub fn is_queued_on_device(&self, parameter: usize) -> bool {
+        self.place_of(parameter).is_some_and(|(bucket, _)| self.buckets[bucket].is_queued_on_device())
     }
 
     /// Whether gradients can lie in the last bucket. A guest's failure must find all of them still local.

@@ -4,7 +4,7 @@ use bucketline_collectives::SparseStrategy;
 use bucketline_kernels::{DType, Op};
 use serde::{Deserialize, Serialize};
 
-use crate::Layout;
+use crate::{Device, Layout, Parameter};
 
 /// What the ranks' gradients become.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,8 +36,9 @@ pub struct Recipe {
     pub total: Total,
     /// The float type that a dense bucket travels in, if not its own.
     pub wire: Option<DType>,
-    /// Whether 16-bit values are summed in f32 and rounded once, and not after each rank.
-    pub accumulate_f32: bool,
+    /// Whether 16-bit values are summed in f32 and rounded once, and not after each rank. If a policy does not say,
+    /// the plan has the default of the bucket's device.
+    pub accumulate_f32: Option<bool>,
     /// A dense bucket is divided by this before it travels, and the result multiplied by it.
     pub predivide: f64,
     /// How a sparse bucket travels; if none is given, it is chosen in each step.
@@ -48,7 +49,7 @@ pub struct Recipe {
 
 impl Default for Recipe {
     fn default() -> Self {
-        Self { total: Total::Mean, wire: None, accumulate_f32: true, predivide: 1.0, sparse: None, custom: None }
+        Self { total: Total::Mean, wire: None, accumulate_f32: None, predivide: 1.0, sparse: None, custom: None }
     }
 }
 
@@ -69,6 +70,18 @@ impl Recipe {
         Self { total, ..Self::default() }
     }
 
+    /// With its default filled in, for a bucket of that `layout` that starts with `first`. On CUDA a sum in f32 needs an
+    /// all-to-all, which loads the network several times as much as NCCL's all-reduce.
+    pub(crate) fn settled(self, first: &Parameter, layout: Layout) -> Self {
+        let is_16_bit = self.wire.unwrap_or(first.dtype.real()).size() == 2;
+        let is_summed_by_nccl = first.device != Device::Cpu && layout == Layout::Dense && self.custom.is_none();
+        Self { accumulate_f32: self.accumulate_f32.or(Some(!(is_16_bit && is_summed_by_nccl))), ..self }
+    }
+
+    pub(crate) fn rounds_each(self) -> bool {
+        self.accumulate_f32 == Some(false)
+    }
+
     /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
     pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
         let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
@@ -76,7 +89,7 @@ impl Recipe {
         if layout == Layout::Sparse && changes_values {
             Err("a sparse bucket can have neither a wire type, nor a pre-divide factor, nor a custom reduction".into())
         } else if layout == Layout::Sparse {
-            Ok(Self { accumulate_f32: true, ..self })
+            Ok(Self { accumulate_f32: None, ..self })
         } else if self.custom.is_some() {
             Ok(Self { custom: self.custom, ..self.lossless() })
         } else if let Some(wire) = self.wire.filter(|&wire| !is_float_type(wire)) {

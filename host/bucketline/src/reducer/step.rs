@@ -37,7 +37,7 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub(super) fn begin(reducer: &'a mut Reducer, loss_scale: Option<f32>) -> Result<Self, Error> {
-        let options = StepOptions { counts: true, hooked: false, loss_scale, streams: &[] };
+        let options = StepOptions { counts: true, loss_scale, ..StepOptions::default() };
         reducer.inner.begin(options).map_err(Error::from_reducer)?;
         let held = reducer.declared.parameters.iter().map(|_| None).collect();
         Ok(Self { reducer, held, loss_scale, spoilt: None })
@@ -83,7 +83,7 @@ impl<'a> Step<'a> {
         held.check(parameter).map_err(refuse)?;
         inner.arrive(position, held.view(parameter)).map_err(Error::from_reducer)?;
         self.held[position] = Some(held);
-        inner.launch_due().map_err(Error::from_reducer)
+        inner.launch_due().map(drop).map_err(Error::from_reducer)
     }
 
     /// A collective call. It waits for the reductions and writes the means, which have the same bits on every rank,

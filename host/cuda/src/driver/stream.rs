@@ -31,7 +31,7 @@ impl StreamId {
 pub struct Stream {
     pub(crate) context: &'static Context,
     id: StreamId,
-    owned: Option<Arc<Owned>>,
+    _owned: Option<Arc<Owned>>,
 }
 
 struct Owned(&'static Context, usize);
@@ -53,13 +53,13 @@ impl Stream {
             context.call("tell its priorities", || sys::cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
             context.call("make a stream", || sys::cuStreamCreateWithPriority(&mut raw, flags, greatest))?;
         }
-        Ok(Self { context, id: StreamId(raw as usize), owned: Some(Arc::new(Owned(context, raw as usize))) })
+        Ok(Self { context, id: StreamId(raw as usize), _owned: Some(Arc::new(Owned(context, raw as usize))) })
     }
 
     /// The trainer's stream `id`. It must not be capturing a graph, whose replays no other rank would hear of.
     pub fn of_trainer(context: &'static Context, id: StreamId) -> Result<Self> {
         let (stream, mut status) =
-            (Self { context, id, owned: None }, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+            (Self { context, id, _owned: None }, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
         // SAFETY: the stream lives, and the pointer is to a local.
         context.call("look at a stream", || unsafe { sys::cuStreamIsCapturing(stream.raw(), &mut status) })?;
         if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
@@ -68,8 +68,8 @@ impl Stream {
         Ok(stream)
     }
 
-    pub fn is_ours(&self) -> bool {
-        self.owned.is_some()
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id
     }
 
     pub(crate) fn raw(&self) -> sys::CUstream {
@@ -104,7 +104,7 @@ impl Stream {
 
     /// Holds later work back until the work that `other` has now is done.
     pub fn follow(&self, other: &Self) -> Result<()> {
-        if self.id == other.id { Ok(()) } else { self.wait_for(&other.mark()?) }
+        if self.is(other) { Ok(()) } else { self.wait_for(&other.mark()?) }
     }
 }
 

@@ -4,8 +4,8 @@ use bucketline_collectives::Result;
 use bucketline_kernels::DType;
 use bytemuck::{Pod, Zeroable};
 
-use super::{address_of, blocks_for, launch, load, type_name};
-use crate::driver::{Context, Flag, Span, Stream, THREADS};
+use super::{address_of, blocks_for, launch, type_name};
+use crate::driver::{Flag, Span, Stream, THREADS};
 
 const PIECES: usize = 128;
 const GROUPS: usize = 4;
@@ -66,24 +66,4 @@ pub fn sum_parts(stream: &Stream, dtype: DType, parts: Span<'_>, divisor: usize,
     let arguments = [parts.address(), part_count as u64, groups as u64, target.address(), (divisor as f64).to_bits()];
     // SAFETY: the words are those of `SumArgs`, and its counts come from the spans.
     unsafe { launch(stream, &format!("sum_parts_{}", type_name(dtype)?), blocks_for(groups), &arguments) }
-}
-
-/// Readies [`vouch`] and [`spoil`], which follow a collective and must not make the host wait for that.
-pub fn load_tally_kernels(context: &Context) -> Result<()> {
-    load(context, "vouch").and_then(|_| load(context, "spoil")).map(drop)
-}
-
-/// Writes `token` into the 8 bytes of `tally`, or 0 if `aborted` is set by the time that the stream gets there.
-pub fn vouch(stream: &Stream, aborted: &Flag, tally: Span<'_>, token: u64) -> Result<()> {
-    assert_eq!(tally.len(), size_of::<u64>());
-    // SAFETY: the words are those of `VouchArgs`, and the tally's length was checked.
-    unsafe { launch(stream, "vouch", 1, &[aborted.address(), tally.address(), token]) }
-}
-
-/// Sets `aborted` and fills `target` with NaN, unless the 8 bytes of `tally` hold `expected`.
-pub fn spoil(stream: &Stream, aborted: &Flag, tally: Span<'_>, expected: u64, target: Span<'_>) -> Result<()> {
-    assert_eq!(tally.len(), size_of::<u64>());
-    let arguments = [aborted.address(), tally.address(), expected, target.address(), target.len() as u64];
-    // SAFETY: the words are those of `SpoilArgs`, and the tally's length was checked.
-    unsafe { launch(stream, "spoil", 1, &arguments) }
 }

@@ -1,6 +1,7 @@
 //! The kernels in kernels/, behind typed calls. Each is compiled when it is first launched.
 #![allow(unsafe_code)]
 
+pub mod abort;
 pub mod dense;
 mod nvrtc;
 pub mod sort;
@@ -15,6 +16,7 @@ use crate::driver::{Context, Flag, Function, Stream, THREADS};
 
 const SOURCE: &str = concat!(
     include_str!("../../kernels/common.cuh"),
+    include_str!("../../kernels/abort.cu"),
     include_str!("../../kernels/dense.cu"),
     include_str!("../../kernels/sort.cu"),
     include_str!("../../kernels/sparse.cu"),

@@ -89,7 +89,8 @@ pub fn sum_rows(
     assert!(count <= entries && values.len() >= entries * width * from.size());
     let rows = Rows::new(stream, count, width * to.size())?;
     let [keys, order] = sorted.map_or([0; 2], |sorted| [sorted.keys.address(), sorted.order.address()]);
-    let columns_each = if width % 4 == 0 && values.address() % GROUP_BYTES as u64 == 0 { 4 } else { 1 };
+    let columns_each =
+        if width.is_multiple_of(4) && values.address().is_multiple_of(GROUP_BYTES as u64) { 4 } else { 1 };
     #[rustfmt::skip]
     let arguments = [
         keys, order, values.address(), entries as u64, starts.positions.address(), count as u64, width as u64,

@@ -88,21 +88,21 @@ impl Calls<'_> {
         })
     }
 
-    pub fn broadcast(&self, root: usize, data: Span<'_>) -> Result<()> {
-        let at = data.address();
-        // SAFETY: as for `all_reduce`.
-        self.unless_empty(data, |nccl| unsafe {
-            (nccl.ncclBroadcast)(at, at, data.len(), ncclUint8, root as c_int, self.raw, self.stream.raw())
+    /// On `root`, `input` must be as long as `output`; elsewhere it is not used.
+    pub fn broadcast(&self, root: usize, input: Span<'_>, output: Span<'_>) -> Result<()> {
+        let (from, to) = (input.address(), output.address());
+        // SAFETY: as for `all_reduce`, given the input's length.
+        self.unless_empty(output, |nccl| unsafe {
+            (nccl.ncclBroadcast)(from, to, output.len(), ncclUint8, root as c_int, self.raw, self.stream.raw())
         })
     }
 
-    /// Fills each rank's part with what that rank has in it. `parts` has one for each rank.
-    pub fn all_gather(&self, rank: usize, parts: &[Span<'_>]) -> Result<()> {
+    /// Fills each rank's part with that rank's `own`, which is as long, and is that very part or else apart from all.
+    pub fn all_gather(&self, own: Span<'_>, parts: &[Span<'_>]) -> Result<()> {
         let Some(whole) = Span::joined(parts) else {
-            return parts.iter().enumerate().try_for_each(|(root, &part)| self.broadcast(root, part));
+            return parts.iter().enumerate().try_for_each(|(root, &part)| self.broadcast(root, own, part));
         };
-        let own = parts[rank];
-        // SAFETY: `whole` has the length of `own` for each rank, and `own` is where NCCL expects it in place.
+        // SAFETY: `whole` has the length of `own` for each rank.
         self.unless_empty(own, |nccl| unsafe {
             (nccl.ncclAllGather)(own.address(), whole.address(), own.len(), ncclUint8, self.raw, self.stream.raw())
         })

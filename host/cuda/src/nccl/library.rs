@@ -11,7 +11,11 @@ use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, n
 use crate::library::{find, function_table};
 
 pub const SUCCESS: c_int = ncclResult_t::ncclSuccess as c_int;
-pub const IN_PROGRESS: c_int = ncclResult_t::ncclInProgress as c_int;
+const IN_PROGRESS: c_int = ncclResult_t::ncclInProgress as c_int;
+/// The release whose `ncclConfig_t` is declared. Other releases take the fields that they share with it.
+const CONFIG_VERSION: u32 = 22600;
+const CONFIG_MAGIC: u32 = 0xcafe_beef;
+const UNSET: c_int = c_int::MIN;
 
 function_table!(Nccl {
     ncclGetVersion(*mut c_int) -> c_int;
@@ -40,6 +44,24 @@ pub fn nccl() -> Result<&'static Nccl> {
 }
 
 impl Nccl {
+    /// Makes `raw` a blocking communicator on the current device, and returns NCCL's status.
+    pub fn init_blocking(&self, raw: &mut ncclComm_t, id: ncclUniqueId, rank: usize, size: usize) -> c_int {
+        let mut config = ncclConfig_t {
+            size: size_of::<ncclConfig_t>(),
+            magic: CONFIG_MAGIC,
+            version: CONFIG_VERSION,
+            blocking: 1,
+            cgaClusterSize: UNSET,
+            minCTAs: UNSET,
+            maxCTAs: UNSET,
+            netName: std::ptr::null(),
+            splitShare: UNSET,
+            trafficClass: UNSET,
+        };
+        // SAFETY: NCCL is done with both pointers when it returns.
+        unsafe { (self.ncclCommInitRankConfig)(raw, size as c_int, id, rank as c_int, &mut config) }
+    }
+
     /// Fails unless `status` is success or "in progress".
     pub fn check(&self, status: c_int) -> Result<()> {
         if status == SUCCESS || status == IN_PROGRESS {

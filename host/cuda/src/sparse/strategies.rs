@@ -7,9 +7,10 @@ use bucketline_kernels::{DType, Op};
 use super::coalesce::key_limit;
 use crate::Gpu;
 use crate::driver::{Memory, Span};
+use crate::gpu::Turn;
 use crate::kernels::sort::{KEY, MAX_ENTRIES, POSITION, choose};
 use crate::kernels::sparse::{RowSum, Rows, find_cuts, scatter_rows, sum_rows};
-use crate::nccl::{Arithmetic, Calls};
+use crate::nccl::Arithmetic;
 
 /// One table on its way, on the communication stream.
 pub struct Job<'a> {
@@ -49,6 +50,11 @@ impl Job<'_> {
         key_limit(&self.census.sparse_shape)
     }
 
+    fn collective(&self, work: impl FnOnce(&Turn<'_>) -> Result<()>) -> Result<()> {
+        self.gpu.collective(self.call.name, &self.gpu.stream, (), work)?;
+        self.gpu.confirm(self.call.name)
+    }
+
     fn merge(&self, rows: &Rows) -> Result<Rows> {
         self.gpu.coalesce(&self.gpu.stream, self.sum, rows.keys.span(), self.length(), rows.values.span())
     }
@@ -58,11 +64,11 @@ impl Job<'_> {
         let gpu = self.gpu;
         let all = Rows::new(&gpu.stream, counts.iter().sum(), row_bytes)?;
         let [keys, values] = cut(&all, counts, row_bytes);
-        gpu.stream.copy(own.keys.span(), keys[gpu.rank])?;
-        gpu.stream.copy(own.values.span(), values[gpu.rank])?;
-        let gather =
-            |calls: &Calls<'_>| [&keys, &values].into_iter().try_for_each(|parts| calls.all_gather(gpu.rank, parts));
-        gpu.collective(self.call.name, (), &[], |turn| turn.group(gather))?;
+        self.collective(|turn| {
+            turn.group(|calls| {
+                calls.all_gather(own.keys.span(), &keys).and_then(|()| calls.all_gather(own.values.span(), &values))
+            })
+        })?;
         self.bytes_sent += (own.count() * (KEY + row_bytes) * (gpu.size - 1)) as u64;
         Ok(all)
     }
@@ -77,7 +83,7 @@ impl Job<'_> {
             self.channel.gather_messages(self.call, &sent)?.iter().map(|of_rank| of_rank[gpu.rank]).collect();
         let owned = Rows::new(&gpu.stream, received.iter().sum(), row_bytes)?;
         let (inputs, outputs) = (cut(own, &sent, row_bytes), cut(&owned, &received, row_bytes));
-        gpu.collective(self.call.name, (), &[], |turn| {
+        self.collective(|turn| {
             turn.group(|calls| {
                 inputs.iter().zip(&outputs).try_for_each(|(inputs, outputs)| calls.all_to_all(inputs, outputs))
             })
@@ -100,7 +106,7 @@ impl Job<'_> {
         let table = Memory::zeroed(stream, gpu.in_equal_shares(table_bytes))?;
         let marks = Memory::zeroed(stream, length * POSITION)?;
         scatter_rows(stream, own, row_bytes, table.span(), marks.span())?;
-        gpu.collective(self.call.name, (), &[], |turn| {
+        self.collective(|turn| {
             turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Max, DType::U32)?, marks.span()))?;
             gpu.sum_in_order(turn, self.sum.from, table.span(), 1)
         })?;

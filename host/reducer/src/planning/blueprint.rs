@@ -74,7 +74,8 @@ impl Blueprint {
         let tail = self.with_fallback_recipes(FALLBACK, &group_the_rest(&self.groups, &known.declared(), known));
         let record = |(index, (group, &recipe)): (usize, (&Vec<usize>, &Recipe))| {
             let members = || group.iter().map(|&at| &known.parameters[at]);
-            let Parameter { dtype, layout, .. } = known.parameters[group[0]];
+            let first @ &Parameter { dtype, layout, .. } = &known.parameters[group[0]];
+            let recipe = recipe.settled(first, layout);
             let parameters = members().map(|member| member.name.clone()).collect();
             let bytes = members().fold(0, |bytes: u64, member| bytes.saturating_add(member.bytes() as u64));
             BucketRecord { parameters, bytes, dtype, layout, recipe, tail: index >= self.groups.len() }

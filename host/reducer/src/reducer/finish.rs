@@ -6,6 +6,7 @@ use bucketline_collectives::{Call, Channel};
 use bucketline_cuda::StreamId;
 
 use super::Reducer;
+use super::devices::Surplus;
 use crate::custom::CustomReport;
 use crate::planning::{Arrival, Planner};
 use crate::stepping::{Closed, Context, Marks, Report, Tail, verdict};
@@ -37,11 +38,27 @@ impl Reducer {
         hook: Option<&mut dyn Hook>,
         streams: &[StreamId],
     ) -> Result<Vec<(usize, Reduced)>> {
+        let confirm = |reducer: &Self| {
+            let name = format!("step {}, confirmation", reducer.next_step - 1);
+            let confirmed = reducer.gpus().iter().try_for_each(|gpu| gpu.confirm(&name));
+            confirmed.or_else(|error| reducer.lane.run(|channel| Err(channel.fail(error))))
+        };
+        let results = self.end_step(gradients, hook, streams).and_then(|results| Ok(confirm(self).map(|()| results)?));
+        let held_back = self.devices.hold_back(streams.iter().copied());
+        results.and_then(|results| held_back.map(|()| results))
+    }
+
+    fn end_step(
+        &mut self,
+        gradients: &mut dyn Gradients,
+        hook: Option<&mut dyn Hook>,
+        streams: &[StreamId],
+    ) -> Result<Vec<(usize, Reduced)>> {
         let mut step = self.step.take().ok_or_else(|| Error::Misuse("no step has begun".into()))?;
         let (context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
         let mut flush = || -> Result<Vec<_>> {
             let marks =
-                self.gpus.iter().zip(streams).map(|(gpu, &stream)| gpu.mark(stream)).collect::<Result<_, _>>()?;
+                self.gpus().iter().zip(streams).map(|(gpu, &stream)| gpu.mark(stream)).collect::<Result<_, _>>()?;
             gradients.read(&step.missing(), false, &mut |index, gradient| {
                 step.put(index, &self.planner.known.parameters[index], gradient, self.touched[index]).map(drop)
             })?;
@@ -67,7 +84,9 @@ impl Reducer {
         let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
         let completed = self.timekeeper.complete(reports.iter().map(|report| &report.readings[..]));
         completed.into_iter().for_each(|record| self.publish(record));
-        let strays = verdict(context.step, &reports, &self.planner.known.parameters)?;
+        let in_place_buckets = if hook.is_some() { &[][..] } else { &self.in_place_buckets };
+        let strays = verdict(context.step, &reports, &self.planner.known.parameters, in_place_buckets)?;
+        self.overlap.learn(reports.iter().map(|report| &report.order));
         let (mut reduced, mut marks) = (Vec::new(), Vec::new());
         for (index, outcome) in outcomes.into_iter().enumerate() {
             let outcome = outcome?;
@@ -121,6 +140,9 @@ impl Reducer {
         gradients: &mut dyn Gradients,
         mut hook: Option<&mut dyn Hook>,
     ) -> Result<()> {
+        if self.devices.in_place {
+            self.devices.surplus = Surplus::InUse;
+        }
         let touched = self.touched.clone();
         let mut tail = Tail { channel, context: ending.context.clone(), gradients, touched: &touched };
         let mut timing = ending.timings[self.lane.rank()].clone();

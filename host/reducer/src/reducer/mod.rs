@@ -1,20 +1,25 @@
 //! One model's reducer on one rank.
 
+mod devices;
 mod finish;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Lookout};
-use bucketline_cuda::{DeviceSlice, Gpu, StreamId};
+use bucketline_cuda::{DeviceSlice, StreamId};
 
+use self::devices::Devices;
 use crate::agreement::check_same;
 use crate::custom::CustomStep;
 use crate::plan::{Bucket, Plan};
 use crate::planning::Planner;
-use crate::stepping::{Context, DeviceStep, Filling, Pool, Report, Step, in_step};
+use crate::stepping::{Context, Filling, Overlap, Pool, Report, Step, in_step};
 use crate::timekeeper::Timekeeper;
-use crate::{Buffers, Device, Error, Event, Gradient, Library, Monitor, Parameter, Result, Selection, Steering};
+use crate::{
+    Buffers, Device, Error, Event, Forecast, Gradient, Gradients, InPlaceBucket, Library, Monitor, Parameter, Result,
+    Selection, Steering,
+};
 
 /// What the trainer says once.
 pub struct Setup {
@@ -24,13 +29,10 @@ pub struct Setup {
     pub buffers: Buffers,
     /// This process's ordinal for each [`Device::Cuda`].
     pub ordinals: Vec<usize>,
-    /// Whether buckets on a device are launched during backward. They must not be if backward has NCCL collectives
-    /// of its own and may use other parameters on other ranks: the ranks' devices could wait for each other.
-    pub overlaps_on_device: bool,
 }
 
 /// What the trainer says at the start of a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Default)]
 pub struct StepOptions<'a> {
     /// Whether this rank is in the mean's divisor.
     pub counts: bool,
@@ -40,6 +42,10 @@ pub struct StepOptions<'a> {
     pub loss_scale: Option<f32>,
     /// The trainer's current stream on each device.
     pub streams: &'a [StreamId],
+    /// The memory for each of [`Reducer::in_place_buckets`].
+    pub memories: &'a [DeviceSlice],
+    /// What is known of a backward on devices.
+    pub forecast: Forecast<'a>,
 }
 
 /// Reduces a model's gradients over the ranks.
@@ -48,8 +54,11 @@ pub struct Reducer {
     planner: Planner,
     plan: Arc<Plan>,
     pool: Pool,
-    gpus: Vec<Arc<Gpu>>,
-    overlaps_on_device: bool,
+    devices: Devices,
+    in_place_buckets: Arc<[InPlaceBucket]>,
+    overlap: Overlap,
+    /// Marks the parameters that this step's forecast has as unreached.
+    unreached: Vec<bool>,
     timekeeper: Timekeeper,
     /// Marks the parameters that have had a gradient since the last finished step.
     touched: Vec<bool>,
@@ -71,7 +80,7 @@ impl Reducer {
     /// both policies; its failure, or theirs, is raised on every rank.
     pub fn new(
         lane: Arc<Lane>,
-        Setup { parameters, buffers, ordinals, overlaps_on_device }: Setup,
+        Setup { parameters, buffers, ordinals }: Setup,
         library: Arc<dyn Library>,
         choose: impl FnOnce() -> Result<Selection, String>,
     ) -> Result<Self> {
@@ -86,15 +95,17 @@ impl Reducer {
         })??;
         let (lookout, threads, hosts) =
             lane.run(|channel| Ok((channel.lookout(), channel.threads(), channel.hosts())))?;
-        let gpus =
-            lane.run(|channel| ordinals.iter().map(|&ordinal| Gpu::connect(channel, ordinal).map(Arc::new)).collect())?;
+        let devices = lane.run(|channel| Devices::connect(channel, &ordinals, buffers.in_place))?;
+        let overlap = Overlap::new(!ordinals.is_empty() && lane.size() > 1);
         let mut reducer = Self {
             lane,
             planner,
             plan: Arc::default(),
             pool: Pool::new(buffers),
-            gpus,
-            overlaps_on_device,
+            devices,
+            in_place_buckets: Arc::default(),
+            overlap,
+            unreached: vec![false; count],
             timekeeper: Timekeeper::default(),
             touched: vec![false; count],
             expected: vec![1; count],
@@ -115,9 +126,9 @@ impl Reducer {
         &self.planner.journal.monitor
     }
 
-    /// The model's devices, in the order of their numbers.
-    pub fn gpus(&self) -> &[Arc<Gpu>] {
-        &self.gpus
+    /// The buckets on devices for which the next step needs the trainer's memory. It is the same list until they change.
+    pub fn in_place_buckets(&self) -> &Arc<[InPlaceBucket]> {
+        &self.in_place_buckets
     }
 
     /// Where each rank is now.
@@ -155,20 +166,6 @@ impl Reducer {
         Ok(self.lane.run(|channel| in_step(channel, |channel| channel.broadcast(Call::named(&name), root, buffers)))?)
     }
 
-    /// The same for `tensors` on the device of that `number`. It only queues the work.
-    pub fn broadcast_on_device(&self, what: &str, root: usize, number: usize, tensors: &[DeviceSlice]) -> Result<()> {
-        let gpu = self.gpus.get(number).ok_or_else(|| Error::Misuse(format!("the model has no device {number}")))?;
-        let name = format!("step {}, broadcast of {what}", self.next_step);
-        let about = format!(
-            "on CUDA, from rank {root}, {:?} bytes",
-            tensors.iter().map(DeviceSlice::bytes).collect::<Vec<_>>()
-        );
-        Ok(self.lane.run(|channel| {
-            in_step(channel, |channel| channel.barrier(Call { name: &name, about: &about }))?;
-            gpu.broadcast(&name, root, tensors).map_err(|error| channel.fail(error))
-        })?)
-    }
-
     /// Notes that `parameter` has a new gradient, which the next finished step must reduce, without reading it now.
     pub fn touch(&mut self, parameter: usize) {
         self.touched[parameter] = true;
@@ -186,10 +183,10 @@ impl Reducer {
     }
 
     /// Starts a step.
-    pub fn begin(&mut self, StepOptions { counts, hooked, loss_scale, streams }: StepOptions<'_>) -> Result<()> {
+    pub fn begin(&mut self, options: StepOptions<'_>) -> Result<()> {
+        let StepOptions { counts, hooked, loss_scale, streams, memories, forecast } = options;
         self.abandon()?;
-        let devices = self.gpus.iter().zip(streams).map(|(gpu, &stream)| DeviceStep::new(gpu, stream));
-        let (devices, overlaps_on_device) = (devices.collect::<Result<_, _>>()?, self.overlaps_on_device);
+        let devices = self.devices.begin(streams)?;
         self.uncommitted.take().inspect(|custom| custom.commit());
         self.planner.note_step(self.next_step, hooked);
         let started = Instant::now();
@@ -203,18 +200,44 @@ impl Reducer {
             custom: None,
             threads: self.threads,
             devices,
-            overlaps_on_device,
         };
         self.follow_guest(&mut context);
         let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
         let filling = |(index, bucket): (usize, &Arc<Bucket>)| {
             Filling::new(bucket, &self.planner.known.parameters, &context, || self.pool.take(index, bucket, &self.lane))
         };
-        let open = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
+        let mut buckets: Vec<_> = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
+        for (bucket, memory) in self.in_place_buckets.iter().zip(memories).filter(|_| !hooked) {
+            buckets[bucket.index].place_in(memory);
+        }
         self.lane.trim();
-        self.step = Some(Step::new(context, plan, open, self.touched.len(), self.may_hold));
+        let count = self.touched.len();
+        let overlap = self.overlap.begin(&self.lane, self.next_step, count, forecast)?;
+        self.unreached.fill(false);
+        forecast.unreached.iter().for_each(|&parameter| self.unreached[parameter] = true);
+        self.step = Some(Step::new(context, overlap, plan, buckets, count, self.may_hold));
         self.next_step += 1;
         Ok(())
+    }
+
+    /// Puts in what the parameters on devices have that backward is not expected to reach, so that their buckets do not
+    /// wait for its end. It does nothing if such a forecast has been wrong before.
+    pub fn skip_unreached(&mut self, gradients: &mut dyn Gradients) -> Result<()> {
+        let Some(step) = self.step.as_mut().filter(|_| !self.overlap.is_blind) else { return Ok(()) };
+        let is_skipped = |&at: &usize| self.unreached[at] && self.plan.is_queued_on_device(at);
+        gradients.read(&(0..self.unreached.len()).filter(is_skipped).collect::<Vec<_>>(), false, &mut |at, gradient| {
+            step.put(at, &self.planner.known.parameters[at], gradient, self.touched[at]).map(drop)
+        })
+    }
+
+    /// Whether this step wants [`Self::note_collectives`] for each gradient, and not only at the end of backward.
+    pub fn counts_collectives(&self) -> bool {
+        self.step.as_ref().is_some_and(|step| step.overlap.counts_collectives())
+    }
+
+    /// Notes that backward has made `count` collectives of its own on devices, before the gradient of `parameter`.
+    pub fn note_collectives(&mut self, parameter: Option<usize>, count: u64) {
+        self.step.iter_mut().for_each(|step| step.overlap.note_collectives(parameter, count));
     }
 
     /// The place of `parameter` in an open bucket, if its gradient can lie there once it has arrived.
@@ -227,6 +250,7 @@ impl Reducer {
         self.touched[parameter] |= gradient.is_some();
         let Some(step) = &mut self.step else { return Ok(None) };
         let times = step.count(parameter);
+        self.overlap.is_blind |= self.unreached[parameter] || times > 1;
         if times < self.expected[parameter] {
             return Ok(None);
         }
@@ -241,8 +265,9 @@ impl Reducer {
     }
 
     /// Launches the buckets that are full. On a device that can wait for other ranks, while NCCL connects to them.
-    pub fn launch_due(&mut self) -> Result<()> {
-        self.step.as_mut().map_or(Ok(()), |step| step.launch_due(&self.lane))
+    /// Returns the parameters whose new gradients have been packed on a device.
+    pub fn launch_due(&mut self) -> Result<Vec<usize>> {
+        self.step.as_mut().map_or(Ok(Vec::new()), |step| step.launch_due(&self.lane))
     }
 
     /// Ends a step whose backward failed. The other ranks' step ends with [`Error::Abandoned`]. It does not wait for
@@ -252,11 +277,12 @@ impl Reducer {
         let waited = if self.pool.buffers.in_place { step.await_launched() } else { Ok(()) };
         let (report, backward_us) = (Report { abandoned: true, ..Report::default() }, step.context.now_us());
         let launched = step.withhold();
+        let held_back = self.devices.hold_back(step.context.devices.iter().map(|device| device.stream));
         self.lane.submit(move |channel| {
             launched.map_err(|error| channel.fail(error))?;
             step.close(channel, report, backward_us).map(drop)
         })?;
-        waited
+        waited.and(held_back)
     }
 
     /// Runs work that mixes collectives with calls that can fail on one rank alone.
@@ -275,6 +301,10 @@ impl Reducer {
         let plan = self.planner.plan();
         if !plan.has_layout_of(&self.plan) {
             self.pool.clear();
+        }
+        let in_place = if self.devices.in_place { plan.in_place_buckets() } else { Vec::new() };
+        if *in_place != *self.in_place_buckets {
+            self.in_place_buckets = in_place.into();
         }
         self.plan = Arc::new(plan);
     }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
+use bucketline_cuda::DeviceSlice;
 use bucketline_kernels::{all_finite, copy_on};
 
 use super::context::Context;
 use super::dense::Dense;
-use super::device::{DeviceLoad, Marks};
+use super::device::{DeviceLoad, Marks, not_launched};
 use super::usage::{Note, Status, Usage};
 use crate::plan::Bucket;
 use crate::{BucketTiming, Device, Error, Gradient, Layout, Parameter, Reduced, Result};
@@ -25,7 +26,7 @@ pub struct Filling {
     statuses: Vec<Option<Status>>,
     missing: usize,
     threads: usize,
-    timing: BucketTiming,
+    pub timing: BucketTiming,
 }
 
 pub struct Outcome {
@@ -64,11 +65,28 @@ impl Filling {
         })
     }
 
-    /// Whether it is full, and may be reduced while backward goes on.
-    pub fn is_due(&self, context: &Context) -> bool {
-        let may_overlap =
-            self.bucket.device == Device::Cpu || context.overlaps_on_device && !self.bucket.waits_for_device();
-        self.missing == 0 && may_overlap
+    /// Has a dense bucket on a device summed in the trainer's `memory`.
+    pub fn place_in(&mut self, memory: &DeviceSlice) {
+        if let Load::Device(load) = &mut self.load {
+            load.place_in(memory);
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.missing == 0
+    }
+
+    /// Whether a device has been given it.
+    pub fn is_launched(&self) -> bool {
+        matches!(&self.load, Load::Device(load) if load.is_launched())
+    }
+
+    /// The parameters for which a new gradient has been put in, or else the others.
+    pub fn members_that_are_used(&self, are_used: bool) -> impl Iterator<Item = usize> {
+        let members = self.bucket.members.iter().zip(&self.statuses);
+        members
+            .filter(move |(_, status)| (**status == Some(Status::Used)) == are_used)
+            .map(|(member, _)| member.parameter)
     }
 
     /// The parameters that have not been put in.
@@ -134,6 +152,9 @@ impl Filling {
     /// Forgets what was put in. No rank reduces a member that one rank has not put in.
     pub fn withhold(&mut self) {
         self.statuses.fill(None);
+        if let Load::Device(load) = &mut self.load {
+            load.spare_trainers_memory();
+        }
     }
 
     /// The place of the member at `position`, in a dense bucket.
@@ -145,10 +166,24 @@ impl Filling {
     /// Queues what a device can do for it without hearing from the other ranks. It must be the trainer's thread.
     pub fn launch(&mut self, context: &Context) -> collectives::Result<()> {
         let Load::Device(load) = &mut self.load else { return Ok(()) };
-        load.launch(&self.bucket, &call_name(&self.bucket, context))
+        if self.bucket.is_queued_on_device() && !load.is_launched() {
+            self.timing.bytes_sent = load.launch(&self.bucket, &call_name(&self.bucket, context))?;
+            let now_us = context.now_us();
+            (self.timing.start_us, self.timing.met_us, self.timing.end_us) = (now_us, now_us, now_us);
+        }
+        Ok(())
     }
 
-    /// The collective. Off the trainer's thread, it must have been launched.
+    /// The results of a launched bucket, once it is known which parameters any rank used, and how many `ranks` count.
+    pub fn settle(self, is_used: impl Fn(usize) -> bool, ranks: usize) -> collectives::Result<Outcome> {
+        let Load::Device(load) = self.load else { return Err(not_launched()) };
+        let members: Vec<_> = self.bucket.members.iter().filter(|member| is_used(member.parameter)).collect();
+        let (results, marks) = load.results(members.iter().copied(), ranks)?;
+        let reduced = members.iter().map(|member| member.parameter).zip(results).collect();
+        Ok(Outcome { timing: self.timing, marks: Some(marks), segment: None, reduced })
+    }
+
+    /// The collective, with an exchange of its own. For a bucket on a device it must be the trainer's thread.
     pub fn reduce(mut self, channel: &mut Channel, context: &Context) -> collectives::Result<Outcome> {
         self.launch(context).map_err(|error| channel.fail(error))?;
         let Self { bucket, load, statuses, mut timing, .. } = self;

@@ -3,10 +3,11 @@
 use bucketline_collectives::name_ranks;
 use serde::{Deserialize, Serialize};
 
+use super::overlap::OrderReport;
 use crate::custom::CustomReport;
 use crate::planning::PlanNews;
 use crate::timekeeper::Reading;
-use crate::{Error, Parameter, RankTiming, Result};
+use crate::{Error, InPlaceBucket, Parameter, RankTiming, Result};
 
 /// What one rank says at the close.
 #[derive(Default, Serialize, Deserialize)]
@@ -19,6 +20,11 @@ pub struct Report {
     pub strays: Vec<usize>,
     /// Parameters whose gradient changed after their bucket was launched, unless that holds a copy.
     pub again: Vec<usize>,
+    /// Parameters, in order, for which it put no new gradient into a bucket that a device has been given.
+    pub unused: Vec<usize>,
+    /// It is in the mean's divisor.
+    pub counts: bool,
+    pub order: OrderReport,
     pub timing: RankTiming,
     /// Of earlier steps, from its devices.
     pub readings: Vec<Reading>,
@@ -26,8 +32,18 @@ pub struct Report {
     pub news: PlanNews,
 }
 
+/// For a parameter in a bucket that a device has been given.
+pub fn is_used_anywhere(reports: &[Report], parameter: usize) -> bool {
+    reports.iter().any(|report| report.unused.binary_search(&parameter).is_err())
+}
+
 /// The parameters, in order, that are still to be reduced from the trainer's gradients.
-pub fn verdict(step: u64, reports: &[Report], parameters: &[Parameter]) -> Result<Vec<usize>> {
+pub fn verdict(
+    step: u64,
+    reports: &[Report],
+    parameters: &[Parameter],
+    in_place_on_devices: &[InPlaceBucket],
+) -> Result<Vec<usize>> {
     let abandoned: Vec<usize> = (0..reports.len()).filter(|&rank| reports[rank].abandoned).collect();
     if !abandoned.is_empty() {
         return Err(Error::Abandoned { step, ranks: name_ranks(&abandoned) });
@@ -37,6 +53,15 @@ pub fn verdict(step: u64, reports: &[Report], parameters: &[Parameter]) -> Resul
         && reports.iter().any(|report| report.in_place)
     {
         return Err(Error::RedoInPlace { step, parameter: parameters[parameter].name.clone(), rank });
+    }
+    let is_overwritten = |parameter: usize| {
+        let mut members = in_place_on_devices.iter().flat_map(|bucket| &bucket.members);
+        members.any(|&(member, _)| member == parameter) && is_used_anywhere(reports, parameter)
+    };
+    for (rank, report) in reports.iter().enumerate() {
+        if let Some(&parameter) = report.strays.iter().find(|&&parameter| is_overwritten(parameter)) {
+            return Err(Error::RedoInPlace { step, parameter: parameters[parameter].name.clone(), rank });
+        }
     }
     let mut strays: Vec<usize> =
         reports.iter().flat_map(|report| [&report.strays, &report.again]).flatten().copied().collect();

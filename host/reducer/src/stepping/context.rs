@@ -20,8 +20,6 @@ pub struct Context {
     /// How many this rank may use for a large copy.
     pub threads: usize,
     pub devices: Arc<[DeviceStep]>,
-    /// Whether buckets on a device are launched during backward.
-    pub overlaps_on_device: bool,
 }
 
 impl Context {

@@ -38,8 +38,7 @@ impl Dense<'_> {
         let mut agreed = None;
         let decide = |notes: &[Note]| {
             let usage = agreed.insert(Usage::agreed(notes));
-            let reduction =
-                Reduction::new(recipe.total.over(usage.ranks), dtype)?.rounding_each(!recipe.accumulate_f32);
+            let reduction = Reduction::new(recipe.total.over(usage.ranks), dtype)?.rounding_each(recipe.rounds_each());
             Ok(SharedPlan { reduction, ranges: usage.ranges(self.bucket) })
         };
         let notes = self.channel.all_reduce_shared(self.call, self.segment, note, decide)?;
@@ -56,7 +55,7 @@ impl Dense<'_> {
             Total::Mean => (Op::Sum, recipe.predivide / usage.ranks as f64),
             Total::Sum => (Op::Sum, recipe.predivide),
         };
-        let reduction = Reduction::new(op, recipe.wire.unwrap_or(dtype))?.rounding_each(!recipe.accumulate_f32);
+        let reduction = Reduction::new(op, recipe.wire.unwrap_or(dtype))?.rounding_each(recipe.rounds_each());
         for range in usage.ranges(self.bucket) {
             let values = &mut self.segment.bytes_mut()[range];
             scale(dtype, values, recipe.predivide.recip());

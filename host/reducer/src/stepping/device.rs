@@ -6,14 +6,14 @@
 
 use std::sync::Arc;
 
-use bucketline_collectives::{Call, Channel, Result};
-use bucketline_cuda::{DeviceCoo, DeviceSlice, Event, Flag, Gpu, Parcel, Passage, StreamId, Stretch};
+use bucketline_collectives::{Call, Channel, Error, Result};
+use bucketline_cuda::{DeviceCoo, DeviceSlice, Event, Flag, Gpu, Parcel, Part, StreamId, Stretch};
 
 use super::context::Context;
 use super::dense::reduce_by_guest;
 use super::usage::{Note, Usage};
-use crate::plan::Bucket;
-use crate::{BucketTiming, Layout, Parameter, Reduced, Total};
+use crate::plan::{Bucket, Member};
+use crate::{BucketTiming, Layout, Parameter, Reduced};
 
 /// One device in one step.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub struct DeviceStep {
     pub gpu: Arc<Gpu>,
     /// The start of backward.
     pub origin: Event,
+    /// The trainer's stream then.
+    pub stream: StreamId,
     /// Is set if one of this rank's gradients is infinite or NaN.
     pub overflow: Flag,
 }
@@ -28,7 +30,7 @@ pub struct DeviceStep {
 impl DeviceStep {
     pub fn new(gpu: &Arc<Gpu>, stream: StreamId) -> Result<Self> {
         gpu.check()?;
-        Ok(Self { gpu: Arc::clone(gpu), origin: gpu.mark(stream)?, overflow: gpu.flag()? })
+        Ok(Self { gpu: Arc::clone(gpu), origin: gpu.mark(stream)?, stream, overflow: gpu.flag()? })
     }
 }
 
@@ -50,6 +52,9 @@ enum Cargo {
 pub struct DeviceLoad {
     device: DeviceStep,
     cargo: Cargo,
+    /// Whether the ranks sum it in place, and the trainer's memory for that.
+    in_place: bool,
+    memory: Option<DeviceSlice>,
     first: Option<Event>,
     ready: Option<Event>,
 }
@@ -61,7 +66,20 @@ impl DeviceLoad {
             Layout::Dense => Cargo::Dense(vec![None; shapes.len()]),
             Layout::Sparse => Cargo::Sparse(shapes.map(|shape| DeviceCoo::empty(bucket.dtype, shape)).collect()),
         };
-        Self { device: device.clone(), cargo, first: None, ready: None }
+        Self { device: device.clone(), cargo, in_place: false, memory: None, first: None, ready: None }
+    }
+
+    pub fn place_in(&mut self, memory: &DeviceSlice) {
+        (self.in_place, self.memory) = (true, Some(memory.clone()));
+    }
+
+    /// A later launch leaves the trainer's gradients as they are.
+    pub fn spare_trainers_memory(&mut self) {
+        self.memory = None;
+    }
+
+    pub fn is_launched(&self) -> bool {
+        matches!(self.cargo, Cargo::Launched(_))
     }
 
     pub fn put_nothing(&mut self, position: usize) {
@@ -95,44 +113,47 @@ impl DeviceLoad {
         Ok(true)
     }
 
-    /// Queues the packing and the sum of a dense bucket that no guest reduces, once.
-    pub fn launch(&mut self, bucket: &Bucket, name: &str) -> Result<()> {
-        if let Cargo::Dense(held) = &self.cargo
-            && !bucket.waits_for_device()
-        {
-            let mut parcel = pack(&self.device, bucket, held)?;
-            parcel.all_reduce(&self.device.gpu, name)?;
-            self.cargo = Cargo::Launched(parcel);
-        }
-        Ok(())
+    /// Queues the packing and the sum of a dense bucket. Returns the bytes that it will send.
+    pub fn launch(&mut self, bucket: &Bucket, name: &str) -> Result<u64> {
+        let Cargo::Dense(held) = &self.cargo else { return Err(not_launched()) };
+        let (DeviceStep { gpu, overflow, .. }, passage) = (&self.device, bucket.passage(self.in_place));
+        let parcel = gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflow)?;
+        let bytes_sent = parcel.bytes_sent;
+        self.cargo = Cargo::Launched(parcel);
+        Ok(bytes_sent)
     }
 
-    /// The collective, after the launch. It calls NCCL only for a bucket that could not be launched, and only if all
-    /// ranks brought theirs.
+    /// Those of `members` in a launched bucket. A mean is over `ranks`.
+    pub fn results<'a>(self, members: impl Iterator<Item = &'a Member>, ranks: usize) -> Result<(Vec<Reduced>, Marks)> {
+        let Cargo::Launched(parcel) = self.cargo else { return Err(not_launched()) };
+        let (ready, stretch) = (Some(parcel.packed.clone()), parcel.stretch.clone());
+        let portions = parcel.into_portions(members.map(|member| member.range.clone()), ranks);
+        let marks = Marks { origin: self.device.origin, first: self.first, ready, stretch };
+        Ok((portions.into_iter().map(Reduced::DeviceDense).collect(), marks))
+    }
+
+    /// The collective of a bucket that has an exchange of its own. It calls NCCL only for one that could not be
+    /// launched, and only if all ranks brought theirs.
     pub fn reduce(
-        self,
+        mut self,
         (channel, call): (&mut Channel, Call<'_>),
         (bucket, note): (&Bucket, &Note),
         context: &Context,
         timing: &mut BucketTiming,
     ) -> Result<(Usage, Vec<Reduced>, Marks)> {
-        let Self { device, cargo, first, ready } = self;
-        let (gpu, usage) = (&*device.gpu, Usage::agreed(&channel.gather_messages(call, note)?));
-        let marks = |ready, stretch| Marks { origin: device.origin.clone(), first, ready, stretch };
-        let parcel = match cargo {
-            Cargo::Launched(parcel) => parcel,
+        let DeviceStep { gpu, origin, overflow, .. } = &self.device;
+        let usage = Usage::agreed(&channel.gather_messages(call, note)?);
+        match &self.cargo {
+            Cargo::Launched(_) => {}
             Cargo::Dense(held) => {
-                let mut by_guest = || -> Result<Parcel> {
-                    let (mut parcel, mut is_done) = (pack(&device, bucket, &held)?, usage.positions.is_empty());
-                    if !is_done {
-                        parcel.reduce_on_host(gpu, |values| {
-                            is_done = reduce_by_guest(channel, call, (bucket, values), &usage, context)?;
-                            Ok(is_done)
-                        })?;
-                    }
-                    if is_done { Ok(parcel) } else { parcel.all_reduce(gpu, call.name).map(|()| parcel) }
+                let by_guest = |values: &mut [u8]| {
+                    Ok(usage.positions.is_empty() || reduce_by_guest(channel, call, (bucket, values), &usage, context)?)
                 };
-                by_guest().map_err(|error| channel.fail(error))?
+                let parcel = gpu
+                    .reduce_bucket_on_host(call.name, bucket.passage(false), &parts(bucket, held), overflow, by_guest)
+                    .map_err(|error| channel.fail(error))?;
+                timing.bytes_sent = parcel.bytes_sent;
+                self.cargo = Cargo::Launched(parcel);
             }
             Cargo::Sparse(tables) => {
                 let names: Vec<_> =
@@ -140,31 +161,23 @@ impl DeviceLoad {
                 let wanted: Vec<_> =
                     names.iter().zip(&usage.positions).map(|(name, &at)| (&**name, &tables[at])).collect();
                 let how = (bucket.recipe.total.over(usage.ranks), bucket.recipe.sparse);
-                let (results, stretch) =
-                    gpu.all_reduce_sparse((channel, call), how, &wanted, Some(&device.overflow))?;
+                let (results, stretch) = gpu.all_reduce_sparse((channel, call), how, &wanted, Some(overflow))?;
                 timing.bytes_sent = results.iter().map(|result| result.bytes_sent).sum();
                 timing.rows = Some(results.iter().map(|result| result.count() as u64).sum());
                 timing.strategy = results.first().map(|result| result.strategy);
-                return Ok((usage, results.into_iter().map(Reduced::DeviceSparse).collect(), marks(ready, stretch)));
+                let marks = Marks { origin: origin.clone(), first: self.first, ready: self.ready, stretch };
+                return Ok((usage, results.into_iter().map(Reduced::DeviceSparse).collect(), marks));
             }
-        };
-        timing.bytes_sent = parcel.bytes_sent;
-        let marks = marks(Some(parcel.packed.clone()), parcel.stretch.clone());
-        let portions = parcel.into_portions(usage.members(bucket).map(|member| member.range.clone()), usage.ranks);
-        Ok((usage, portions.into_iter().map(Reduced::DeviceDense).collect(), marks))
+        }
+        let (results, marks) = self.results(usage.members(bucket), usage.ranks)?;
+        Ok((usage, results, marks))
     }
 }
 
-fn pack(device: &DeviceStep, bucket: &Bucket, held: &[Option<DeviceSlice>]) -> Result<Parcel> {
-    let Bucket { dtype, recipe, .. } = *bucket;
-    let passage = Passage {
-        dtype,
-        wire: recipe.wire.unwrap_or(dtype.real()),
-        predivide: recipe.predivide,
-        is_mean: recipe.total == Total::Mean,
-        accumulate_f32: recipe.accumulate_f32,
-    };
-    let parts: Vec<_> =
-        held.iter().zip(&bucket.members).map(|(held, member)| (held.as_ref(), member.range.clone())).collect();
-    device.gpu.pack(passage, &parts, &device.overflow)
+fn parts<'a>(bucket: &Bucket, held: &'a [Option<DeviceSlice>]) -> Vec<Part<'a>> {
+    held.iter().zip(&bucket.members).map(|(held, member)| (held.as_ref(), member.range.clone())).collect()
+}
+
+pub fn not_launched() -> Error {
+    Error::Internal("a bucket that no device sums was taken for one".into())
 }

@@ -11,7 +11,7 @@ fn gradient(rank: usize, parameter: usize, length: usize) -> Vec<f32> {
 
 fn any_recipe() -> impl Strategy<Value = Recipe> {
     let wire = prop::sample::select(vec![None, Some(DType::F16), Some(DType::BF16), Some(DType::F64)]);
-    (any::<bool>(), wire, any::<bool>(), prop::sample::select(vec![1.0, 3.0, 0.25])).prop_map(
+    (any::<bool>(), wire, any::<Option<bool>>(), prop::sample::select(vec![1.0, 3.0, 0.25])).prop_map(
         |(sum, wire, accumulate_f32, predivide)| {
             let total = if sum { Total::Sum } else { Total::Mean };
             Recipe { total, wire, accumulate_f32, predivide, ..Recipe::default() }

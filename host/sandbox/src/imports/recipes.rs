@@ -84,7 +84,7 @@ impl recipes::HostRecipeBuilder for Call {
     }
 
     fn set_accumulate_f32(&mut self, _: Resource<RecipeBuilder>, accumulate: bool) -> Result<()> {
-        self.last_recipe()?.accumulate_f32 = accumulate;
+        self.last_recipe()?.accumulate_f32 = Some(accumulate);
         Ok(())
     }
 

@@ -47,7 +47,7 @@ fn every_field_reaches_the_host() {
         let config =
             json!({ "total": "sum", "wire": "float16", "accumulate_f32": false, "predivide": 3.5, "sparse": name });
         let sum = Recipe { total: Total::Sum, ..Recipe::default() };
-        let dense = Recipe { wire: Some(F16), accumulate_f32: false, predivide: 3.5, ..sum };
+        let dense = Recipe { wire: Some(F16), accumulate_f32: Some(false), predivide: 3.5, ..sum };
         assert_eq!(
             recipes(&mine(RECIPE), config).unwrap(),
             [dense, Recipe { sparse: Some(strategy), ..sum }, dense, dense]

@@ -108,8 +108,9 @@ def _write_recipe(recipe: Recipe, out: Any) -> None:
     # The bindings trap on a value of the wrong type, and say nothing of it.
     out.add_recipe()
     out.set_total(str(recipe.total))
-    out.set_accumulate_f32(bool(recipe.accumulate_f32))
     out.set_predivide(float(recipe.predivide))
+    if recipe.accumulate_f32 is not None:
+        out.set_accumulate_f32(bool(recipe.accumulate_f32))
     if recipe.wire is not None:
         out.set_wire(str(recipe.wire))
     if recipe.sparse is not None:

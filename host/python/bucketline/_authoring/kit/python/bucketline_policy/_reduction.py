@@ -37,8 +37,9 @@ class Recipe:
     total: Literal["mean", "sum"] = "mean"
     wire: str | None = None
     """The float type that a dense bucket travels in, as PyTorch names it, such as `bfloat16`."""
-    accumulate_f32: bool = True
-    """Whether 16-bit values are summed in f32 and rounded once, and not after each rank."""
+    accumulate_f32: bool | None = None
+    """Whether 16-bit values are summed in f32 and rounded once, and not after each rank. By default they are on the
+    CPU, and are not on CUDA."""
     predivide: float = 1.0
     """A dense bucket is divided by this before it travels, and the result multiplied by it."""
     sparse: Literal["all-gather", "by-owner", "dense"] | None = None
