@@ -13,17 +13,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::arena::Arena;
 use super::bell::Bell;
 use super::file::SharedFile;
 use super::handshake::{arrive, has_arrived};
 use super::mapping::{Atomics, Mapping, PAGE};
 use super::news::{DeskNews, GroupNews};
-use super::remnant::Remnant;
 use super::ring;
-use super::space::Space;
 use crate::Result;
 use crate::topology::Topology;
 
@@ -38,7 +36,6 @@ pub(super) struct Header {
     /// The earliest round that a rank gave up on, or 0.
     failed_round: AtomicU64,
     segment_bytes: AtomicU64,
-    segments: AtomicU64,
     pub news: GroupNews,
 }
 
@@ -74,6 +71,7 @@ pub fn now_ns() -> u64 {
 
 /// What any thread may look at: the counters, and who is alive.
 pub struct Board {
+    pub(super) arena: Arena,
     pub(super) file: SharedFile,
     mapping: Mapping,
     pub rank: usize,
@@ -81,10 +79,6 @@ pub struct Board {
     pub topology: Topology,
     /// This rank's host.
     pub host: usize,
-    pub(super) space: Mutex<Space>,
-    pub(super) remnants: Mutex<Vec<Remnant>>,
-    /// The ids of this rank's dropped segments that the others have not been told of.
-    pub(super) retired: Mutex<Vec<u64>>,
 }
 
 impl Board {
@@ -106,8 +100,7 @@ impl Board {
         let (size, host) = (topology.size(), topology.host_of(rank));
         let mapping = Mapping::new(&file, 0, Self::rings_offset(size))?;
         file.hold(rank)?;
-        let (space, remnants, retired) = Default::default();
-        let board = Self { file, mapping, rank, size, topology, host, space, remnants, retired };
+        let board = Self { arena: Arena::new(&file), file, mapping, rank, size, topology, host };
         board.desk(rank).process.store(process | 1, Release);
         Ok(Slots { board: Arc::new(board), round: 0, readable: true })
     }
@@ -144,11 +137,6 @@ impl Board {
     /// Claims a range of the file that nobody has had before, and returns its offset.
     pub(super) fn claim(&self, len: u64) -> u64 {
         Self::file_len(self.size) + self.header().segment_bytes.fetch_add(len, Relaxed)
-    }
-
-    /// A number that no segment of any rank has had.
-    pub(super) fn next_segment_id(&self) -> u64 {
-        self.header().segments.fetch_add(1, Relaxed)
     }
 
     /// The bell that `rank` sleeps on while it waits for messages.

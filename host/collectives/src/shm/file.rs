@@ -46,7 +46,7 @@ impl SharedFile {
     /// Gives a range's memory back. Whoever still maps it reads zeros.
     pub fn release(&self, range: Range<u64>) {
         let (offset, len) = (range.start, range.end - range.start);
-        // If this fails, the memory is merely held until the file is closed.
+        // If this fails, as under gVisor, the memory stays for the range's next use.
         let _ = rustix::fs::fallocate(self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
     }
 

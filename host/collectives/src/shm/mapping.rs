@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::slice;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 
 use super::file::SharedFile;
 use crate::Result;
@@ -30,6 +30,21 @@ impl Mapping {
 
     pub fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// Makes it at least `len` bytes long. It may move, and keeps the pages that it has mapped.
+    pub fn grow_to(&mut self, len: usize) -> Result<()> {
+        if len <= self.len() {
+            return Ok(());
+        }
+        // SAFETY: `&mut` rules out any slice of it, and pages beyond the file's end are never touched.
+        let grown = unsafe { self.0.remap(len, RemapOptions::new().may_move(true)) };
+        grown.map_err(failed_to(&format!("map {len} bytes of shared memory")))
+    }
+
+    /// Dumping a range that was never used would back it with memory.
+    pub fn leave_out_of_core_dumps(&self) {
+        let _ = self.0.advise(Advice::DontDump);
     }
 
     /// Maps the pages of `range` in one call, which costs a fraction of a fault for each. Old kernels leave it to those.

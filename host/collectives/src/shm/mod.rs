@@ -3,16 +3,19 @@
 //! A channel's ranks on one host share one anonymous file, so nothing outlives the last of them, however it ends. The file
 //! starts with the [`Board`], and grows by [`Segment`]s in ranges that each rank claims for itself.
 
+mod arena;
 mod bell;
 mod board;
 mod door;
 mod file;
 mod handshake;
+mod leases;
 mod mapping;
 mod news;
-mod remnant;
+mod ranges;
 mod ring;
 mod segment;
+mod snapshot;
 mod space;
 
 pub(crate) use board::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots, now_ns};

@@ -1,57 +1,57 @@
-//! One rank's part of the shared file.
+//! Which bytes of one rank's part of the shared file are free.
 //!
 //! Fresh memory costs more than a whole reduction, so a freed segment's is kept until the next trim. Segments are laid
-//! end to end, which lets a new plan's buckets take over the old plan's memory whatever their sizes.
+//! end to end, which lets a new plan's buckets take over the old plan's memory whatever their sizes. A trimmed range
+//! is used again too, since some kernels cannot take its memory back.
 
 use std::ops::Range;
 
-/// How much of the file is claimed at once. Only what is used takes memory.
-const CLAIM_BYTES: u64 = 1 << 30;
+use super::mapping::PAGE;
+use super::ranges::Ranges;
 
 #[derive(Default)]
 pub struct Space {
-    /// Claimed, and never used.
-    unused: Range<u64>,
-    /// Freed, and still backed by memory. In order, and never adjacent.
-    freed: Vec<Range<u64>>,
+    free: Ranges,
+    /// The free bytes that have been in use since the last trim.
+    backed: Ranges,
 }
 
 impl Space {
-    /// The offset of `len` bytes. `claim` gives that of a new range of the file.
-    pub fn take(&mut self, len: u64, claim: impl FnOnce(u64) -> u64) -> u64 {
-        let unused = &mut self.unused;
-        let limit = |freed: &Range<u64>| if freed.end == unused.start { unused.end } else { freed.end };
-        if let Some(freed) = self.freed.iter_mut().find(|freed| freed.start + len <= limit(freed)) {
-            let (offset, end) = (freed.start, freed.start + len);
-            if end > freed.end {
-                unused.start = end;
-            }
-            freed.start = end.min(freed.end);
-            self.freed.retain(|freed| !freed.is_empty());
-            return offset;
-        }
-        if unused.start + len > unused.end {
-            let start = claim(len.max(CLAIM_BYTES));
-            *unused = start..start + len.max(CLAIM_BYTES);
-        }
-        unused.start += len;
-        unused.start - len
+    /// Adds a range that has never been used.
+    pub fn grow(&mut self, range: Range<u64>) {
+        self.free.add(range);
+    }
+
+    /// The offset of `len` bytes, if there is room.
+    pub fn take(&mut self, len: u64) -> Option<u64> {
+        let has_room = |&start: &u64| self.free.around(start).is_some_and(|free| start + len <= free.end);
+        let backed = self.backed.iter().map(|range| range.start).find(has_room);
+        let start = backed.or_else(|| Some(self.free.shortest_of_at_least(len)?.start))?;
+        self.free.remove(&(start..start + len));
+        self.backed.remove(&(start..start + len));
+        Some(start)
     }
 
     pub fn free(&mut self, range: Range<u64>) {
-        self.freed.insert(self.freed.partition_point(|other| other.start < range.start), range);
-        self.freed.dedup_by(|next, before| {
-            let adjoins = before.end == next.start;
-            if adjoins {
-                before.end = next.end;
-            }
-            adjoins
-        });
+        self.free.add(range.clone());
+        self.backed.add(range);
     }
 
-    /// Forgets the freed ranges, and returns them.
+    /// Frees `range` ahead of the next trim, and returns the range whose memory is to be given back.
+    pub fn free_at_once(&mut self, range: Range<u64>) -> Range<u64> {
+        self.free.add(range.clone());
+        self.widened(range)
+    }
+
+    /// The ranges whose memory is to be given back.
     pub fn trim(&mut self) -> Vec<Range<u64>> {
-        std::mem::take(&mut self.freed)
+        std::mem::take(&mut self.backed).iter().map(|range| self.widened(range)).collect()
+    }
+
+    /// A page that several small segments share goes with the last of them.
+    fn widened(&self, range: Range<u64>) -> Range<u64> {
+        let (page, free) = (PAGE as u64, self.free.around(range.start).unwrap_or(range.clone()));
+        (range.start / page * page).max(free.start)..range.end.next_multiple_of(page).min(free.end)
     }
 }
 
@@ -62,42 +62,54 @@ mod tests {
 
     use super::*;
 
+    fn space(range: Range<u64>) -> Space {
+        let mut space = Space::default();
+        space.grow(range);
+        space
+    }
+
     #[test]
     fn a_new_layout_takes_over_the_memory_of_the_old() {
-        let mut space = Space::default();
-        let old = [10, 20, 30].map(|len| (space.take(len, |_| 1000), len));
+        let mut space = space(1000..2000);
+        let old = [10, 20, 30].map(|len| (space.take(len).unwrap(), len));
         [1, 2, 0].into_iter().for_each(|at| space.free(old[at].0..old[at].0 + old[at].1));
-        assert_eq!([45, 25, 5].map(|len| space.take(len, |_| unreachable!())), [1000, 1045, 1070]);
+        assert_eq!([45, 25, 5].map(|len| space.take(len).unwrap()), [1000, 1045, 1070]);
         assert_eq!(space.trim(), []);
+    }
+
+    #[test]
+    fn a_trimmed_range_is_used_before_a_new_one() {
+        let mut space = space(0..1000);
+        assert_eq!([100, 100, 100].map(|len| space.take(len).unwrap()), [0, 100, 200]);
+        space.free(0..100);
+        space.trim();
+        space.free_at_once(100..200);
+        assert_eq!(space.take(150), Some(0));
     }
 
     proptest! {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         #[test]
-        fn no_byte_is_given_out_twice_or_trimmed_while_in_use(moves in prop::collection::vec((0..5_u8, 1..12_u64), 1..60)) {
-            let (mut space, mut live, mut file_len) = (Space::default(), Vec::<Range<u64>>::new(), 0);
+        fn no_byte_is_lost_or_given_out_twice_or_trimmed_while_in_use(moves in prop::collection::vec((0..6_u8, 1..12_u64), 1..60)) {
+            const LEN: u64 = 100 * PAGE as u64;
+            let (mut space, mut live) = (space(0..LEN), Vec::<Range<u64>>::new());
             for (action, number) in moves {
-                let len = number * CLAIM_BYTES / 8;
-                let ranges = match action {
-                    0 => space.trim(),
-                    1 | 2 if !live.is_empty() => {
-                        space.free(live.swap_remove(number as usize % live.len()));
-                        continue;
-                    }
-                    _ => {
-                        let offset = space.take(len, |claimed| {
-                            file_len += claimed;
-                            file_len - claimed
-                        });
-                        std::iter::once(offset..offset + len).collect()
-                    }
-                };
-                for range in &ranges {
-                    prop_assert!(range.end <= file_len && live.iter().all(|used| used.end <= range.start || range.end <= used.start));
+                let len = number * PAGE as u64 / 8;
+                let (mut touched, mut taken) = (Vec::new(), None);
+                match action {
+                    0 => touched = space.trim(),
+                    1 if !live.is_empty() => space.free(live.swap_remove(number as usize % live.len())),
+                    2 if !live.is_empty() => touched.push(space.free_at_once(live.swap_remove(number as usize % live.len()))),
+                    _ => taken = space.take(len).map(|offset| offset..offset + len),
                 }
-                live.extend(ranges.into_iter().filter(|_| action != 0));
+                for range in touched.iter().chain(&taken) {
+                    prop_assert!(range.end <= LEN && live.iter().all(|used| used.end <= range.start || range.end <= used.start));
+                }
+                live.extend(taken);
             }
+            live.into_iter().for_each(|range| space.free(range));
+            prop_assert_eq!(space.take(LEN), Some(0));
         }
     }
 }
