@@ -1,6 +1,6 @@
 //! The buffers of a plan's dense buckets, kept from step to step.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bucketline_collectives::{Backing, Lane, Result, Segment};
 
@@ -8,6 +8,8 @@ use crate::plan::Bucket;
 
 /// One for this step and one that last step's gradients may still be in. An older one shrinks to its leases.
 const KEPT_FOR_A_BUCKET: usize = 2;
+/// A parameter's gradients count as kept once they have outlasted this many buffers. One may be chance.
+const OUTLASTED_BY_KEPT: usize = 2;
 
 /// How the buffers of dense buckets are used.
 #[derive(Clone, Copy, Debug)]
@@ -21,11 +23,13 @@ pub struct Buffers {
 pub struct Pool {
     pub buffers: Buffers,
     spare: HashMap<usize, Vec<Segment>>,
+    /// For a parameter, how many buffers were given up while one of its gradients lay in them.
+    outlasted: HashMap<usize, usize>,
 }
 
 impl Pool {
     pub fn new(buffers: Buffers) -> Self {
-        Self { buffers, spare: HashMap::new() }
+        Self { buffers, spare: HashMap::new(), outlasted: HashMap::new() }
     }
 
     /// A buffer for `bucket`, which is number `index` of the plan.
@@ -33,10 +37,22 @@ impl Pool {
         // A guest may fail, and the gradients must then still be there.
         let may_overwrite = self.buffers.in_place && bucket.recipe.custom.is_none();
         let spare = self.spare.entry(index).or_default();
-        match spare.iter().rposition(|segment| may_overwrite || !segment.is_leased()) {
-            Some(position) => Ok(spare.remove(position)),
-            None => lane.allocate(bucket.bytes, if self.buffers.retained { Backing::AtOnce } else { Backing::OnTouch }),
+        if let Some(position) = spare.iter().rposition(|segment| may_overwrite || !segment.is_leased()) {
+            return Ok(spare.remove(position));
         }
+        if spare.len() >= KEPT_FOR_A_BUCKET {
+            let leased: HashSet<_> = spare.remove(0).leased().into_iter().collect();
+            for member in bucket.members.iter().filter(|member| leased.contains(&member.range)) {
+                *self.outlasted.entry(member.parameter).or_default() += 1;
+            }
+        }
+        lane.allocate(bucket.bytes, if self.buffers.retained { Backing::AtOnce } else { Backing::OnTouch })
+    }
+
+    /// Whether the trainer keeps the gradients of `parameter` from step to step. As views of their bucket, they would
+    /// cost a new buffer each.
+    pub fn is_kept(&self, parameter: usize) -> bool {
+        self.outlasted.get(&parameter).is_some_and(|&count| count >= OUTLASTED_BY_KEPT)
     }
 
     pub fn give_back(&mut self, index: usize, segment: Option<Segment>) {
