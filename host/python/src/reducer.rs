@@ -262,7 +262,8 @@ impl Reducer {
             let mut gradients = ModelGradients { slots: Some(slots), views, snapshot: is_shared };
             reducer.skip_unreached(&mut gradients).map_err(|error| error.into_exception(py))?;
         }
-        *handlings = handling::choose(py, slots, *in_place, |index| reducer.place_of(index).filter(|_| !is_shared))?;
+        let place_of = |index| reducer.place_of(index).filter(|_| !is_shared);
+        *handlings = handling::choose(py, slots, *in_place, place_of, |index| reducer.is_kept(index))?;
         Ok(())
     }
 

@@ -245,6 +245,11 @@ impl Reducer {
         self.step.as_ref().filter(|step| self.pool.buffers.in_place || step.holds(parameter))?.lease(parameter)
     }
 
+    /// Whether the trainer keeps the gradients of `parameter` from step to step, so that its results are best copied.
+    pub fn is_kept(&self, parameter: usize) -> bool {
+        self.pool.is_kept(parameter)
+    }
+
     /// Takes `parameter`'s gradient so far, and returns [`Self::place_of`] it if it was copied there.
     pub fn arrive(&mut self, parameter: usize, gradient: Option<Gradient<'_>>) -> Result<Option<Lease>> {
         self.touched[parameter] |= gradient.is_some();
