@@ -1,30 +1,15 @@
 //! PyTorch's store, as the place where ranks meet, and its process group, as a carrier between hosts.
 
+mod torch_store;
+
 use std::sync::Arc;
 
-use bucketline::internal::collectives::{Carrier, Channel, Membership, Network, Store};
+use bucketline::internal::collectives::{Carrier, Channel, Membership, Network};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::types::PyByteArray;
 
+use self::torch_store::{Server, TorchStore};
 use crate::waiting::{blocking, duration};
-
-struct TorchStore(Py<PyAny>);
-
-impl Store for TorchStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
-        let set = |py: Python<'_>| self.0.call_method1(py, "set", (key, PyBytes::new(py, value))).map(drop);
-        Python::attach(set).map_err(|error| error.to_string())
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
-        let get = |py: Python<'_>| -> PyResult<_> {
-            let store = self.0.bind(py);
-            let is_set = store.call_method1("check", ([key],))?.is_truthy()?;
-            is_set.then(|| store.call_method1("get", (key,))?.extract()).transpose()
-        };
-        Python::attach(get).map_err(|error| error.to_string())
-    }
-}
 
 /// The package's `TorchCarrier`.
 struct TorchCarrier(Py<PyAny>);
@@ -50,6 +35,7 @@ impl Carrier for TorchCarrier {
 #[derive(FromPyObject)]
 pub struct Meeting {
     store: Py<PyAny>,
+    server: Option<Server>,
     rank: usize,
     size: usize,
     timeout_s: f64,
@@ -59,10 +45,12 @@ pub struct Meeting {
 impl Meeting {
     pub fn connect(self, py: Python<'_>, name: &str) -> PyResult<Channel> {
         let member = Membership { rank: self.rank, size: self.size, timeout: duration(self.timeout_s)? };
-        let store = TorchStore(self.store);
         let carrier = self.carrier.map(|carrier| Arc::new(TorchCarrier(carrier)) as Arc<dyn Carrier>);
         // Read with the GIL held, since Python's threads change the environment under it.
         let network = Network::from_environment().map(|network| Network { carrier, ..network });
-        blocking(py, || Channel::connect_over(&network?, &store, name, member))
+        blocking(py, || {
+            let store = TorchStore::start(self.store, self.server, member.timeout)?;
+            Channel::connect_over(&network?, &store, name, member)
+        })
     }
 }
