@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::element::dtype_of;
-use crate::launch::Launch;
+use crate::launch::{Launch, is_on_one_host};
 use crate::store::{Address, Client, Server};
 use crate::{Element, Error, compiler};
 
@@ -32,6 +32,9 @@ impl Group {
     ///
     /// Rank 0 listens on `address` until the group is formed, or on all of its interfaces if the host is a name other
     /// than `localhost`. Whoever can reach the port in that time can join. A job of one rank may give port 0.
+    ///
+    /// A job on one host uses the loopback, whatever host `address` has. That is a job of one rank, or one for which
+    /// `LOCAL_WORLD_SIZE` and `WORLD_SIZE` both equal `size`.
     pub fn connect(address: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self, Error> {
         Self::form(Launch { address: address.into(), rank, size, has_store: false }, timeout)
     }
@@ -50,6 +53,7 @@ impl Group {
         let network = Network::from_environment().map_err(Error::from_collective)?;
         let network = Network { store_host: Some(address.host().into()), ..network };
 
+        let address = if is_on_one_host(size) && !has_store { address.on_loopback() } else { address };
         let server = (rank == 0 && !has_store).then(|| Server::start(&address)).transpose()?;
         let store: Box<dyn Store + Send + Sync> = match &server {
             Some(server) => Box::new(server.table()),

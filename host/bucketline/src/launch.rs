@@ -26,6 +26,13 @@ impl Launch {
     }
 }
 
+/// Whether a group of `size` ranks is known to be on this host alone. Rank 0 cannot find that out by itself, as a rank
+/// that is late looks like one that is elsewhere.
+pub fn is_on_one_host(size: usize) -> bool {
+    let is_size = |name| variable(name, "a whole number").is_ok_and(|count: usize| count == size);
+    size == 1 || is_size("LOCAL_WORLD_SIZE") && is_size("WORLD_SIZE")
+}
+
 fn variable<T: FromStr>(name: &str, kind: &str) -> Result<T, Error> {
     let value = env::var_os(name).filter(|value| !value.is_empty()).ok_or_else(|| {
         Error::Invalid(format!(

@@ -3,13 +3,13 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, thread};
 
 use bucketline::Group;
 
 use crate::support::{
-    BRIEFLY, PATIENCE, address, assert_all_passed, assert_fails, assert_step_works, barrier, join, launch,
+    BRIEFLY, PATIENCE, RANKS, address, assert_all_passed, assert_fails, assert_step_works, barrier, join, launch,
     on_processes, two_parameters,
 };
 
@@ -63,6 +63,28 @@ fn a_new_job_takes_the_port_of_one_that_still_runs_and_sees_none_of_its_keys() {
             assert_step_works(&mut two_parameters(&group).build().unwrap(), &group);
         }
     });
+}
+
+/// The addresses on which this test's port is listened on, in the kernel's notation.
+fn listeners() -> Vec<String> {
+    let port = format!(":{:04X}", env::var("MASTER_PORT").unwrap().parse::<u16>().unwrap());
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default()).concat();
+    let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] == "0A").filter_map(|row| row[1].strip_suffix(&port).map(String::from)).collect()
+}
+
+#[test]
+fn a_job_on_one_host_listens_on_the_loopback_only() {
+    let on_one_host = |_, command: &mut Command| {
+        command.env("MASTER_ADDR", "0.0.0.0").env("LOCAL_WORLD_SIZE", RANKS.to_string());
+    };
+    assert_all_passed(&launch(on_one_host, |rank| {
+        let seen = (rank == 2).then(|| (connect_once_listening(&address()), listeners()).1);
+        let group = join();
+        assert_step_works(&mut two_parameters(&group).build().unwrap(), &group);
+        let loopback = format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]));
+        assert!(seen.iter().all(|seen| *seen == [loopback.clone()]), "{seen:?}");
+    }));
 }
 
 #[test]
