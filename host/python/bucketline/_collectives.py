@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
+from ._backlog import Backlog
 from ._options import Options
 from ._routes import Routes, needs_cpu
-from ._tensors import Staging, describe, replace_sparse, to_read, to_send, type_name
+from ._tensors import Staging, describe, type_name
 from ._work import Work
 
 
@@ -55,52 +56,46 @@ class Collectives(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type, call-overload]
         self._native = native
         self._routes = Routes(native)
-        # Background work whose results still have to be copied to the caller's tensors.
-        self._backlog: set[Work] = set()
+        self._backlog = Backlog()
 
     def _work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
-        if self._backlog and not any(isinstance(each, _native.Work) for each in started):
-            # A blocking call has ended, and so has all the work before it.
-            self._settle_backlog(started)
-        if staging.is_empty():
-            return Work(started, outputs)
-        return Work(started, outputs, lambda _: staging.copy_back()).kept_in(self._backlog)
+        work = Work(started, outputs, None if staging.is_empty() else staging.copy_back)
+        if work._running:
+            if staging.written_in_place:
+                self._backlog.add_in_place(work._running, staging.written_in_place)
+            if not staging.is_empty():
+                self._backlog.add_copying(work, staging.written_later())
+        elif self._backlog.to_copy_back and started:
+            self._backlog.after_blocking_call()
+        return work
 
     # Reductions
 
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options = _only(tensors), Options(given, named)
-        staging = Staging(needs_cpu(options.op, [tensor]))
+        staging = Staging(needs_cpu(options.op, [tensor]), self._backlog)
         started = [self._all_reduce("all_reduce", tensor, options, staging)]
-        return (self._sparse_work if tensor.is_sparse else self._work)(started, [tensor], staging)
+        return self._work(started, [tensor], staging)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
         name, options = _coalesced("all_reduce", tensors), Options(given, named)
-        staging = Staging(needs_cpu(options.op, tensors))
+        staging = Staging(needs_cpu(options.op, tensors), self._backlog)
         started = [self._all_reduce(name, tensor, options, staging) for tensor in tensors]
-        return self._sparse_work(started, list(tensors), staging)
+        return self._work(started, tensors, staging)
 
     def _all_reduce(self, name: str, tensor: Tensor, options: Options, staging: Staging) -> Any:
-        own, native = options.contribution(tensor), self._routes.of(tensor, staging)
+        native = self._routes.of(tensor, staging)
         if tensor.is_sparse:
+            own = options.contribution(staging.to_replace(tensor), staging)
             return native.all_reduce_sparse(options.request(name, ""), options.op, own.cpu() if staging.on_cpu else own)
+        own = tensor if options.factor is None else options.contribution(tensor, staging)
         return native.all_reduce(options.request(name, describe(own)), options.op, staging.to_update(tensor, own))
-
-    def _sparse_work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
-        """For outputs of which some may be sparse. Those come back as new tensors."""
-
-        def store(results: Sequence[Tensor | None]) -> None:
-            staging.copy_back()
-            for tensor, result in zip(outputs, results, strict=True):
-                if result is not None:
-                    replace_sparse(tensor, result)
-
-        return Work(started, outputs, store).kept_in(self._backlog)
 
     def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options = _only(tensors), Options(given, named)
-        staging, root, own = Staging(needs_cpu(options.op, [tensor])), self._root(options), options.contribution(tensor)
-        plain = staging.to_update(tensor, own) if root == self.rank() else to_read(own, staging.on_cpu)
+        staging, root = Staging(needs_cpu(options.op, [tensor]), self._backlog), self._root(options)
+        own = options.contribution(tensor, staging)
+        plain = staging.to_update(tensor, own) if root == self.rank() else staging.to_read(own)
         request = options.request("reduce", describe(tensor))
         started = self._routes.of(tensor, staging).reduce(request, options.op, root, plain)
         return self._work([started], [tensor], staging)
@@ -109,7 +104,7 @@ class Collectives(dist.ProcessGroup):
         self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any
     ) -> Work:
         output, options = _only(outputs), Options(given, named)
-        staging = Staging(needs_cpu(options.op, [output]))
+        staging = Staging(needs_cpu(options.op, [output]), self._backlog)
         started = self._reduce_scatter("reduce_scatter", output, _parts(inputs), options, staging)
         return self._work([started], [output], staging)
 
@@ -120,9 +115,11 @@ class Collectives(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
     ) -> Work:
         name, options = _coalesced("reduce_scatter", inputs), Options(given, named)
-        staging = Staging(needs_cpu(options.op, outputs))
+        staging = Staging(needs_cpu(options.op, outputs), self._backlog)
         started = [
-            self._reduce_scatter(name, output, self._equal_parts(name, to_read(whole), output), options, staging)
+            self._reduce_scatter(
+                name, output, self._equal_parts(name, staging.to_read(whole), output), options, staging
+            )
             for output, whole in zip(outputs, inputs, strict=True)
         ]
         return self._work(started, outputs, staging)
@@ -131,19 +128,19 @@ class Collectives(dist.ProcessGroup):
         self, name: str, output: Tensor, parts: Sequence[Tensor], options: Options, staging: Staging
     ) -> Any:
         request = options.request(name, _about_parts(name, output, parts))
-        inputs = [to_read(options.contribution(part), staging.on_cpu) for part in parts]
+        inputs = [staging.to_read(options.contribution(part, staging)) for part in parts]
         return self._routes.of(output, staging).reduce_scatter(request, options.op, inputs, staging.to_update(output))
 
     # Collectives that only move bytes
 
     def broadcast(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        tensor, options, staging = _only(tensors), Options(given, named), Staging()
+        tensor, options, staging = _only(tensors), Options(given, named), Staging(backlog=self._backlog)
         request, root = options.request("broadcast", describe(tensor)), self._root(options)
-        plain = to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
+        plain = staging.to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
         return self._work([self._routes.of(tensor, staging).broadcast(request, root, plain)], [tensor], staging)
 
     def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        parts, options, staging = _parts(outputs), Options(given, named), Staging()
+        parts, options, staging = _parts(outputs), Options(given, named), Staging(backlog=self._backlog)
         return self._work([self._all_gather("all_gather", parts, _only(inputs), options, staging)], parts, staging)
 
     def allgather_coalesced(
@@ -151,7 +148,7 @@ class Collectives(dist.ProcessGroup):
     ) -> Work:
         if len(outputs) != self.size() or any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise RuntimeError(f"all_gather_coalesced needs {self.size()} output lists of {len(inputs)} tensors each")
-        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging()
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(backlog=self._backlog)
         started = [
             self._all_gather(name, [of_rank[at] for of_rank in outputs], own, options, staging)
             for at, own in enumerate(inputs)
@@ -164,7 +161,7 @@ class Collectives(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
     ) -> Work:
-        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging()
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(backlog=self._backlog)
         started = [
             self._all_gather(name, self._equal_parts(name, staging.to_update(whole), own), own, options, staging)
             for whole, own in zip(outputs, inputs, strict=True)
@@ -173,14 +170,16 @@ class Collectives(dist.ProcessGroup):
 
     def _all_gather(self, name: str, parts: Sequence[Tensor], own: Tensor, options: Options, staging: Staging) -> Any:
         request = options.request(name, _about_parts(name, own, parts))
-        return self._routes.of(own, staging).all_gather(request, to_send(own), [*map(staging.to_receive, parts)])
+        return self._routes.of(own, staging).all_gather(
+            request, staging.to_send(own), [*map(staging.to_receive, parts)]
+        )
 
     def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        parts, options, staging = _parts(outputs), Options(given, named), Staging()
+        parts, options, staging = _parts(outputs), Options(given, named), Staging(backlog=self._backlog)
         return self._work([self._gather(parts, _only(inputs), options, staging)], parts, staging)
 
     def gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
-        options, staging = Options(given, named), Staging()
+        options, staging = Options(given, named), Staging(backlog=self._backlog)
         parts = self._equal_parts("gather", staging.to_update(output), input) if options.root == self.rank() else []
         return self._work([self._gather(parts, input, options, staging)], [output], staging)
 
@@ -190,14 +189,14 @@ class Collectives(dist.ProcessGroup):
         return self._all_to_all(f"gather to rank {root}", received, self._only_for(root, own), options, staging, own)
 
     def scatter(self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any) -> Work:
-        own, options, staging = _only(outputs), Options(given, named), Staging()
+        own, options, staging = _only(outputs), Options(given, named), Staging(backlog=self._backlog)
         root = self._root(options)
         sent = _parts(inputs) if root == self.rank() else self._only_for(None, own)
         started = self._all_to_all(f"scatter from rank {root}", self._only_for(root, own), sent, options, staging, own)
         return self._work([started], [own], staging)
 
     def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *given: Any, **named: Any) -> Work:
-        options, staging = Options(given, named), Staging()
+        options, staging = Options(given, named), Staging(backlog=self._backlog)
         return self._work([self._all_to_all("all_to_all", outputs, inputs, options, staging)], outputs, staging)
 
     def all_to_all_single(
@@ -209,7 +208,7 @@ class Collectives(dist.ProcessGroup):
         *given: Any,
         **named: Any,
     ) -> Work:
-        options, staging = Options(given, named), Staging()
+        options, staging = Options(given, named), Staging(backlog=self._backlog)
         outputs = self._split_rows(staging.to_update(output), output_splits)
         started = self._all_to_all("all_to_all", outputs, self._split_rows(input, input_splits), options, staging)
         return self._work([started], [output], staging)
@@ -226,7 +225,7 @@ class Collectives(dist.ProcessGroup):
         dtype = _same_type(name, [*outputs, *inputs])
         request = options.request(name, dtype if same_everywhere is None else describe(same_everywhere))
         native = self._routes.of([*outputs, *inputs][0], staging)
-        return native.all_to_all(request, [*map(to_send, inputs)], [*map(staging.to_receive, outputs)])
+        return native.all_to_all(request, [*map(staging.to_send, inputs)], [*map(staging.to_receive, outputs)])
 
     def _root(self, options: Options) -> int:
         if not 0 <= options.root < self.size():
@@ -265,11 +264,7 @@ class Collectives(dist.ProcessGroup):
         if not options.background:
             for on_device in self._routes.on_devices.values():
                 on_device.wait_for_all()
-        return Work([started], [], self._settle_backlog)
-
-    def _settle_backlog(self, _: Sequence[Any]) -> None:
-        for work in self._backlog.copy():
-            work.is_completed()
+        return Work([started], [], lambda _: self._backlog.copy_back_finished())
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the ranks that are late."""
@@ -279,12 +274,13 @@ class Collectives(dist.ProcessGroup):
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
         """Messages go through main memory, as NCCL's have no tags and must be made in one order by both ranks."""
-        return Work([self._native.send(peer, tag, to_send(_only(tensors), on_cpu=True))], tensors)
+        plain = Staging(on_cpu=True, backlog=self._backlog).to_send(_only(tensors))
+        return Work([self._native.send(peer, tag, plain)], tensors)
 
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
-        staging = Staging(on_cpu=True)
+        staging = Staging(on_cpu=True, backlog=self._backlog)
         started = self._native.receive(peer, tag, staging.to_receive(_only(tensors)))
-        return Work([started], tensors, lambda _: staging.copy_back())
+        return Work([started], tensors, staging.copy_back)
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)

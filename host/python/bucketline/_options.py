@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ._tensors import type_name
+from ._tensors import Staging, type_name
 
 _KEYWORDS = frozenset({"opts", "op", "root", "timeout"})
 _Kind = dist.ReduceOp.RedOpType
@@ -57,10 +57,10 @@ class Options:
         """The native side's first argument. The ranks must agree on `name` and `about`."""
         return name, about if self.factor is None else f"{about}, premultiplied", self.background, self.timeout_s
 
-    def contribution(self, tensor: Tensor) -> Tensor:
+    def contribution(self, tensor: Tensor, staging: Staging) -> Tensor:
         """What this rank brings to a reduction: `tensor`, or a multiple of it for PREMUL_SUM."""
         if self.factor is None:
             return tensor
         if not tensor.is_floating_point() and not tensor.is_complex():
             raise RuntimeError(f"premul_sum is not defined for {type_name(tensor)}")
-        return tensor.detach() * self.factor
+        return staging.current(tensor).detach() * self.factor

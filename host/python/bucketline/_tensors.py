@@ -1,11 +1,16 @@
 """Brings tensors into the plain form that the native collectives take, and back."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _cuda
+from ._backlog import Backlog
+from ._complex import complex_argument
+
+_NO_BACKLOG = Backlog()
 
 
 def coalesced_tensor(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
@@ -21,19 +26,16 @@ def empty_on(device: torch.device, dtype: str, shape: list[int], strides: list[i
     return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
 
 
-def replace_sparse(tensor: Tensor, result: Tensor) -> None:
-    """Gives `tensor` the contents of `result`."""
+def _replace_sparse(tensor: Tensor, result: Tensor) -> None:
+    """Gives `tensor` the contents of `result`, which for a complex one may be their real view."""
+    if tensor.is_complex() and not result.is_complex():
+        result = coalesced_tensor(result._indices(), torch.view_as_complex(result._values()), [*tensor.shape])
     result = result.to(tensor.device)
     # It would also become an inference tensor, or stop being one, if `result` differed in that.
     if result.is_inference() != tensor.is_inference():
         with torch.inference_mode(tensor.is_inference()):
             result = result.clone()
     tensor.data = result
-    # `dist.all_reduce` passes a complex tensor on as a real view, and a sparse view does not change its base.
-    if (base := tensor._base) is not None and base.is_complex() and not tensor.is_complex():
-        replace_sparse(
-            base, coalesced_tensor(result._indices(), torch.view_as_complex(result._values()), [*base.shape])
-        )
 
 
 def describe(tensor: Tensor) -> str:
@@ -72,28 +74,46 @@ def _movable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 and tensor.is_floating_point() else tensor
 
 
-def to_read(tensor: Tensor, on_cpu: bool = False) -> Tensor:
-    """A plain tensor with the values of one that is only read."""
-    return tensor if _is_plain(tensor, on_cpu) else _plain_copy(tensor, on_cpu)
-
-
 def to_send(tensor: Tensor, on_cpu: bool = False) -> Tensor:
-    """The same, for a collective that does no arithmetic."""
-    return _movable(to_read(tensor, on_cpu))
+    """A plain tensor with the values of one that is only read, for a collective that does no arithmetic."""
+    return Staging(on_cpu).to_send(tensor)
 
 
 class Staging:
-    """Stands plain tensors in for those that a collective writes, and copies them back when it is done."""
+    """Stands plain tensors in for those that a collective uses, and copies the results back when it is done.
 
-    def __init__(self, on_cpu: bool = False) -> None:
+    `backlog` has the group's earlier work, whose results the collective must see.
+    """
+
+    # Few calls have any, and a small one should not pay for making a list.
+    _sparse: Sequence[list[Tensor]] = ()
+
+    def __init__(self, on_cpu: bool = False, backlog: Backlog = _NO_BACKLOG) -> None:
         self.on_cpu = on_cpu
+        self._backlog = backlog
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self.written_in_place: list[Tensor] = []
+
+    def to_read(self, tensor: Tensor) -> Tensor:
+        """A plain tensor with the values of one that is only read."""
+        if not _is_plain(tensor, self.on_cpu):
+            return _plain_copy(self.current(tensor), self.on_cpu)
+        if self._backlog.to_copy_back:
+            self._backlog.before_use_in_place(tensor)
+        return tensor
+
+    def to_send(self, tensor: Tensor) -> Tensor:
+        return _movable(self.to_read(tensor))
 
     def to_update(self, tensor: Tensor, start: Tensor | None = None) -> Tensor:
         """The stand-in has the values of `start`, if that is given."""
         start = tensor if start is None else start
         if _is_plain(tensor, self.on_cpu) and start is tensor:
+            if self._backlog.to_copy_back:
+                self._backlog.before_use_in_place(tensor)
+            self.written_in_place.append(tensor)
             return tensor
+        self.current(tensor)
         copy = _plain_copy(start, self.on_cpu)
         self._copies.append((tensor, copy))
         return copy
@@ -101,10 +121,30 @@ class Staging:
     def to_receive(self, tensor: Tensor) -> Tensor:
         return _movable(self.to_update(tensor))
 
-    def is_empty(self) -> bool:
-        return not self._copies
+    def to_replace(self, tensor: Tensor) -> Tensor:
+        """What to read for a sparse tensor, whose result will come back as a new one."""
+        whole = complex_argument(tensor)
+        base = tensor._base if whole is None else whole
+        # A sparse view does not change its base, so a complex one gets the result too.
+        bases = [base] if base is not None and base.is_complex() and not tensor.is_complex() else []
+        self._sparse = [*self._sparse, [tensor, *bases]]
+        self.current(tensor)
+        # The view was made before the results of earlier work were in.
+        return tensor if whole is None else torch.view_as_real(self.current(whole))
 
-    def copy_back(self) -> None:
+    def current(self, tensor: Tensor) -> Tensor:
+        """`tensor`, once it has the results of the earlier work."""
+        self._backlog.before_copying(tensor)
+        return tensor
+
+    def written_later(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._copies] + [tensor for targets in self._sparse for tensor in targets]
+
+    def is_empty(self) -> bool:
+        return not self._copies and not self._sparse
+
+    def copy_back(self, results: Sequence[object] = ()) -> None:
+        """`results` are those of the native calls, among them the new sparse tensors in order."""
         for tensor, copy in self._copies:
             # Through `.data`, as a collective is no change that autograd should see.
             target = tensor.data
@@ -115,4 +155,7 @@ class Staging:
             if copy.is_cuda:
                 # It may have been made on another stream, which would reuse its memory at once.
                 copy.record_stream(torch.cuda.current_stream(copy.device))
-        self._copies.clear()
+        for targets, result in zip(self._sparse, [each for each in results if isinstance(each, Tensor)], strict=True):
+            for tensor in targets:
+                _replace_sparse(tensor, result)
+        self._copies, self._sparse = [], ()

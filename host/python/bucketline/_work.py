@@ -30,7 +30,7 @@ class Work(dist.Work):
     _results: Sequence[Any] | None = None
     _error: Exception | None = None
     _future: Future[Any] | None = None
-    _backlog: "set[Work] | None" = None
+    _backlog: "dict[Work, Any] | None" = None
 
     def __init__(
         self, started: Sequence[Any], outputs: Sequence[Tensor], on_done: Callable[[Sequence[Any]], None] | None = None
@@ -48,12 +48,19 @@ class Work(dist.Work):
             on_done(results)
         self._results = results
 
-    def kept_in(self, backlog: "set[Work]") -> "Work":
-        """Stays in `backlog` until it is seen done, so that `on_done` can run even if the caller drops it."""
-        if self._running:
-            self._backlog = backlog
-            backlog.add(self)
-        return self
+    def keep_in(self, backlog: "dict[Work, Any]", value: Any) -> None:
+        """Stays in `backlog` until it is seen done."""
+        self._backlog = backlog
+        backlog[self] = value
+
+    def is_on_device(self) -> bool:
+        return any(work.is_on_device for work in self._running)
+
+    def conclude(self) -> None:
+        """Waits on behalf of a later call. If this work has failed, that is for its own caller to hear."""
+        for work in self._running:
+            work.wait(None)
+        self._settle()
 
     def _settle(self) -> None:
         with self._lock:
@@ -64,7 +71,7 @@ class Work(dist.Work):
                 except Exception as error:
                     self._error = error
                 if self._backlog is not None:
-                    self._backlog.discard(self)
+                    self._backlog.pop(self, None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """For work on a CUDA device this makes the current stream wait, at each call, and not the host."""
