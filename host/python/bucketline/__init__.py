@@ -42,5 +42,9 @@ else:
 _os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 _compiler.register()
 _after_import.run("torch", lambda _: _importlib.import_module("._backend", __name__).register())
+_after_import.run(
+    "torch.distributed.checkpoint.state_dict",
+    lambda module: _importlib.import_module("._masters_by_name", __name__).adapt(module),
+)
 # What this package does in Python, PyTorch does in C++. `torch.compile` must call it as it is, and not trace it.
 _after_import.run("torch._dynamo.trace_rules", lambda rules: rules.add(__name__))

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from ._masters import GroupParameters, Pair, Pairs, Rows
+from ._masters import STATE_KEY, STATE_VERSION, GroupParameters, Pair, Pairs, Rows
 from ._precision import HALVES
-
-STATE_VERSION = 1
-_STATE_KEY = "master_weights"
 
 
 def _of_inner(name: str) -> Any:
@@ -179,12 +176,12 @@ class MasterWeights(Optimizer):
         with self._pairs.hidden():
             state = self._inner.state_dict()
         masters = [pair.master.detach() for pair in self._pairs]
-        return {**state, _STATE_KEY: {"version": STATE_VERSION, "masters": masters}}
+        return {**state, STATE_KEY: {"version": STATE_VERSION, "masters": masters}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Leaves the model alone: load that too, before or after. A plain optimizer's state is taken as well."""
         inner_state = dict(state_dict)
-        saved = inner_state.pop(_STATE_KEY, None)
+        saved = inner_state.pop(STATE_KEY, None)
         masters = [pair.parameter for pair in self._pairs] if saved is None else self._saved_masters(saved)
         with self._pairs.hidden():
             self._inner.load_state_dict(inner_state)

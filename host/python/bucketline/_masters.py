@@ -10,6 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ._precision import overwrite, widened
 
+STATE_KEY = "master_weights"
+STATE_VERSION = 1
+
 Rows = tuple[Tensor, ...]
 
 
