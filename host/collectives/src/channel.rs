@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use crate::deadlock::{self, Activity};
 use crate::error::name_ranks;
 use crate::net::{Links, Switchboard, Uninherited};
 use crate::patience::Patience;
@@ -51,6 +52,7 @@ pub struct Channel {
     pub(crate) peer_segments: PeerSegments,
     pub(crate) bytes_sent: u64,
     pub(crate) cancelled: Arc<AtomicBool>,
+    pub(crate) activity: Arc<Activity>,
     timeout: Duration,
     sequence: u64,
     /// Describes the collective in progress.
@@ -79,6 +81,7 @@ impl Channel {
 
     pub(crate) fn start(
         slots: Slots,
+        activity: Arc<Activity>,
         timeout: Duration,
         links: Option<Uninherited<Links>>,
         switchboard: Option<Uninherited<Switchboard>>,
@@ -91,6 +94,7 @@ impl Channel {
             peer_segments: PeerSegments::default(),
             bytes_sent: 0,
             cancelled: Arc::default(),
+            activity,
             timeout,
             sequence: 0,
             signature: String::new(),
@@ -124,6 +128,17 @@ impl Channel {
     /// Replaces the time to wait for another rank, and returns the old one.
     pub fn set_timeout(&mut self, timeout: Duration) -> Duration {
         std::mem::replace(&mut self.timeout, timeout)
+    }
+
+    /// Runs `calls` under a `timeout` of their own. The caller may mean to go on once that has passed, so they never
+    /// count as part of a deadlock.
+    pub fn with_timeout<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = self.set_timeout(timeout);
+        self.activity.set_has_own_timeout(true);
+        let output = calls(self);
+        self.activity.set_has_own_timeout(false);
+        self.timeout = usual;
+        output
     }
 
     /// The bytes of tensors that have gone from this rank to others, counted once for each receiver. Among several
@@ -184,8 +199,14 @@ impl Channel {
             (about, _) => write!(text, "{} #{} ({about}; {terms})", call.name, self.sequence),
         };
         shorten(text);
+        if let Some(deadlock) = deadlock::posted_on(&self.slots.board) {
+            // This call would pair with the one that other ranks are about to fail in.
+            return Err(self.fail(Error::Peer { call: self.signature.clone(), cause: deadlock.text }));
+        }
+        let text = &self.signature;
         self.slots.sign(text.as_bytes());
         self.sequence += 1;
+        self.activity.set_calls_begun(self.sequence);
         self.unverified = true;
         Ok(())
     }
@@ -217,6 +238,7 @@ impl Channel {
     }
 
     fn give_up(&mut self, error: Error, doomed: u64) -> Error {
+        deadlock::spread_from(self.board());
         self.slots.give_up();
         if self.spans_hosts() {
             self.board().doom(doomed);
@@ -228,7 +250,7 @@ impl Channel {
 
     fn meet(&mut self) -> Result<()> {
         let board = Arc::clone(self.board());
-        let wait = Wait { board: &board, call: &self.signature, cancelled: &self.cancelled };
+        let wait = Wait { board: &board, call: &self.signature, cancelled: &self.cancelled, activity: &self.activity };
         let mut patience = None;
         // Ranks that were missing and gone a slice ago. Waiting that slice spares one that arrived and then exited.
         let mut gone = Vec::new();
@@ -248,7 +270,7 @@ impl Channel {
     }
 
     fn wait(&self) -> Wait<'_> {
-        Wait { board: self.board(), call: &self.signature, cancelled: &self.cancelled }
+        Wait { board: self.board(), call: &self.signature, cancelled: &self.cancelled, activity: &self.activity }
     }
 
     /// To be called after each slice of waiting for the `missing` ranks.

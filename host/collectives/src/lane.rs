@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::deadlock::{Activity, Watch, mark_progress_thread};
 use crate::error::failed_to;
 use crate::patience::{SLICE, check_interrupt};
 use crate::pending::{contain, promise};
@@ -39,6 +40,7 @@ pub struct Lane {
     shared: Arc<Shared>,
     board: Arc<Board>,
     cancelled: Arc<AtomicBool>,
+    activity: Arc<Activity>,
 }
 
 impl Lane {
@@ -47,8 +49,9 @@ impl Lane {
         // With no mailbox, nobody will call again.
         channel.switchboard = None;
         let (board, cancelled) = (Arc::clone(channel.board()), Arc::clone(&channel.cancelled));
+        let activity = Arc::clone(&channel.activity);
         let state = Mutex::new(State { channel: Some(Box::new(channel)), ..State::default() });
-        Self { shared: Arc::new(Shared { state, ..Shared::default() }), board, cancelled }
+        Self { shared: Arc::new(Shared { state, ..Shared::default() }), board, cancelled, activity }
     }
 
     /// This process's rank.
@@ -85,18 +88,23 @@ impl Lane {
             thread.map_err(failed_to("start the progress thread"))?;
             state.has_thread = true;
         }
-        let (promise, pending) = promise();
-        state.queue.push_back(Box::new(move |channel| promise.keep(guarded(channel, job))));
+        let ((promise, pending), queued) = (promise(), self.activity.queue_job());
+        state.queue.push_back(Box::new(move |channel| {
+            promise.keep(guarded(channel, job));
+            drop(queued);
+        }));
         drop(state);
         self.shared.work_for_thread.notify_one();
-        Ok(pending)
+        Ok(pending.queued_on(&self.activity))
     }
 
     /// Runs `job` on this thread, after the queued jobs. It runs those too if it can, which saves two wake-ups.
     pub fn run<T>(&self, job: impl FnOnce(&mut Channel) -> Result<T>) -> Result<T> {
+        let (_queued, mut watch) = (self.activity.queue_job(), Watch::default());
         let mut state = self.open()?;
         loop {
             if let Some(channel) = state.channel.take() {
+                drop(watch);
                 let earlier = std::mem::take(&mut state.queue);
                 let result = self.shared.work(&mut state, channel, |channel| {
                     earlier.into_iter().for_each(|job| job(channel));
@@ -110,8 +118,9 @@ impl Lane {
             if state.held_by == Some(thread::current().id()) {
                 return Err(Error::Invalid("a collective was called from a signal handler during another".into()));
             }
+            let between_slices = || check_interrupt().map(|()| watch.wait_on(&self.activity));
             if self.shared.channel_returned.wait_for(&mut state, SLICE).timed_out()
-                && let Err(interrupt) = MutexGuard::unlocked(&mut state, check_interrupt)
+                && let Err(interrupt) = MutexGuard::unlocked(&mut state, between_slices)
             {
                 // The other ranks still make this call, so a later one here would be paired with the wrong one.
                 state.queue.push_back(Box::new(|channel| drop(channel.fail(Error::Interrupted))));
@@ -169,6 +178,7 @@ impl State {
 
 impl Shared {
     fn serve(&self) {
+        mark_progress_thread();
         let mut state = self.state.lock();
         while !(state.closed && state.queue.is_empty()) {
             if !state.queue.is_empty()

@@ -7,6 +7,7 @@
 mod algorithms;
 mod channel;
 mod cores;
+mod deadlock;
 mod error;
 mod forks;
 mod hosts;
@@ -28,6 +29,7 @@ mod whereabouts;
 
 pub use algorithms::SharedPlan;
 pub use channel::{Call, Channel, Membership};
+pub use deadlock::{Threads, set_threads};
 pub use error::{Error, Result, name_ranks};
 pub use lane::Lane;
 pub use lookout::{Lookout, RankState, Sighting};

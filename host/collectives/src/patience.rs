@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use crate::deadlock::Watch;
 use crate::{Error, Result};
 
 /// The longest that any wait sleeps before it looks for an interrupt, a dead rank or its deadline.
@@ -32,11 +33,12 @@ pub(crate) struct Patience {
     since: Instant,
     timeout: Duration,
     warned: bool,
+    pub watch: Watch,
 }
 
 impl Patience {
     pub fn new(timeout: Duration) -> Self {
-        Self { since: Instant::now(), timeout, warned: false }
+        Self { since: Instant::now(), timeout, warned: false, watch: Watch::default() }
     }
 
     /// To be called after each slice of waiting. `who_is_late` words the warning and the error, given "within 60 s".

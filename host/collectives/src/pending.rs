@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::deadlock::{Activity, Watch};
 use crate::patience::{SLICE, check_interrupt};
 use crate::{Error, Result};
 
@@ -21,14 +22,18 @@ struct Shared<T> {
 }
 
 /// A result that will come. Dropping it does not stop the work.
-pub struct Pending<T>(Arc<Shared<T>>);
+pub struct Pending<T> {
+    shared: Arc<Shared<T>>,
+    /// Of the channel that the work is queued on, if it is.
+    activity: Option<Arc<Activity>>,
+}
 
 /// The working thread's end of a [`Pending`]. Dropped unkept, it reports [`Error::Closed`].
 pub(crate) struct Promise<T>(Arc<Shared<T>>);
 
 pub(crate) fn promise<T>() -> (Promise<T>, Pending<T>) {
     let shared = Arc::new(Shared { state: Mutex::new(State::Running), done: Condvar::new() });
-    (Promise(Arc::clone(&shared)), Pending(shared))
+    (Promise(Arc::clone(&shared)), Pending { shared, activity: None })
 }
 
 impl<T> Promise<T> {
@@ -58,18 +63,22 @@ impl<T: Send + 'static> Pending<T> {
 }
 
 impl<T> Pending<T> {
+    pub(crate) fn queued_on(self, activity: &Arc<Activity>) -> Self {
+        Self { activity: Some(Arc::clone(activity)), ..self }
+    }
+
     /// Whether the work has ended, well or badly.
     pub fn is_done(&self) -> bool {
-        !matches!(*self.0.state.lock(), State::Running)
+        !matches!(*self.shared.state.lock(), State::Running)
     }
 
     /// Waits for the work, for `timeout` at most, and says whether it has ended. An interrupt leaves it running.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
-        let start = Instant::now();
+        let (start, mut watch) = (Instant::now(), Watch::default());
         loop {
-            let mut state = self.0.state.lock();
+            let mut state = self.shared.state.lock();
             if matches!(*state, State::Running) {
-                self.0.done.wait_for(&mut state, SLICE.min(timeout.saturating_sub(start.elapsed())));
+                self.shared.done.wait_for(&mut state, SLICE.min(timeout.saturating_sub(start.elapsed())));
             }
             let done = !matches!(*state, State::Running);
             drop(state);
@@ -77,13 +86,17 @@ impl<T> Pending<T> {
                 return Ok(done);
             }
             check_interrupt()?;
+            // A wait with a limit ends by itself.
+            if let Some(activity) = self.activity.as_ref().filter(|_| timeout == Duration::MAX) {
+                watch.wait_on(activity);
+            }
         }
     }
 
     /// Waits for the result and takes it, which can be done once.
     pub fn take(&self) -> Result<T> {
         self.wait(Duration::MAX)?;
-        match std::mem::replace(&mut *self.0.state.lock(), State::Taken) {
+        match std::mem::replace(&mut *self.shared.state.lock(), State::Taken) {
             State::Done(result) => result,
             _ => Err(Error::Internal("a result was taken twice".into())),
         }

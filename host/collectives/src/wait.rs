@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::deadlock::{self, Activity};
 use crate::error::name_ranks;
 use crate::patience::Patience;
 use crate::shm::Board;
@@ -14,10 +15,13 @@ pub struct Wait<'a> {
     pub board: &'a Board,
     pub call: &'a str,
     pub cancelled: &'a AtomicBool,
+    pub activity: &'a Activity,
 }
 
 impl Wait<'_> {
+    /// A deadlock comes first, since ranks give up and leave because of it.
     pub fn error(&self, cause: String) -> Error {
+        let cause = deadlock::posted_on(self.board).map_or(cause, |deadlock| deadlock.text);
         Error::Peer { call: self.call.to_owned(), cause }
     }
 
@@ -26,7 +30,10 @@ impl Wait<'_> {
         if self.cancelled.load(Ordering::Relaxed) {
             return Err(Error::Closed);
         }
-        if self.board.is_doomed() {
+        self.board.note_waiting();
+        self.activity.note_blocked(self.call);
+        patience.watch.wait_on(self.activity);
+        if self.board.is_doomed() || deadlock::posted_on(self.board).is_some() {
             return Err(self.explain(missing));
         }
         patience.check(self.call, |within| {

@@ -5,8 +5,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::deadlock;
 use crate::error::name_ranks;
+use crate::meeting::GROUP;
 use crate::shm::{self, Board, Fate};
+
+/// A rank that was away for less before it left is not said to have been elsewhere.
+const LONG_ABSENCE: Duration = Duration::from_secs(2);
+const OTHER_BACKEND: &str = "perhaps in a collective of Gloo or NCCL that the other ranks did not make";
 
 static BOARDS: Mutex<Vec<Weak<Board>>> = Mutex::new(Vec::new());
 
@@ -19,11 +25,42 @@ pub fn register(board: &Arc<Board>) {
 /// "rank 2 did not arrive within 600 s; it was last in barrier #88", for `late` ranks of `board`.
 pub fn describe_late(board: &Board, late: &[usize], did_not: &str) -> String {
     let sentence = format!("{} did not {did_not}", name_ranks(late));
-    match (late, late.first().and_then(|&first| last_seen(board.process_of(first))).map(|last| last.place)) {
-        ([_], Some(place)) => format!("{sentence}; it was last in {place}"),
-        ([first, ..], Some(place)) => format!("{sentence}; rank {first} was last in {place}"),
-        _ => sentence,
+    let Some((first, last)) = late.first().and_then(|&first| Some((first, last_seen(board.process_of(first))?))) else {
+        return sentence;
+    };
+    let sentence = format!("{sentence}; {} was last in {}", subject(late), last.place);
+    if let Some(thread) = deadlock::active_thread_of(board, first) {
+        format!("{sentence}, and waits for other ranks, which is a deadlock unless its thread {thread:?} ends it")
+    } else if last.is_waiting || board.last_signature(first).1 == board.last_signature(board.rank).1 {
+        sentence
+    } else {
+        let hint = if is_on_other_backend() { format!(", {OTHER_BACKEND}") } else { String::new() };
+        format!("{sentence}, and has been outside bucketline for {:.1} s{hint}", last.outside.as_secs_f32())
     }
+}
+
+/// The first of `ranks`, in a sentence that has named them.
+fn subject(ranks: &[usize]) -> String {
+    if let [first, _, ..] = ranks { format!("rank {first}") } else { "it".into() }
+}
+
+fn is_on_other_backend() -> bool {
+    !deadlock::has_channel_named(GROUP)
+}
+
+/// A rank that waits in another backend's collective leaves when that times out. Its leaving is then not the cause.
+fn describe_long_absence(board: &Board, left: &[usize]) -> Option<String> {
+    let last = last_seen(board.process_of(*left.first()?))?;
+    let waited = Duration::from_nanos(shm::now_ns().saturating_sub(board.last_signature(board.rank).0));
+    (last.outside.min(waited) >= LONG_ABSENCE && is_on_other_backend()).then(|| {
+        format!(
+            "{} did not arrive; {} was outside bucketline for {:.1} s after {}, {OTHER_BACKEND}, and then left the group",
+            name_ranks(left),
+            subject(left),
+            last.outside.as_secs_f32(),
+            last.place
+        )
+    })
 }
 
 /// Names the `gone` ranks that died or were cut off, if any were, since others may have left only because of that.
@@ -35,6 +72,9 @@ pub fn describe_gone(board: &Board, gone: &[usize]) -> String {
         return format!(
             "{ranks} cannot be reached; a host is down, or the network was cut for BUCKETLINE_LINK_TIMEOUT"
         );
+    }
+    if let Some(absence) = describe_long_absence(board, gone).filter(|_| dead.is_empty()) {
+        return absence;
     }
     let (ranks, fate) = if dead.is_empty() { (gone, "exited or left the group") } else { (&dead[..], "died") };
     format!(
@@ -49,6 +89,8 @@ pub fn describe_gone(board: &Board, gone: &[usize]) -> String {
 pub struct LastSeen {
     pub place: String,
     pub since: Duration,
+    /// How long ago it last entered a collective or waited in one.
+    pub outside: Duration,
     /// Whether it waits for another rank, there or on another channel.
     pub is_waiting: bool,
 }
@@ -62,6 +104,8 @@ pub fn last_seen(process: u64) -> Option<LastSeen> {
     };
     let (posted_ns, place) = desks().map(|(board, rank)| board.last_signature(rank)).max()?;
     let since = Duration::from_nanos(shm::now_ns().saturating_sub(posted_ns));
+    let waited_ns = desks().map(|(board, rank)| board.last_waited_ns(rank)).fold(posted_ns, u64::max);
+    let outside = Duration::from_nanos(shm::now_ns().saturating_sub(waited_ns));
     let is_waiting = desks().any(|(board, rank)| board.is_ahead(rank));
-    (!place.is_empty()).then_some(LastSeen { place, since, is_waiting })
+    (!place.is_empty()).then_some(LastSeen { place, since, outside, is_waiting })
 }

@@ -43,6 +43,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::logs::install();
+        crate::waiting::show_threads();
         crate::device::share_memory_with_torch();
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

@@ -32,12 +32,11 @@ impl Request {
     ) -> PyResult<impl FnOnce(&mut Channel) -> Result<T>> {
         let timeout = self.timeout_s.map(duration).transpose()?;
         Ok(move |channel: &mut Channel| {
-            let usual = timeout.map(|timeout| channel.set_timeout(timeout));
-            let result = collective(channel, Call { name: &self.name, about: &self.about });
-            if let Some(usual) = usual {
-                channel.set_timeout(usual);
+            let call = Call { name: &self.name, about: &self.about };
+            match timeout {
+                Some(timeout) => channel.with_timeout(timeout, |channel| collective(channel, call)),
+                None => collective(channel, call),
             }
-            result
         })
     }
 }

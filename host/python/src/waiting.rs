@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use bucketline::internal::collectives::interruptible;
+use bucketline::internal::collectives::{Threads, interruptible, set_threads};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -19,8 +19,25 @@ thread_local! {
 }
 
 fn handler_raised() -> bool {
-    let outcome = Python::try_attach(|py| logs::forward(py).and_then(|()| py.check_signals()));
-    outcome.and_then(Result::err).map(|error| RAISED.set(Some(error))).is_some()
+    let error =
+        RAISED.take().or_else(|| Python::try_attach(|py| logs::forward(py).and_then(|()| py.check_signals()))?.err());
+    error.map(|error| RAISED.set(Some(error))).is_some()
+}
+
+/// Runs Python code during a wait. A signal handler may raise in it, which then ends the wait.
+fn during_wait<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
+    Python::try_attach(call)?.map_err(|error| RAISED.set(Some(error))).ok()
+}
+
+/// Lets the search for deadlocks go by Python's threads, since the process has many others that never make a call.
+pub fn show_threads() {
+    set_threads(Threads {
+        current: || during_wait(|py| py.import("threading")?.call_method0("get_ident")?.extract()).unwrap_or_default(),
+        find_active: |waiting| {
+            during_wait(|py| py.import("bucketline._threads")?.call_method1("find_active", (waiting,))?.extract())
+                .unwrap_or_else(|| Some("unknown".into()))
+        },
+    });
 }
 
 pub fn blocking<T: Send, E: IntoException + Send>(

@@ -1,6 +1,7 @@
 //! The public API, on real processes: this binary starts itself once for each rank.
 
 mod dashboard;
+mod deadlocks;
 mod faults;
 mod group;
 mod hosts;

@@ -7,7 +7,7 @@ use std::thread;
 use serde::{Deserialize, Serialize};
 
 use super::notices::Notices;
-use super::{GRACE, Invitation, Meeting, Place, Roster, process_identity};
+use super::{GRACE, Invitation, Meeting, Place, Roster, create_file, process_identity};
 use crate::error::{FORMING, name_ranks};
 use crate::net::Switchboard;
 use crate::patience::{Patience, SLICE};
@@ -80,7 +80,8 @@ impl Meeting<'_> {
         let links = (leader == rank).then(link_hosts).transpose();
         // Said before the board is left, so that this host's other ranks find the cause.
         let links = links.map_err(|error| self.complain(error))?;
-        Channel::start(slots, self.member.timeout, links, Some(switchboard))
+        let activity = self.finish(&board, invitation);
+        Channel::start(slots, activity, self.member.timeout, links, Some(switchboard))
     }
 
     /// Tries the doors of the lower ranks in order. The first that opens is that of this host's lowest.
@@ -152,7 +153,7 @@ impl Meeting<'_> {
                         keep_waiting(&[missing])?;
                         door.attend(SLICE)?;
                     }
-                    Ok(Admission { file: self.create_file()?, spans_hosts: true })
+                    Ok(Admission { file: create_file(self.member)?, spans_hosts: true })
                 };
                 let outcome = seat_all();
                 door.close(outcome).map(|admission| admission.file)

@@ -16,14 +16,16 @@ mod vigil;
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{process, thread};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::group::NAME as GROUP;
 use self::notices::Notices;
 use self::vigil::Vigil;
+use crate::deadlock::{Activity, MeetingInProgress, Watch};
 use crate::error::{FORMING, name_ranks};
 use crate::patience::Patience;
 use crate::secret::{Secret, secret};
@@ -44,6 +46,7 @@ struct Invitation {
     passwords: Passwords,
     /// What a peer proves on the network.
     key: Secret,
+    store_id: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,24 +83,34 @@ struct Meeting<'a> {
     network: &'a Network,
     /// From when this rank knows that the attempt is a present one, and among several hosts.
     vigil: RefCell<Option<Vigil<'a>>>,
+    /// The same in all meetings of one group. A rank other than 0 may come before there is one.
+    store_id: Option<u64>,
+    in_progress: MeetingInProgress<'a>,
+    watch: RefCell<Watch>,
 }
 
 /// Blocks until all ranks have called it with the same `name`.
 pub fn meet(store: &dyn Store, name: &str, member: Membership, network: &Network) -> Result<Channel> {
     let notices_of = |name| Notices::new(store, format!("bucketline/{name}"));
     let group = (name != group::NAME).then(|| notices_of(group::NAME));
-    let meeting = Meeting { notices: notices_of(name), group, member, network, vigil: RefCell::default() };
-    let on_one_host = |file| {
-        let slots = Board::open(file, member.rank, Topology::one_host(member.size), process_identity())?;
-        Channel::start(slots, member.timeout, None, None)
-    };
+    let open_board = |file| Board::open(file, member.rank, Topology::one_host(member.size), process_identity());
+    let in_progress = MeetingInProgress::begin(name);
     if member.size == 1 {
-        return on_one_host(meeting.create_file()?);
+        let slots = open_board(create_file(member)?)?;
+        let activity = in_progress.finish(&slots.board, 0, 0);
+        return Channel::start(slots, activity, member.timeout, None, None);
     }
+    let store_id = store_id(&notices_of(""), member, group.is_none())?;
+    let (vigil, watch) = Default::default();
+    let meeting = Meeting { notices: notices_of(name), group, member, network, vigil, store_id, in_progress, watch };
     let (invitation, place) =
         if member.rank == 0 { meeting.invite() } else { meeting.attend().map_err(|error| meeting.complain(error)) }?;
     let channel = match place {
-        Place::WithRank0(Admission { file, spans_hosts: false }) => on_one_host(file),
+        Place::WithRank0(Admission { file, spans_hosts: false }) => {
+            let slots = open_board(file)?;
+            let activity = meeting.finish(&slots.board, &invitation);
+            Channel::start(slots, activity, member.timeout, None, None)
+        }
         place => meeting.join_hosts(&invitation, place).map_err(|error| meeting.complain(error)),
     }?;
     if name == group::NAME {
@@ -113,8 +126,17 @@ impl<'a> Meeting<'a> {
         RefMut::map(self.vigil.borrow_mut(), |vigil| vigil.get_or_insert_with(begin))
     }
 
-    /// Fails if another rank is known to have died or given up.
+    fn finish(&self, board: &Arc<Board>, invitation: &Invitation) -> Arc<Activity> {
+        self.watch.take();
+        self.in_progress.finish(board, digest(&invitation.id), invitation.store_id)
+    }
+
+    /// Fails if another rank is known to have died or given up, or waits for this one elsewhere.
     fn check(&self) -> Result<()> {
+        let blocked = self.store_id.map(|store| self.in_progress.blocked_in(store));
+        if let Some(deadlock) = blocked.and_then(|call| self.watch.borrow_mut().wait_in(call)) {
+            return Err(Error::Peer { call: FORMING.into(), cause: deadlock.text });
+        }
         self.group.as_ref().map_or(Ok(()), |notices| group::check(notices, self.member))?;
         self.vigil.borrow_mut().as_mut().map_or(Ok(()), Vigil::check)
     }
@@ -128,9 +150,10 @@ impl<'a> Meeting<'a> {
     }
 
     fn invite(&self) -> Result<(Invitation, Place)> {
-        let file = self.create_file()?;
+        let file = create_file(self.member)?;
         let passwords = Passwords { guest: secret()?, leader: secret()? };
-        let invitation = Invitation { release: RELEASE.into(), id: secret()?, passwords, key: secret()? };
+        let store_id = self.store_id.unwrap_or_default();
+        let invitation = Invitation { release: RELEASE.into(), id: secret()?, passwords, key: secret()?, store_id };
         let mut door = Door::open(&self.door_name(&invitation.id), passwords, self.member)?;
         self.notices.post("", &invitation)?;
 
@@ -249,16 +272,32 @@ impl<'a> Meeting<'a> {
         }
     }
 
-    fn create_file(&self) -> Result<SharedFile> {
-        SharedFile::create(Board::file_len(self.member.size))
-    }
-
     /// Ranks with different labels for their host look for different doors, and so never find each other's.
     fn door_name(&self, id: &Secret) -> String {
-        let mut label = DefaultHasher::new();
-        self.network.host.hash(&mut label);
-        format!("bucketline-{:032x}-{:016x}", u128::from_le_bytes(*id), label.finish())
+        format!("bucketline-{:032x}-{:016x}", u128::from_le_bytes(*id), digest(&self.network.host))
     }
+}
+
+fn create_file(member: Membership) -> Result<SharedFile> {
+    SharedFile::create(Board::file_len(member.size))
+}
+
+/// Rank 0 makes one if there is none, and for a new group, which may have other members than the store's last.
+fn store_id(notices: &Notices<'_>, member: Membership, is_new_group: bool) -> Result<Option<u64>> {
+    let key = format!("store-id/{}", member.size);
+    match if is_new_group { None } else { notices.read(&key)? } {
+        None if member.rank == 0 => {
+            let id = digest(&secret()?);
+            notices.post(&key, &id).map(|()| Some(id))
+        }
+        known => Ok(known),
+    }
+}
+
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// The random part tells containers apart, and the process id tells forks apart.

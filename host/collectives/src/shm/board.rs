@@ -185,6 +185,13 @@ impl Board {
         (0..self.size).any(|other| !has_arrived(&self.desk(other).arrived, round))
     }
 
+    /// Whether another rank is in a round, or a stage, that this one has not reached.
+    pub fn is_awaited(&self) -> bool {
+        let progress =
+            |rank| if self.spans_hosts() { self.stage_of(rank) } else { self.desk(rank).arrived.load(Acquire) };
+        (0..self.size).any(|other| progress(other) > progress(self.rank))
+    }
+
     /// The last collective that `rank` entered, and when. The text may be garbled if the rank is not at rest.
     pub fn last_signature(&self, rank: usize) -> (u64, String) {
         let [even, odd] = &self.desk(rank).signatures;

@@ -11,9 +11,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::board::{Board, Signature, now_ns};
+use super::note::Note;
 
 /// A leader that has not been heard for this long, which is several heartbeats, no longer speaks for its host.
 const SILENCE: Duration = Duration::from_millis(700);
+/// With this much for each rank, the report on the largest host still fits in a frame.
+pub const STALL_BYTES: usize = 640;
+pub const DEADLOCK_BYTES: usize = 2048;
 
 #[repr(C)]
 pub(super) struct GroupNews {
@@ -22,6 +26,7 @@ pub(super) struct GroupNews {
     /// The last stage that every rank is known to have entered, and its collective.
     opened: AtomicU64,
     opened_as: Signature,
+    deadlock: Note<{ DEADLOCK_BYTES / 8 }>,
 }
 
 #[repr(C)]
@@ -33,6 +38,9 @@ pub(super) struct DeskNews {
     is_aborting: AtomicU64,
     /// Of a leader: when its last report was written or read here.
     heard_ns: AtomicU64,
+    /// When the rank was last seen waiting for others.
+    waited_ns: AtomicU64,
+    stall: Note<{ STALL_BYTES / 8 }>,
 }
 
 /// Something that has happened to a rank, and cannot be undone.
@@ -51,6 +59,8 @@ struct Status {
     is_behind: bool,
     place: String,
     since_ns: u64,
+    since_waiting_ns: u64,
+    stall: Vec<u8>,
 }
 
 /// What a leader tells the other hosts.
@@ -61,6 +71,7 @@ pub struct Report {
     fates: Vec<(usize, Fate)>,
     /// One for each of its own ranks.
     statuses: Vec<Status>,
+    deadlock: Vec<u8>,
 }
 
 impl Board {
@@ -130,6 +141,32 @@ impl Board {
         self.desk(rank).news.is_aborting.load(SeqCst) != 0
     }
 
+    pub fn note_waiting(&self) {
+        self.desk(self.rank).news.waited_ns.store(now_ns(), SeqCst);
+    }
+
+    pub fn last_waited_ns(&self, rank: usize) -> u64 {
+        self.desk(rank).news.waited_ns.load(SeqCst)
+    }
+
+    /// Replaces what this rank says of its waits, on any channel. One thread at a time may call it.
+    pub fn post_stall(&self, bytes: &[u8]) {
+        self.desk(self.rank).news.stall.replace(bytes);
+    }
+
+    pub fn stall_of(&self, rank: usize) -> Vec<u8> {
+        self.desk(rank).news.stall.read()
+    }
+
+    /// Says that a call on this channel can never end, unless another rank has said so.
+    pub fn post_deadlock(&self, bytes: &[u8]) {
+        self.header().news.deadlock.write_once(bytes);
+    }
+
+    pub fn deadlock(&self) -> Vec<u8> {
+        self.header().news.deadlock.read()
+    }
+
     pub(super) fn is_lost(&self, rank: usize) -> bool {
         self.desk(rank).news.died.load(SeqCst) != 0 || self.is_unreachable(rank)
     }
@@ -191,10 +228,17 @@ impl Board {
         };
         let status = |&rank: &usize| {
             let (stage, (posted_ns, place)) = (self.stage_of(rank), self.last_signature(rank));
-            Status { stage, is_behind: self.is_behind(rank), place, since_ns: now.saturating_sub(posted_ns) }
+            Status {
+                stage,
+                is_behind: self.is_behind(rank),
+                place,
+                since_ns: now.saturating_sub(posted_ns),
+                since_waiting_ns: now.saturating_sub(self.last_waited_ns(rank).max(posted_ns)),
+                stall: self.stall_of(rank),
+            }
         };
         let fates = (0..self.size).flat_map(fates_of).collect();
-        Report { doomed, fates, statuses: self.neighbours().iter().map(status).collect() }
+        Report { doomed, fates, statuses: self.neighbours().iter().map(status).collect(), deadlock: self.deadlock() }
     }
 
     /// Takes in the report of another `host`.
@@ -206,7 +250,10 @@ impl Board {
             desk.news.stage.fetch_max(status.stage, SeqCst);
             desk.news.is_behind.store(status.is_behind.into(), SeqCst);
             desk.news.heard_ns.store(now, SeqCst);
+            desk.news.waited_ns.store(now.saturating_sub(status.since_waiting_ns), SeqCst);
+            desk.news.stall.replace(&status.stall);
         }
+        self.post_deadlock(&report.deadlock);
         report.fates.iter().for_each(|&(rank, fate)| self.note_fate(rank, fate));
         if report.doomed != 0 {
             self.doom(report.doomed);
