@@ -220,7 +220,8 @@ class Reducer:
 
     def _begin(self, counts: bool, forecast: Forecast | None) -> None:
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
-        self.native.begin(counts, self._comm_hook is not None, _loss_scale.current, is_shared, forecast)
+        loss_scale = _loss_scale.of_step(self, self._parameters)
+        self.native.begin(counts, self._comm_hook is not None, loss_scale, is_shared, forecast)
 
     def _finish(self, joined: bool) -> None:
         with _profiler.event("reduce", self._settings.model_name):

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         dynamic: False keeps the scale at `init_scale`. A step that overflows is still skipped.
     """
 
+    _scale_in_use: float | None = None
+
     def __init__(
         self,
         *args: Any,
@@ -50,9 +53,16 @@ class GradScaler(torch.amp.GradScaler, Joinable):
     # A step
 
     def scale(self, outputs: Any) -> Any:
-        if self._enabled:
-            _loss_scale.current = _loss_scale.recall(self._scale) or self.get_scale()
-        return super().scale(outputs)
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self.scale, outputs))
+        if isinstance(outputs, Iterable) and not isinstance(outputs, Tensor):
+            return map(self.scale, outputs)
+        self._scale_in_use = _loss_scale.recall(self._scale) or self.get_scale()
+        scaled: Tensor = super().scale(outputs)
+        _loss_scale.mark_scaled(scaled, self._scale_in_use)
+        return scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale, leaves sparse ones coalesced, and settles the verdict for `optimizer`."""
@@ -64,9 +74,8 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         """Steps `optimizer`, unless any rank's gradients for it overflowed."""
         if self._enabled and "closure" not in kwargs and self._must_skip(optimizer):
             self._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            parameters = _parameters(optimizer)
             if isinstance(optimizer, MasterWeights):
-                parameters += [pair.parameter for pair in optimizer._pairs]
                 optimizer._skip_step()
             note_skipped(parameters)
             return None
@@ -74,8 +83,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends the step, and moves the scale by the verdicts or to `new_scale`."""
-        if self._enabled:
-            _loss_scale.current = None
+        self._scale_in_use = None
         if not self._enabled or new_scale is not None:
             super().update(new_scale)
             return
@@ -120,6 +128,9 @@ class GradScaler(torch.amp.GradScaler, Joinable):
                 "f16 gradients would vanish if they were unscaled in f16; wrap the optimizer in "
                 "bucketline.MasterWeights, or keep the parameters in f32 and use torch.autocast"
             )
+        if misjudged := _loss_scale.find_misjudged(self, _parameters(optimizer)):
+            # What their policies would keep of this step is off by the scale.
+            note_skipped(misjudged)
         overflowed = _unscale(gradients, inv_scale)
         if self._all_reduce_overflow:
             overflowed = self._voters.any(overflowed)
@@ -185,6 +196,16 @@ def _check_rule(state: dict[str, Any]) -> None:
     for key in ("scale", "backoff_factor", "growth_interval"):
         if not 0 < state[key] < math.inf:
             raise ValueError(f"a GradScaler's {key} must be positive and finite, but is {state[key]}")
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    """With master weights, the model's parameters too."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    return (
+        parameters + [pair.parameter for pair in optimizer._pairs]
+        if isinstance(optimizer, MasterWeights)
+        else parameters
+    )
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
