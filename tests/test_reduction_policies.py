@@ -156,6 +156,72 @@ def test_one_models_overflow_leaves_another_models_residual_to_move_on(me):
         torch.testing.assert_close([weight.grad for weight in steady.module.weights], expected)
 
 
+@pytest.mark.parametrize("other_scale", [None, 4.0])
+@on_ranks()
+def test_each_model_goes_by_the_scale_of_its_own_loss(me, other_scale):
+    models = [DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125)) for _ in range(2)]
+    optimizers = [torch.optim.SGD(wrapped.parameters(), lr=0) for wrapped in models]
+    scalers = [bucketline.GradScaler("cpu"), bucketline.GradScaler("cpu", other_scale or 1, enabled=bool(other_scale))]
+    references = [TopK(me, 0.125), TopK(me, 0.125)]
+    for step in range(4):
+        order = (0, 1) if step % 2 else (1, 0)
+        losses = {at: scalers[at].scale([models[at](gradients(me.rank, step))])[0] for at in order}
+        for at in order:
+            optimizers[at].zero_grad()
+            losses[at].backward()
+            scalers[at].step(optimizers[at])
+            scalers[at].update()
+            expected = references[at].step(of_all_ranks(me, step), models[at].plan())
+            torch.testing.assert_close([weight.grad for weight in models[at].module.weights], expected)
+    assert [wrapped.timings(1)[0]["loss_scale"] for wrapped in models] == [65536, other_scale]
+
+
+@on_ranks()
+def test_the_scale_reaches_a_nested_backward_and_ends_with_one_that_raises(me):
+    wrapped, scaler = DistributedDataParallel(Given()), bucketline.GradScaler("cpu")
+    own, leaf = gradients(me.rank, 0), torch.ones((), requires_grad=True)
+    with pytest.raises(ZeroDivisionError), leaf.register_hook(lambda _: 1 / 0):
+        scaler.scale(leaf).backward()
+    wrapped(own).backward()
+    loss = scaler.scale(leaf)
+    with leaf.register_hook(lambda _: torch.enable_grad()(lambda: wrapped(own).backward())()):
+        loss.backward()
+    assert [step["loss_scale"] for step in wrapped.timings(2)] == [None, 65536]
+
+
+@on_ranks()
+def test_a_model_behind_cached_gradients_follows_the_scaler_that_unscales_it(me):
+    wrapped = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125))
+    optimizer, scaler = torch.optim.SGD(wrapped.parameters(), lr=0), bucketline.GradScaler("cpu", growth_interval=1)
+    # The first step cannot know its scale, so its residual is dropped.
+    for step, reference in enumerate([TopK(me, 0.125)] + [TopK(me, 0.125)] * 3):
+        optimizer.zero_grad()
+        output = wrapped(gradients(me.rank, step))
+        scaler.scale(cut := output.detach().requires_grad_()).backward()
+        output.backward(cut.grad)
+        scaler.step(optimizer)
+        scaler.update()
+        expected = reference.step(of_all_ranks(me, step), wrapped.plan())
+        torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)
+
+
+@on_ranks()
+def test_a_sound_guest_that_overflows_stays(me):
+    wrapped = DistributedDataParallel(Given([(2,)]), reduction=Policy("top-k", fraction=1))
+    (result,) = reduce(wrapped, [torch.tensor([3e38 if me.rank else 0, 1])])
+    assert (result.tolist(), wrapped.plan().reduction) == ([math.inf, 1], "top-k")
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+@on_ranks()
+def test_a_result_beyond_f16_is_a_fault_unless_a_scaler_will_skip_it(me, is_scaled):
+    magnify = Policy(TEST_GUESTS / "rogue.wasm", behaviour="magnify", **{"in": "combine"})
+    wrapped = DistributedDataParallel(Given([(1,)], torch.float16), reduction=magnify)
+    bucketline.GradScaler("cpu", 2.0, enabled=is_scaled).scale(wrapped([torch.tensor([me.rank])])).backward()
+    expected = (math.inf, "rogue") if is_scaled else (1, "mean")
+    assert (wrapped.module.weights[0].grad.item(), wrapped.plan().reduction) == expected
+
+
 @on_ranks()
 def test_a_float64_gradient_beyond_float32_bypasses_the_guest(me):
     wrapped = DistributedDataParallel(Given([(2,)], torch.float64), reduction="median")
@@ -223,4 +289,31 @@ def test_a_rank_that_has_joined_takes_no_part_in_a_median_over_the_active(me):
             wrapped.zero_grad()
             wrapped(gradients(me.rank, step)).backward()
             expected = [part[min(step, 1) :].quantile(0.5, dim=0) for part in of_all_ranks(me, step)]
+            torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)
+
+
+@pytest.mark.parametrize("steps", [(1, 3, 2, 2), (0, 2, 0, 1)])
+@on_ranks(4)
+def test_ranks_that_have_joined_shrink_a_median_but_are_no_zeros_in_it(me, steps):
+    wrapped = DistributedDataParallel(Given(), reduction="median")
+    with wrapped.join():
+        for step in range(steps[me.rank]):
+            wrapped.zero_grad()
+            wrapped(gradients(me.rank, step)).backward()
+            active = [rank for rank in range(me.size) if step < steps[rank]]
+            expected = [part[active].quantile(0.5, dim=0) * len(active) / me.size for part in of_all_ranks(me, step)]
+            torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)
+
+
+@on_ranks()
+def test_ranks_that_have_joined_are_zeros_to_top_k_and_deliver_their_residuals(me):
+    wrapped, reference = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.5)), TopK(me, 0.5)
+    with wrapped.join():
+        for step in range(4 if me.rank else 1):
+            wrapped.zero_grad()
+            wrapped(gradients(me.rank, step)).backward()
+            stacked = of_all_ranks(me, step)
+            for part in stacked if step else ():
+                part[0] = 0
+            expected = reference.step(stacked, wrapped.plan())
             torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)

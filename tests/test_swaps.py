@@ -70,6 +70,7 @@ def test_a_bad_policy_raises_on_every_rank_and_changes_nothing(me):
         ({"reduction": Policy(RECIPE, predivide=0)}, "pre-divide"),
         ({"reduction": Policy(RECIPE, wire="int8")}, "int8"),
         ({"reduction": Policy(ROGUE, **rogue("trap"))}, "trial gradient"),
+        ({"reduction": Policy(ROGUE, **rogue("nan", "combine"))}, "trial gradient.* NaN"),
         ({"reduction": "gone.wasm"}, "gone.wasm"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
@@ -85,13 +86,14 @@ def test_a_guest_that_fails_on_one_rank_in_mid_step_is_taken_out_everywhere(me, 
     log = captured_log()
     twins = Twins(me, small_net(), bucketing=ONE_EACH, gradient_as_bucket_view=as_view).train(net_loss, steps=1)
     faults = [rogue(behaviour, rank=1) for behaviour in ("trap", "loop", "eat-memory", "huge-result", "refuse")]
-    for fault in [*faults, rogue("trap", "combine"), rogue("wrong-length", "combine")]:
+    faults += [rogue(behaviour, "combine") for behaviour in ("trap", "wrong-length", "nan", "infinity")]
+    for fault in faults:
         step = twins.batches + 1
         twins.wrapped.set_policy(reduction=Policy(ROGUE, step=step, chunk_of="0.weight", **fault))
         assert twins.train(net_loss, steps=1, set_to_none=False).wrapped.plan().reduction == "rogue"
         assert twins.train(net_loss, steps=2, set_to_none=False).wrapped.plan().reduction == "mean", fault
         assert f"step {step}: the policy rogue failed on rank {fault.get('rank', 0)}" in log()
-    assert "backtrace" in log()
+    assert "backtrace" in log() and "it turned finite gradients of 0.weight into NaN or infinity" in log()
 
 
 @on_ranks()

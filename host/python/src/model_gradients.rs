@@ -19,6 +19,10 @@ pub struct ModelGradients<'a> {
 }
 
 impl Gradients for ModelGradients<'_> {
+    fn has_joined(&self) -> bool {
+        self.slots.is_none()
+    }
+
     fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> reducer::Result<()> {
         let Some(slots) = self.slots.filter(|_| !parameters.is_empty()) else {
             return parameters.iter().try_for_each(|&index| visit(index, None));

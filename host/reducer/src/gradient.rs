@@ -47,6 +47,11 @@ pub type Visitor<'a> = dyn FnMut(usize, Option<Gradient<'_>>) -> Result<()> + Se
 pub trait Gradients {
     /// Calls `visit` for each of `parameters` in turn. With `densify`, a sparse gradient is shown as a dense one.
     fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> Result<()>;
+
+    /// Whether this rank has run out of input, and takes part with no gradient.
+    fn has_joined(&self) -> bool {
+        false
+    }
 }
 
 /// A bucket for a [`Hook`]. A sparse one has one parameter.

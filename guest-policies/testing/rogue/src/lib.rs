@@ -50,6 +50,9 @@ enum Behaviour {
     Print,
     ZeroOut,
     Diverge,
+    Nan,
+    Infinity,
+    Magnify,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -147,6 +150,9 @@ impl CustomReduction for Rogue {
             Behaviour::HugeResult => means = vec![0.0; 3 << 20],
             Behaviour::WrongLength => means.push(0.0),
             Behaviour::ZeroOut => means.fill(0.0),
+            Behaviour::Nan => means[0] = f32::NAN,
+            Behaviour::Infinity => means[0] = f32::INFINITY,
+            Behaviour::Magnify => means[0] = 1e6,
             Behaviour::Diverge => means[0] += self.noise(),
             _ => {}
         }

@@ -34,5 +34,12 @@ pub fn try_once<'a>(
     let mut values: Vec<f32> = (0..cut.len).map(|at| (at % 251) as f32 / 125.0 - 1.0).collect();
     let bytes =
         codec.encode(chunk, Encoding { rank: 0, values: &values, loss_scale: None, state: &mut vec![0.0; cut.len] })?;
-    codec.combine(chunk, &vec![&bytes[..]; ranks], &mut values)
+    codec.combine(chunk, &vec![&bytes[..]; ranks], &mut values)?;
+    let not_finite = || PolicyError::Fault("it turned finite values into NaN or infinity".into());
+    is_within(&values, f32::MAX).then_some(()).ok_or_else(not_finite)
+}
+
+/// Whether no magnitude exceeds `limit`, and none is NaN. It does not stop early, so that it is vectorised.
+fn is_within(values: &[f32], limit: f32) -> bool {
+    values.iter().fold(true, |all, value| all & (value.abs() <= limit))
 }

@@ -28,6 +28,10 @@ struct Ending {
     reduced: Vec<(usize, Reduced)>,
 }
 
+fn tell_guest_if_joined(context: &Context, gradients: &dyn Gradients) {
+    context.custom.iter().filter(|_| gradients.has_joined()).for_each(|custom| custom.note_joined());
+}
+
 impl Reducer {
     /// Ends the step, and returns the reduced gradient of each parameter that some rank has a new one for. With a
     /// `hook`, that does the reducing instead, the plan only ever grows, and nothing is returned. `streams` has
@@ -56,6 +60,7 @@ impl Reducer {
     ) -> Result<Vec<(usize, Reduced)>> {
         let mut step = self.step.take().ok_or_else(|| Error::Misuse("no step has begun".into()))?;
         let (context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
+        tell_guest_if_joined(&context, gradients);
         let mut flush = || -> Result<Vec<_>> {
             let marks =
                 self.gpus().iter().zip(streams).map(|(gpu, &stream)| gpu.mark(stream)).collect::<Result<_, _>>()?;
@@ -175,6 +180,7 @@ impl Reducer {
                 }
             }
             self.follow_guest(&mut ending.context);
+            tell_guest_if_joined(&ending.context, tail.gradients);
             tail.context = ending.context.clone();
 
             let (buckets, marks) = if let Some(hook) = hook.as_deref_mut() {

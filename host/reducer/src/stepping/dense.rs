@@ -88,7 +88,8 @@ pub fn reduce_by_guest(
     if channel.gather_messages(call, &finite)?.contains(&false) {
         return Ok(false);
     }
-    custom.reduce(channel, call, (bucket.dtype, buffer), &members, context.loss_scale.or(usage.loss_scale))?;
+    let loss_scale = context.loss_scale.or(usage.loss_scale);
+    custom.reduce(channel, call, (bucket.dtype, buffer), &members, bucket.recipe.custom, loss_scale)?;
     Ok(true)
 }
 
