@@ -226,5 +226,6 @@ def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
             dist.all_reduce(tensor, group=group)
             dist.barrier(group)
         streams.synchronize()
+        stand_in.stream = 0
         dist.barrier()
     assert ones.isnan().all() and stand_in.library.stand_in_fault() is None

@@ -40,7 +40,7 @@ def _device(ordinal: int) -> Device:
 def nccl_counters() -> list[Callable[[], int]]:
     """For each of PyTorch's NCCL groups, what gives the number of its collectives so far."""
     cuda = torch.device("cuda")
-    backends = [
+    backends: list[Any] = [
         group._get_backend(cuda) for group in dist.distributed_c10d._world.pg_map if cuda in group._device_types
     ]
     return [backend._get_sequence_number_for_group for backend in backends if backend.name() == "nccl"]

@@ -62,6 +62,9 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             BUCKETLINE_DASHBOARD, and is otherwise off.
         record: a file in which rank 0 records the run, for `bucketline view`. If it exists it is left alone, and the
             record gets a numbered name beside it.
+        check_replicas: False if the ranks' weights differ on purpose. By default, ranks whose weights have come to
+            differ raise, and so does an optimizer's step on gradients that were not reduced.
+            BUCKETLINE_CHECK_REPLICAS=0 changes the default.
     """
 
     reducer: Reducer  # type: ignore[assignment]
@@ -76,12 +79,13 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         reduction: PolicyLike | None = None,
         dashboard: bool | str | None = None,
         record: str | os.PathLike[str] | None = None,
+        check_replicas: bool | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = dict(_STOCK_SIGNATURE.bind(self, module, *args, **kwargs).arguments)
         del arguments["self"]
         _check_supported(arguments)
-        self._settings = settle(arguments, bucketing, reduction, dashboard, record)
+        self._settings = settle(arguments, bucketing, reduction, dashboard, record, check_replicas)
         # PyTorch would reduce these apart from its reducer, and never wait for the result.
         self._delayed = [parameter for _, parameter in arguments.pop("delay_all_reduce_named_params", None) or ()]
         arguments.pop("param_to_hook_all_reduce", None)

@@ -194,7 +194,7 @@ class Reducer:
         self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
 
     def _gives_way(self) -> bool:
-        """Of the models in one backward, only the one whose step ends first may launch buckets on a device during it."""
+        """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
         earlier = (other for other in self._others() if other._watch.number < self._watch.number)
         return any(other._is_armed and not set(other.devices).isdisjoint(self.devices) for other in earlier)
 

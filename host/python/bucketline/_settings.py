@@ -10,6 +10,8 @@ import torch
 from ._address import dashboard_address
 from ._policy import Policy, PolicyLike, as_policy
 
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -23,6 +25,7 @@ class Settings:
     retain_buffers: bool
     finds_unused: bool
     is_static: bool
+    check_replicas: bool
 
 
 def settle(
@@ -31,6 +34,7 @@ def settle(
     reduction: PolicyLike | None,
     dashboard: bool | str | None,
     record: str | os.PathLike[str] | None,
+    check_replicas: bool | None,
 ) -> Settings:
     """`stock` holds the arguments that the wrapper shares with PyTorch's."""
     return Settings(
@@ -44,7 +48,19 @@ def settle(
         retain_buffers=not stock.get("lazy_bucket_allocation"),
         finds_unused=bool(stock.get("find_unused_parameters")),
         is_static=bool(stock.get("static_graph")),
+        check_replicas=_checks_replicas(check_replicas),
     )
+
+
+def _checks_replicas(given: bool | None) -> bool:
+    if given is None:
+        text = os.environ.get("BUCKETLINE_CHECK_REPLICAS", "").strip() or "1"
+        if text.lower() not in _YES + _NO:
+            raise ValueError(f"BUCKETLINE_CHECK_REPLICAS must be 1 or 0, not {text!r}")
+        return text.lower() in _YES
+    if not isinstance(given, bool):
+        raise TypeError(f"check_replicas must be True or False, not {given!r}")
+    return given
 
 
 def _wants_fixed_buckets(stock: Mapping[str, Any]) -> bool:

@@ -311,6 +311,14 @@ impl Reducer {
         self.shared.blocking(py, |reducer| reducer.check_same(what, entries))
     }
 
+    fn gather(&self, py: Python<'_>, what: &str, message: &str) -> PyResult<Vec<String>> {
+        self.shared.blocking(py, |reducer| reducer.gather(what, message))
+    }
+
+    fn unreduced(&self) -> PyResult<Vec<usize>> {
+        self.shared.state().map(|state| state.reducer.unreduced())
+    }
+
     fn broadcast(&self, py: Python<'_>, what: &str, root: usize, mut tensors: Vec<Tensor>) -> PyResult<()> {
         let mut buffers: Vec<_> = tensors.iter_mut().map(Tensor::as_mut_slice).collect();
         self.shared.blocking(py, |reducer| reducer.broadcast(what, root, &mut buffers))

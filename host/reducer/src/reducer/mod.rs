@@ -160,6 +160,17 @@ impl Reducer {
         self.lane.run(|channel| Ok(check_same(channel, what, entries)))?
     }
 
+    /// Every rank's `message`, between steps.
+    pub fn gather(&self, what: &str, message: &str) -> Result<Vec<String>> {
+        let (name, own) = (format!("step {}, {what}", self.next_step), message.to_owned());
+        Ok(self.lane.run(|channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))?)
+    }
+
+    /// The parameters that have had a gradient since the last finished step.
+    pub fn unreduced(&self) -> Vec<usize> {
+        (0..self.touched.len()).filter(|&at| self.touched[at]).collect()
+    }
+
     /// Copies `root`'s `buffers` to every rank, between steps.
     pub fn broadcast(&self, what: &str, root: usize, buffers: &mut [&mut [u8]]) -> Result<()> {
         let name = format!("step {}, broadcast of {what}", self.next_step);
