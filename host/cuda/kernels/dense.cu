@@ -5,8 +5,9 @@ constexpr u32 PIECES = 128;
 // Each thread moves this many groups, and loads them all before it stores any.
 constexpr u32 GROUPS = 4;
 
-// `count` elements. A source of 0 stands for zeros.
-struct Piece { u64 source, target, count; };
+// A source of 0 stands for zeros. The number of elements shares a word with that of its flag, to fit in the arguments.
+struct Piece { u64 source, target, count_and_flag; };
+constexpr u32 FLAG_BITS = 24;
 
 struct MoveArgs {
     Piece pieces[PIECES];
@@ -14,7 +15,7 @@ struct MoveArgs {
     u32 block_ends[PIECES];
     u64 piece_count;
     f64 multiplier, divisor;
-    u64 overflow_flag;
+    u64 overflow_flags;
 };
 
 // Says whether the result is finite.
@@ -48,7 +49,8 @@ template <class From, class To> DEVICE void move(const MoveArgs &args) {
     const u32 number = piece_of_block(args);
     const Piece piece = args.pieces[number];
     const u64 start = (u64)(blockIdx.x - (number ? args.block_ends[number - 1] : 0)) * TILE;
-    const u32 count = piece.count - start < TILE ? (u32)(piece.count - start) : TILE;
+    const u64 left = (piece.count_and_flag >> FLAG_BITS) - start;
+    const u32 count = left < TILE ? (u32)left : TILE;
     To *target = (To *)piece.target + start;
     if (!piece.source) {
         for (u32 at = threadIdx.x; at < count; at += THREADS) target[at] = To();
@@ -75,7 +77,7 @@ template <class From, class To> DEVICE void move(const MoveArgs &args) {
         finite &= change(args, source[at], changed);
         target[at] = changed;
     }
-    if (!finite) raise_flag(args.overflow_flag);
+    if (!finite && args.overflow_flags) raise_flag(args.overflow_flags + 8 * (piece.count_and_flag % (1 << FLAG_BITS)));
 }
 
 #define MOVES(From)                                                   \

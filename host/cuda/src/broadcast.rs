@@ -4,7 +4,7 @@ use bucketline_collectives::Result;
 
 use crate::Gpu;
 use crate::driver::{DeviceSlice, Memory, Span};
-use crate::kernels::dense::{Change, GROUP_BYTES, move_values};
+use crate::kernels::dense::{Change, GROUP_BYTES, Piece, move_values};
 
 /// Tensors are packed into a buffer of at most this length, again and again.
 const WINDOW_BYTES: usize = 32 << 20;
@@ -21,8 +21,8 @@ impl Gpu {
             let copy = |memory: &Memory| {
                 let both = window.iter().map(|&(offset, span)| (memory.span().part(offset..offset + span.len()), span));
                 let pieces: Vec<_> = match self.rank == root {
-                    true => both.map(|(packed, own)| (Some(own), packed)).collect(),
-                    false => both.map(|(packed, own)| (Some(packed), own)).collect(),
+                    true => both.map(|(packed, own)| Piece::new(own, packed)).collect(),
+                    false => both.map(|(packed, own)| Piece::new(packed, own)).collect(),
                 };
                 move_values(&stream, Change::NONE, &pieces)
             };

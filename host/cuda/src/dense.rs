@@ -9,9 +9,9 @@ use bucketline_collectives::{Error, Result};
 use bucketline_kernels::{DType, Op};
 use parking_lot::Mutex;
 
-use crate::driver::{DeviceSlice, Event, Flag, Memory, Span, Stream, StreamId};
+use crate::driver::{DeviceSlice, Event, Memory, Span, Stream, StreamId, Words};
 use crate::gpu::Turn;
-use crate::kernels::dense::{Change, GROUP_BYTES, move_values, sum_parts};
+use crate::kernels::dense::{Change, GROUP_BYTES, Piece, move_values, sum_parts};
 use crate::nccl::Arithmetic;
 use crate::{Gpu, Stretch};
 
@@ -30,6 +30,8 @@ pub struct Passage {
     pub accumulate_f32: bool,
     /// Whether the ranks sum it where its gradients lie, and so must divide first.
     pub in_place: bool,
+    /// This rank's gradients are multiplied by this.
+    pub weight: f64,
 }
 
 impl Passage {
@@ -49,8 +51,15 @@ impl Passage {
     }
 }
 
-/// A gradient, or none for zeros, and its bytes in a bucket.
-pub type Part<'a> = (Option<&'a DeviceSlice>, Range<usize>);
+/// One parameter in a bucket.
+pub struct Part<'a> {
+    /// None for zeros.
+    pub gradient: Option<&'a DeviceSlice>,
+    /// Its place.
+    pub bytes: Range<usize>,
+    /// The number of the word that is set if it is infinite or NaN on the wire.
+    pub word: usize,
+}
 
 /// Where a bucket lies.
 enum Buffer {
@@ -98,13 +107,13 @@ impl Gpu {
         passage: Passage,
         parts: &[Part<'_>],
         memory: Option<&DeviceSlice>,
-        overflow: &Flag,
+        overflows: &Words,
     ) -> Result<Parcel> {
         // An f16 sum may overflow where its mean does not, and a sum in place gets no later pass. A pre-divided one
         // would lose its small values.
         let divides_first = (passage.wire == DType::F16 && !passage.is_summed_in_order()) || passage.in_place;
         let ranks = if divides_first && passage.is_mean && passage.predivide == 1.0 { self.size } else { 1 };
-        let mut parcel = self.pack(passage, parts, memory, ranks, overflow)?;
+        let mut parcel = self.pack(passage, parts, memory, ranks, overflows)?;
         parcel.all_reduce(self, name, ranks).map(|()| parcel)
     }
 
@@ -115,10 +124,10 @@ impl Gpu {
         name: &str,
         passage: Passage,
         parts: &[Part<'_>],
-        overflow: &Flag,
+        overflows: &Words,
         reduce: impl FnOnce(&mut [u8]) -> Result<bool>,
     ) -> Result<Parcel> {
-        let (mut parcel, mut is_done) = (self.pack(passage, parts, None, 1, overflow)?, false);
+        let (mut parcel, mut is_done) = (self.pack(passage, parts, None, 1, overflows)?, false);
         let start = self.stream.timed_mark()?;
         self.on_host(&self.stream, parcel.buffer.span(), |values| reduce(values).inspect(|&done| is_done = done))?;
         parcel.stretch = Stretch { start, end: self.stream.timed_mark()? };
@@ -132,17 +141,17 @@ impl Gpu {
         parts: &[Part<'_>],
         memory: Option<&DeviceSlice>,
         ranks: usize,
-        overflow: &Flag,
+        overflows: &Words,
     ) -> Result<Parcel> {
-        let len = parts.last().map_or(0, |(_, range)| passage.on_wire(range).end);
+        let len = parts.last().map_or(0, |part| passage.on_wire(&part.bytes).end);
         if memory.is_some_and(|memory| memory.bytes() != len || !passage.in_place) {
             return Err(Error::Internal("a bucket does not fit the memory that it was given".into()));
         }
-        if parts.iter().any(|(source, range)| source.is_some_and(|source| source.bytes() != range.len())) {
+        if parts.iter().any(|part| part.gradient.is_some_and(|gradient| gradient.bytes() != part.bytes.len())) {
             return Err(Error::Internal("a gradient does not fit its place in a bucket".into()));
         }
         let (stream, others) =
-            self.streams_of(memory.into_iter().chain(parts.iter().filter_map(|(source, _)| *source)))?;
+            self.streams_of(memory.into_iter().chain(parts.iter().filter_map(|part| part.gradient)))?;
         others.iter().try_for_each(|other| stream.follow(other))?;
         let mut buffer = match memory {
             Some(slice) => Buffer::Trainers(slice.clone()),
@@ -151,10 +160,18 @@ impl Gpu {
         };
         let pieces: Vec<_> = parts
             .iter()
-            .map(|(source, range)| (source.map(DeviceSlice::span), buffer.span().part(passage.on_wire(range))))
+            .map(|part| Piece {
+                source: part.gradient.map(DeviceSlice::span),
+                target: buffer.span().part(passage.on_wire(&part.bytes)),
+                word: part.word,
+            })
             .collect();
-        let (from, to, divisor, overflow) = (passage.dtype.real(), passage.wire, passage.predivide, Some(overflow));
-        move_values(&stream, Change { from, to, multiplier: (ranks as f64).recip(), divisor, overflow }, &pieces)?;
+        let (from, to, divisor, overflows) = (passage.dtype.real(), passage.wire, passage.predivide, Some(overflows));
+        move_values(
+            &stream,
+            Change { from, to, multiplier: passage.weight / ranks as f64, divisor, overflows },
+            &pieces,
+        )?;
 
         let packed = stream.timed_mark()?;
         others.iter().try_for_each(|other| other.wait_for(&packed))?;
@@ -220,16 +237,18 @@ impl Parcel {
         Ok(())
     }
 
-    /// The results for `ranges` of the bucket. A mean is over `ranks`, which is known only after the launch.
-    pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, ranks: usize) -> Vec<Portion> {
+    /// The results for `ranges` of the bucket, times `factor`. That and the `ranks` of a mean are known only after the
+    /// launch.
+    pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, ranks: usize, factor: f64) -> Vec<Portion> {
         let Self { buffer, passage, divided_by, stretch, .. } = self;
-        let factors =
-            |by: usize| (passage.predivide * by as f64, if passage.is_mean { ranks.max(1) as f64 } else { 1.0 });
+        let factors = |by: usize| {
+            (passage.predivide * by as f64 * factor, if passage.is_mean { ranks.max(1) as f64 } else { 1.0 })
+        };
         let (multiplier, divisor) = divided_by.map(factors).filter(|(up, down)| up != down).unwrap_or((1.0, 1.0));
         // A division takes a 16-bit kernel longer than its memory does, and by a power of two the product is the same.
         let is_power_of_two = (divisor as usize).is_power_of_two();
         let (multiplier, divisor) = if is_power_of_two { (multiplier / divisor, 1.0) } else { (multiplier, divisor) };
-        let change = Change { from: passage.wire, to: passage.dtype.real(), multiplier, divisor, overflow: None };
+        let change = Change { from: passage.wire, to: passage.dtype.real(), multiplier, divisor, overflows: None };
         let landed = Arc::new(Landed { buffer: Mutex::new(buffer), change, end: stretch.end });
         ranges
             .map(|range| Portion { landed: Arc::clone(&landed), on_wire: passage.on_wire(&range), bytes: range.len() })
@@ -268,7 +287,7 @@ impl Gpu {
                 .iter()
                 .map(|(portion, target)| (buffer.span().part(portion.on_wire.clone()), target.span()))
                 .filter(|(result, target)| !is_unchanged || result.address() != target.address())
-                .map(|(result, target)| (Some(result), target))
+                .map(|(result, target)| Piece::new(result, target))
                 .collect();
             move_values(&stream, *change, &pieces)?;
         }

@@ -7,7 +7,7 @@ use bucketline_collectives::{Channel, Error, Result};
 use parking_lot::Mutex;
 
 use crate::connect::connect;
-use crate::driver::{Context, Event, Flag, Pinned, Span, Stream, StreamId};
+use crate::driver::{Context, Event, Flag, Pinned, Span, Stream, StreamId, Words};
 use crate::kernels;
 use crate::nccl::{self, Calls, Communicator, spare};
 use crate::watchdog::Watchdog;
@@ -108,9 +108,9 @@ impl Gpu {
         if self.aborted().is_set() { self.check() } else { Ok(()) }
     }
 
-    /// A new flag for this device's kernels.
-    pub fn flag(&self) -> Result<Flag> {
-        Flag::new(self.stream.context)
+    /// At least `count` zeros for this device's kernels to write.
+    pub fn words(&self, count: usize) -> Result<Words> {
+        Words::new(self.stream.context, count)
     }
 
     /// A timed event after the work that the trainer's stream has now.

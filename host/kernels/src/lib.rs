@@ -14,6 +14,7 @@ mod float_mode;
 mod prefetch;
 mod reduce;
 mod scale;
+mod sketch;
 mod sparse;
 mod threads;
 
@@ -24,5 +25,6 @@ pub use dtype::DType;
 pub use float_mode::with_standard_floats;
 pub use reduce::{Op, Operand, Reduction, Unsupported};
 pub use scale::{all_finite, scale_and_check};
+pub use sketch::{Sketch, sketch};
 pub use sparse::{Coo, RowFormat, Rows, RowsRef, Sorted, SparseError, Table, checked_row_bytes};
-pub use threads::copy_on;
+pub use threads::copy_and_check_on;

@@ -1,8 +1,11 @@
 //! Shares large loops out among threads. Every element is computed as it would be by one.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use crate::{Operand, Reduction};
+use crate::scale::copy_and_check;
+use crate::{DType, Operand, Reduction};
 
 /// Starting a thread takes as long as some hundred KiB do.
 const LEAST_FOR_A_THREAD: usize = 2 << 20;
@@ -27,13 +30,17 @@ fn share_out<T: Send>(parts: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
     });
 }
 
-/// `target.copy_from_slice(source)` on up to `threads` threads.
-pub fn copy_on(threads: usize, source: &[u8], target: &mut [u8]) {
+/// `target.copy_from_slice(source)` on up to `threads` threads. Says whether all values are finite.
+pub fn copy_and_check_on(threads: usize, dtype: DType, source: &[u8], target: &mut [u8]) -> bool {
     let each = part_bytes(source.len(), threads);
-    if each >= source.len() || source.len() != target.len() {
-        return target.copy_from_slice(source);
+    if each >= source.len() {
+        return copy_and_check(dtype, source, target);
     }
-    share_out(source.chunks(each).zip(target.chunks_mut(each)), |(source, target)| target.copy_from_slice(source));
+    let finite = AtomicBool::new(true);
+    share_out(source.chunks(each).zip(target.chunks_mut(each)), |(source, target)| {
+        finite.fetch_and(copy_and_check(dtype, source, target), Relaxed);
+    });
+    finite.into_inner()
 }
 
 impl Reduction {

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 from ._declared import Declared
 
@@ -82,11 +83,24 @@ class CommHook:
         self._state = state
         self._declared = declared
 
+    @property
+    def keeps_replicas_equal(self) -> bool:
+        """Only PyTorch's compressing hooks are known to. Others, such as post-local SGD's, part them on purpose."""
+        module = getattr(self._hook, "__module__", None) or ""
+        is_pytorchs = module.startswith("torch.") and module.endswith(
+            ("default_hooks", "powerSGD_hook", "quantization_hooks")
+        )
+        return is_pytorchs and not isinstance(self._state, PostLocalSGDState)
+
     @torch.no_grad()
-    def reduce(self, joined: bool, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]]) -> None:
+    def reduce(
+        self, joined: bool, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]], factor: float
+    ) -> None:
         members = [self._declared[position] for position, _ in usage]
         gradients = [self._declared[position].tensor.grad if used and not joined else None for position, used in usage]
         buffer = _rows(members[0], gradients[0]) if sparse else torch.cat([*map(_flatten, members, gradients)])
+        if factor != 1:
+            buffer *= factor
         future = self._hook(self._state, GradBucket(index, is_last, buffer, members))
         if not isinstance(future, torch._C.Future):
             raise RuntimeError(f"a communication hook must return a torch.futures.Future, not {type(future).__name__}")

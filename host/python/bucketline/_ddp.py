@@ -11,7 +11,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 import torch._dynamo
@@ -25,6 +25,7 @@ from . import _cuda
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
+from ._nonfinite import Action
 from ._plan import Plan
 from ._policy import PolicyLike, as_policy
 from ._reducer import Reducer
@@ -65,6 +66,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         check_replicas: False if the ranks' weights differ on purpose. By default, ranks whose weights have come to
             differ raise, and so does an optimizer's step on gradients that were not reduced.
             BUCKETLINE_CHECK_REPLICAS=0 changes the default.
+        on_nonfinite: what follows when a gradient is infinite or NaN and no loss scaler handles that. "report" logs its
+            step, rank and parameter. "skip" also leaves no gradient on any rank, and "raise" then raises on all.
     """
 
     reducer: Reducer  # type: ignore[assignment]
@@ -80,12 +83,13 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         dashboard: bool | str | None = None,
         record: str | os.PathLike[str] | None = None,
         check_replicas: bool | None = None,
+        on_nonfinite: Action = "report",
         **kwargs: Any,
     ) -> None:
         arguments = dict(_STOCK_SIGNATURE.bind(self, module, *args, **kwargs).arguments)
         del arguments["self"]
         _check_supported(arguments)
-        self._settings = settle(arguments, bucketing, reduction, dashboard, record, check_replicas)
+        self._settings = settle(arguments, bucketing, reduction, dashboard, record, check_replicas, on_nonfinite)
         # PyTorch would reduce these apart from its reducer, and never wait for the result.
         self._delayed = [parameter for _, parameter in arguments.pop("delay_all_reduce_named_params", None) or ()]
         arguments.pop("param_to_hook_all_reduce", None)
@@ -109,6 +113,32 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             raise RuntimeError("a rank that has joined cannot call set_policy; inside join, swap over HTTP instead")
         policies = (None if policy is None else as_policy(policy) for policy in (bucketing, reduction))
         self._settings = self.reducer.set_policy(*policies)
+
+    def set_weight(self, weight: float | Tensor) -> None:
+        """Sets this rank's weight in the mean of the next synchronised backward, which is otherwise 1.
+
+        With the number of samples or tokens that its loss is a mean over, the gradient is the mean over all of them.
+        """
+        if not isinstance(weight, SupportsFloat):
+            raise TypeError(f"a rank's weight must be a number, not {weight!r}")
+        self.reducer.set_weight(float(weight))
+
+    def skip_batch(self) -> None:
+        """Goes in place of backward on a rank that drops its batch, before or after its forward or an exception.
+
+        The rank takes part in the step with weight 0, and receives the other ranks' mean. It then goes on to step its
+        optimizer as they do.
+        """
+        self.reducer.offer_to_skip()
+        if not self.reducer.has_forward:
+            self._match_forward()
+        self.require_forward_param_sync = self.require_backward_grad_sync
+        if self.require_backward_grad_sync:
+            self.reducer.skip_step()
+
+    def _match_forward(self) -> None:
+        if self.will_sync_module_buffers():
+            self._sync_buffers()
 
     def plan(self) -> Plan:
         """The buckets that gradients are reduced in. It is provisional until the first step has shown their order."""

@@ -59,7 +59,8 @@ class Forecaster:
             unreached, self._skips_unreached, self._forward_communicated, gives_way, _collectives_from_now()
         )
 
-    def of_joined_rank(self) -> Forecast:
+    def of_idle_rank(self) -> Forecast:
+        """For a rank that has run out of input, or has no weight."""
         return Forecast(range(len(self._parameters)))
 
     def _nodes(self) -> list[Node | None]:

@@ -3,21 +3,24 @@
 import atexit
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _backend, _cuda, _loss_scale, _native, _profiler
-from ._backward import BackwardWatch, output_nodes, will_reach
+from ._backward import BackwardWatch, in_backward, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
 from ._forecast import Forecast, Forecaster
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
+from ._nonfinite import NonFinite, NonFiniteLog
 from ._plan import Plan, parse_plan
 from ._policy import Policy
 from ._settings import Settings
@@ -54,6 +57,16 @@ def _close_communicators() -> None:
     _native.close_spare_communicators()
 
 
+@functools.cache
+def _sample_after_optimizers() -> None:
+    def sample(*_: Any) -> None:
+        for reducer in _REDUCERS:
+            if reducer._checks_replicas and reducer._native is not None:
+                reducer._native.sample_weights(True)
+
+    register_optimizer_step_post_hook(sample)
+
+
 def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
     """Tells the reducers of `parameters` that the optimizer did not take their last step."""
     skipped = set(parameters)
@@ -87,6 +100,13 @@ class Reducer:
         self._is_shadowing = False
         self._is_armed = False
         self._is_off = False
+        self._checks_replicas = settings.check_replicas and group.size() > 1
+        self._nonfinite_log = NonFiniteLog(settings.on_nonfinite)
+        self._next_weight = 1.0
+        self._has_weight = True
+        self.has_forward = False
+        if self._checks_replicas:
+            _sample_after_optimizers()
         this = weakref.proxy(self)
         self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
         weakref.finalize(self, self._hooks.remove)
@@ -105,6 +125,7 @@ class Reducer:
                 _meet(self._group), self._declared, self.devices, self._settings, lambda: this._enter()
             )
             native.check_same("parameters", memory_orders(self._declared))
+            native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
             weakref.finalize(self, native.shut_down)
@@ -136,8 +157,17 @@ class Reducer:
             raise RuntimeError("call finalize_backward() before the next forward")
         self._watch.fail_if_cut_short()
         self._hooks.keep_attached()
+        if torch.is_grad_enabled() and not in_backward():
+            self._begin_batch(is_counted=self._may_sync())
         if self._forecaster:
             self._forecaster.forward_began()
+
+    def _begin_batch(self, is_counted: bool) -> None:
+        self.has_forward = True
+        if self._native is not None:
+            self._native.note_forward(is_counted)
+            if self._checks_replicas:
+                self._native.sample_weights(False)
 
     def prepare_for_backward(self, outputs: object) -> None:
         if self._forecaster:
@@ -191,7 +221,11 @@ class Reducer:
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
         self._is_shadowing = False
-        self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
+        weight, self._next_weight = self._next_weight, 1.0
+        if weight == 0:
+            self._begin_without_gradients(weight)
+        else:
+            self._begin(weight, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
 
     def _gives_way(self) -> bool:
         """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
@@ -211,24 +245,68 @@ class Reducer:
 
     def shadow_step(self, counts: bool) -> None:
         """The step of a rank that has run out of input. Its own gradients stay as they are."""
-        if self._settings.in_place and not self._is_shadowing:
-            for parameter in self._parameters:
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        # A hook divides by the number of all ranks, whatever `join` is told.
+        self._begin_without_gradients(float(counts or self._comm_hook is not None), is_first=not self._is_shadowing)
         self._is_shadowing = True
-        self._begin(counts, self._forecaster.of_joined_rank() if self._forecaster else None)
         self._finish(joined=True)
 
-    def _begin(self, counts: bool, forecast: Forecast | None) -> None:
+    def set_weight(self, weight: float) -> None:
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"a rank's weight must be finite and not negative, but is {weight}")
+        self._next_weight = weight
+
+    def offer_to_skip(self) -> None:
+        """Comes first in skipping a batch, whose backward may have raised."""
+        if in_backward():
+            raise RuntimeError("skip_batch() goes in place of backward, and cannot be called during it")
+        self._watch.fail_if_cut_short()
+        self._check_reducer_finalized()
+        self.native.offer_to_skip()
+
+    def skip_step(self) -> None:
+        """The step of a rank that drops its batch. It receives the other ranks' mean."""
+        self._begin_batch(is_counted=False)
+        self._arm(False)
+        self._is_shadowing, self._next_weight = False, 1.0
+        self._begin_without_gradients(0.0)
+        self._finish(joined=False)
+
+    def _begin_without_gradients(self, weight: float, is_first: bool = True) -> None:
+        if self._settings.in_place and is_first:
+            # The buckets are filled with zeros.
+            for parameter in self._parameters:
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        self._begin(weight, self._forecaster.of_idle_rank() if self._forecaster else None)
+
+    def _begin(self, weight: float, forecast: Forecast | None) -> None:
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
         loss_scale = _loss_scale.of_step(self, self._parameters)
-        self.native.begin(counts, self._comm_hook is not None, loss_scale, is_shared, forecast)
+        self._has_weight = weight > 0
+        self.native.begin(weight, self._comm_hook is not None, loss_scale, is_shared, forecast)
 
     def _finish(self, joined: bool) -> None:
+        self.has_forward = False
+        for index in () if self._has_weight or joined else self.native.unreduced():
+            self._parameters[index].grad = None
+        hook = functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None
         with _profiler.event("reduce", self._settings.model_name):
-            self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
+            findings = self.native.finish(joined, hook)
         self._has_stepped = True
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
+        for finding in self._nonfinite_log.unhandled([*map(NonFinite._make, findings)]) if findings else ():
+            self._handle(finding, joined)
+
+    def _handle(self, finding: NonFinite, joined: bool) -> None:
+        action = self._settings.on_nonfinite
+        if line := self._nonfinite_log.warn(finding):
+            self.native.publish_warning(finding.step, finding.rank, line)
+        if action != "report":
+            self.native.note_skipped()
+            for parameter in () if joined else self._parameters:
+                parameter.grad = None
+        if action == "raise" and not joined:
+            raise RuntimeError(finding.text)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
         """Returns the settings as they are afterwards."""
@@ -247,6 +325,7 @@ class Reducer:
         if self._settings.reduction_was_chosen or (self._native and self.plan().reduction != "mean"):
             raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
         self._comm_hook = CommHook(hook, state, self._declared)
+        self._checks_replicas &= self._comm_hook.keeps_replicas_equal
         if self._native is not None:
             self._native.freeze_plan()
 
@@ -281,7 +360,7 @@ class Reducer:
 
     def _remove_autograd_hooks(self) -> None:
         self._arm(False)
-        self._is_off = True
+        self._is_off, self._checks_replicas = True, False
 
     def _set_sparse_metadata(self, _: Any) -> None:
         raise NotImplementedError("bucketline finds the touched rows itself, and takes no sparse metadata")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ._address import dashboard_address
+from ._nonfinite import Action, checked_action
 from ._policy import Policy, PolicyLike, as_policy
 
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -26,6 +27,7 @@ class Settings:
     finds_unused: bool
     is_static: bool
     check_replicas: bool
+    on_nonfinite: Action
 
 
 def settle(
@@ -35,6 +37,7 @@ def settle(
     dashboard: bool | str | None,
     record: str | os.PathLike[str] | None,
     check_replicas: bool | None,
+    on_nonfinite: Action,
 ) -> Settings:
     """`stock` holds the arguments that the wrapper shares with PyTorch's."""
     return Settings(
@@ -49,6 +52,7 @@ def settle(
         finds_unused=bool(stock.get("find_unused_parameters")),
         is_static=bool(stock.get("static_graph")),
         check_replicas=_checks_replicas(check_replicas),
+        on_nonfinite=checked_action(on_nonfinite),
     )
 
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bucketline::internal::collectives::{self, Channel, Lane, Pending};
-use bucketline::internal::cuda::{Collective, Event, Gpu, Leaving};
+use bucketline::internal::cuda::{Collective, DeviceTable, Event, Gpu, Leaving};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -91,7 +91,8 @@ impl DeviceGroup {
         let (op, table) = (op_named(op, self.lane.size())?, self.device.coo(&tensor)?);
         COLLECTIVES.fetch_add(1, Relaxed);
         let job = request.job(|channel, call| {
-            self.gpu.all_reduce_sparse((channel, call), (op, None), &[("the tensor", &table)], None)
+            let own = DeviceTable { name: "the tensor", entries: &table, weight: 1.0, overflow: None };
+            self.gpu.all_reduce_sparse((channel, call), (op, None), &[own])
         })?;
         let (mut results, _) = blocking(py, || self.lane.run(job))?;
         self.device.sparse_tensor(py, results.remove(0), table.dtype, &table.shape)

@@ -86,6 +86,15 @@ impl Slot {
         self.in_memory_order(self.tensor.bind(py))?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()
     }
 
+    /// The parameter's own values, if they are where and as they were declared.
+    pub fn weights(&self, py: Python<'_>) -> Option<(DType, Held)> {
+        let tensor = self.in_memory_order(self.tensor.bind(py)).ok()?;
+        match &self.device {
+            Some(device) => device.if_plain(&tensor).ok()?.map(|(slice, dtype)| (dtype, Held::DeviceDense(slice))),
+            None => Tensor::if_plain(&tensor).ok()?.map(|tensor| (tensor.dtype, Held::Dense(tensor))),
+        }
+    }
+
     /// A device reads a gradient only when its bucket is launched. With `snapshot`, it is given a copy made now.
     pub fn read(&self, py: Python<'_>, densify: bool, snapshot: bool) -> PyResult<Option<Held>> {
         let Some(mut grad) = self.grad(py)? else { return Ok(None) };

@@ -41,8 +41,11 @@ impl Gradients for ModelGradients<'_> {
 pub struct PythonHook(pub Py<PyAny>);
 
 impl Hook for PythonHook {
-    fn reduce(&mut self, HookBucket { index, is_last, layout, members }: HookBucket<'_>) -> reducer::Result<()> {
-        let arguments = (index, is_last, layout == Layout::Sparse, members.to_vec());
+    fn reduce(
+        &mut self,
+        HookBucket { index, is_last, layout, members, factor }: HookBucket<'_>,
+    ) -> reducer::Result<()> {
+        let arguments = (index, is_last, layout == Layout::Sparse, members.to_vec(), factor);
         Python::attach(|py| self.0.call1(py, arguments).map(drop)).map_err(from_python)
     }
 }

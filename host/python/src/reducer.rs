@@ -1,5 +1,6 @@
 //! The reducer, and the hook that autograd calls for each gradient.
 
+use std::iter::repeat_n;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
@@ -7,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use bucketline::internal::collectives::Lane;
 use bucketline::internal::cuda::{Gpu, Leaving, StreamId};
-use bucketline::internal::reducer::{self, Buffers, Hook, Monitor, Setup, StepOptions};
+use bucketline::internal::reducer::{self, Buffers, Hook, Moment, Monitor, Setup, StepOptions};
 use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
@@ -38,6 +39,7 @@ struct Settings {
     record: Option<PathBuf>,
     in_place: bool,
     retain_buffers: bool,
+    on_nonfinite: String,
 }
 
 /// The fields of the package's `Forecast`.
@@ -56,6 +58,8 @@ struct State {
     /// For each parameter, during a step.
     handlings: Vec<Handling>,
     views: Views,
+    /// Whether this rank's gradients are left out of the step.
+    has_no_weight: bool,
     /// Gives the number of collectives that this backward has made on devices.
     count_collectives: Option<Py<PyAny>>,
 }
@@ -86,6 +90,15 @@ struct Shared {
     on_task: Py<PyAny>,
 }
 
+/// Adds the step at which the ranks' counts of forwards parted, if they have, to an error's message.
+fn explained(py: Python<'_>, error: PyErr, reducer: &reducer::Reducer) -> PyErr {
+    if let Some(parting) = reducer.parting().filter(|_| error.is_instance_of::<PyRuntimeError>(py)) {
+        let message = format!("{}\n{parting}", error.value(py));
+        let _keeps_its_own = error.value(py).setattr("args", (message,));
+    }
+    error
+}
+
 impl Shared {
     fn state(&self) -> PyResult<MutexGuard<'_, State>> {
         let busy = || PyRuntimeError::new_err("this model is reducing its gradients, and cannot run again meanwhile");
@@ -98,7 +111,7 @@ impl Shared {
         work: impl FnOnce(&mut reducer::Reducer) -> reducer::Result<T> + Send,
     ) -> PyResult<T> {
         let reducer = &mut self.state()?.reducer;
-        blocking(py, || work(reducer))
+        blocking(py, || work(reducer)).map_err(|error| explained(py, error, reducer))
     }
 
     fn streams(&self, py: Python<'_>) -> PyResult<Vec<StreamId>> {
@@ -121,7 +134,7 @@ impl Shared {
                 self.on_task.call0(py)?;
             }
         }
-        if !armed || slot.delayed {
+        if !armed || slot.delayed || self.state()?.has_no_weight {
             self.state()?.reducer.touch(index);
             return Ok(());
         }
@@ -189,7 +202,8 @@ impl Reducer {
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
         let (mut dashboard, mut recorder) = (None, None);
         let record = |path| Recorder::create(path, &settings.model_name, parameters.iter().cloned());
-        let setup = Setup { parameters: parameters.clone(), buffers, ordinals };
+        let acts_on_nonfinite = settings.on_nonfinite != "report";
+        let setup = Setup { parameters: parameters.clone(), buffers, ordinals, acts_on_nonfinite, may_skip: true };
         // What only rank 0 does goes here, so that its failure is raised on every rank.
         let set_up = || {
             dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
@@ -200,8 +214,13 @@ impl Reducer {
         let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
-        let state =
-            Mutex::new(State { reducer, handlings: Vec::new(), views: Views::default(), count_collectives: None });
+        let state = Mutex::new(State {
+            reducer,
+            handlings: Vec::new(),
+            views: Views::default(),
+            has_no_weight: false,
+            count_collectives: None,
+        });
         Ok(Self {
             dashboard_url,
             shared: Arc::new(Shared {
@@ -240,7 +259,7 @@ impl Reducer {
     fn begin(
         &self,
         py: Python<'_>,
-        counts: bool,
+        weight: f64,
         hooked: bool,
         loss_scale: Option<f32>,
         is_shared: bool,
@@ -249,14 +268,15 @@ impl Reducer {
         let Shared { slots, in_place, has_rival, .. } = &*self.shared;
         has_rival.store(is_shared, Relaxed);
         let streams = &self.shared.streams(py)?;
-        let State { reducer, handlings, views, count_collectives } = &mut *self.shared.state()?;
+        let State { reducer, handlings, views, has_no_weight, count_collectives } = &mut *self.shared.state()?;
         handlings.clear();
+        *has_no_weight = weight == 0.0;
         let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives: count } =
             forecast.unwrap_or_default();
         *count_collectives = count;
         let forecast = reducer::Forecast { unreached: &unreached, communicates, gives_way };
         let memories = &if hooked { Vec::new() } else { views.provide(py, reducer.in_place_buckets(), slots)? };
-        let options = StepOptions { counts, hooked, loss_scale, streams, memories, forecast };
+        let options = StepOptions { weight, hooked, loss_scale, streams, memories, forecast };
         reducer.begin(options).map_err(|error| error.into_exception(py))?;
         if skips_unreached {
             let mut gradients = ModelGradients { slots: Some(slots), views, snapshot: is_shared };
@@ -272,27 +292,70 @@ impl Reducer {
         self.shared.blocking(py, reducer::Reducer::abandon)
     }
 
-    /// Ends the step and hands the results over. A `joined` rank brings no gradients and takes none.
-    fn finish(&self, py: Python<'_>, joined: bool, hook: Option<Py<PyAny>>) -> PyResult<()> {
+    /// Ends the step and hands the results over. A `joined` rank brings no gradients and takes none. Returns the
+    /// fields of the package's `NonFinite` for each step that has been found to be so.
+    fn finish(
+        &self,
+        py: Python<'_>,
+        joined: bool,
+        hook: Option<Py<PyAny>>,
+    ) -> PyResult<Vec<(u64, usize, bool, String)>> {
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let mut state = self.shared.state()?;
         state.note_collectives(py, None)?;
-        let State { reducer, handlings, views, .. } = &mut *state;
+        let State { reducer, handlings, views, has_no_weight, .. } = &mut *state;
         let handlings = std::mem::take(handlings);
-        let mut gradients = ModelGradients { slots: (!joined).then_some(slots), views, snapshot: false };
+        let mut gradients =
+            ModelGradients { slots: (!joined && !*has_no_weight).then_some(slots), views, snapshot: false };
         let mut hook = hook.map(PythonHook);
         let results = blocking(py, || {
             let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook), &streams);
             // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
             results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
-        })?;
+        });
+        let results = results.map_err(|error| explained(py, error, reducer))?;
         if !joined {
             hand_over(py, slots, &handlings, views, &self.gpus, results)?;
         }
         if !self.shared.retain_buffers {
             *views = Views::default();
         }
+        Ok(reducer
+            .take_nonfinite()
+            .into_iter()
+            .map(|found| (found.step, found.rank, found.is_scaled, found.text))
+            .collect())
+    }
+
+    /// A forward begins that may be differentiated, and whose backward may be `synchronised`.
+    fn note_forward(&self, synchronised: bool) -> PyResult<()> {
+        let reducer = &mut self.shared.state()?.reducer;
+        reducer.decline_to_skip();
+        synchronised.then(|| reducer.note_forward());
         Ok(())
+    }
+
+    /// Shows the weights to the check of the replicas, after an optimizer's step or else before a forward.
+    fn sample_weights(&self, py: Python<'_>, is_after_optimizer: bool) {
+        // Any optimizer calls this, even one on another thread in the middle of a step.
+        let Some(mut state) = self.shared.state.try_lock() else { return };
+        let moment = if is_after_optimizer { Moment::AfterOptimizer } else { Moment::BeforeForward };
+        let wanted = state.reducer.wanted_weights(moment);
+        if !wanted.is_empty() {
+            let runs = || wanted.chunk_by(usize::eq);
+            let held: Vec<_> = runs().map(|run| self.shared.slots[run[0]].weights(py)).collect();
+            let views = held.iter().map(|held| held.as_ref().map(|(dtype, held)| (*dtype, held.view())));
+            let weights: Vec<_> = views.zip(runs()).flat_map(|(view, run)| repeat_n(view, run.len())).collect();
+            state.reducer.sample(moment, &weights);
+        }
+    }
+
+    fn offer_to_skip(&self, py: Python<'_>) -> PyResult<()> {
+        self.shared.blocking(py, reducer::Reducer::offer_to_skip)
+    }
+
+    fn publish_warning(&self, step: u64, rank: usize, text: String) -> PyResult<()> {
+        self.shared.state().map(|state| state.reducer.publish_warning(step, rank, text))
     }
 
     fn freeze_plan(&self) -> PyResult<()> {
@@ -357,6 +420,7 @@ impl Reducer {
     }
 
     fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
+        self.shared.state.try_lock().iter_mut().for_each(|state| state.reducer.decline_to_skip());
         py.detach(|| {
             self.gpus.iter().for_each(|gpu| gpu.shut_down(Leaving::Alone));
             self.lane.shut_down(PARTING_GRACE);

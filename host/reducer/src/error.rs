@@ -38,6 +38,18 @@ pub enum Error {
         /// Where it arrived again.
         rank: usize,
     },
+    /// The ranks have begun to give weights, and f16 gradients that were summed in place may have overflowed by them.
+    #[error(
+        "step {step}: f16 gradients that are views of their buckets cannot take on a large weight in the middle of a \
+         run; call set_weight from the first step on"
+    )]
+    WeightInPlace {
+        /// The step.
+        step: u64,
+    },
+    /// The ranks' weights differ by more than rounding. No result is handed over.
+    #[error("{0}")]
+    ReplicasDiffer(crate::Divergence),
     /// The trainer broke the order of calls, or gave a gradient that does not fit its parameter.
     #[error("{0}")]
     Misuse(String),
@@ -52,7 +64,12 @@ impl Error {
         use bucketline_collectives::Error::Invalid;
         matches!(
             self,
-            Self::Collective(Invalid(_)) | Self::Policy(_) | Self::Abandoned { .. } | Self::RedoInPlace { .. }
+            Self::Collective(Invalid(_))
+                | Self::Policy(_)
+                | Self::Abandoned { .. }
+                | Self::RedoInPlace { .. }
+                | Self::WeightInPlace { .. }
+                | Self::ReplicasDiffer(_)
         )
     }
 }

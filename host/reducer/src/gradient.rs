@@ -48,7 +48,7 @@ pub trait Gradients {
     /// Calls `visit` for each of `parameters` in turn. With `densify`, a sparse gradient is shown as a dense one.
     fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> Result<()>;
 
-    /// Whether this rank has run out of input, and takes part with no gradient.
+    /// Whether this rank has run out of input or skips its batch, and takes part with no gradient.
     fn has_joined(&self) -> bool {
         false
     }
@@ -64,6 +64,8 @@ pub struct HookBucket<'a> {
     pub layout: Layout,
     /// Its parameters, each with whether any rank used it. One that none did must be left as it is.
     pub members: &'a [(usize, bool)],
+    /// What this rank's gradients must be multiplied by, for a mean over all ranks to follow the ranks' weights.
+    pub factor: f64,
 }
 
 /// Reduces buckets in the reducer's stead, from the trainer's gradients and into them.

@@ -5,6 +5,7 @@
 //! *close*. What a bucket could not carry is a *stray*, and is reduced after the close in the *tail*.
 
 mod agreement;
+mod checks;
 mod custom;
 mod error;
 mod gradient;
@@ -24,6 +25,7 @@ mod timekeeper;
 
 pub use bucketline_collectives::{Lookout, RankState, Sighting, SparseStrategy};
 pub use bucketline_kernels::DType;
+pub use checks::{Divergence, Moment, NonFinite, Weights};
 pub use error::{Error, Result};
 pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
 pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};

@@ -71,6 +71,7 @@ impl Bucket {
             is_mean: recipe.total == Total::Mean,
             accumulate_f32: !recipe.rounds_each(),
             in_place: false,
+            weight: 1.0,
         };
         Passage { in_place: in_place && self.is_queued_on_device() && passage.can_be_in_place(), ..passage }
     }
@@ -115,11 +116,23 @@ impl Plan {
         self.places.get(parameter).copied().flatten()
     }
 
-    /// The buckets on devices that can be summed where they lie.
-    pub fn in_place_buckets(&self) -> Vec<InPlaceBucket> {
+    /// The parameters that travel between devices in f16, whose range is narrow.
+    pub fn in_f16_on_devices(&self) -> impl Iterator<Item = usize> {
+        let is_f16 = |bucket: &&Arc<Bucket>| bucket.is_queued_on_device() && bucket.passage(false).wire == DType::F16;
+        self.buckets.iter().filter(is_f16).flat_map(|bucket| bucket.parameters())
+    }
+
+    /// The buckets on devices that can be summed where they lie. Those in f16 cannot if the ranks have weights, since
+    /// they may then have to be summed again.
+    pub fn in_place_buckets(&self, has_weights: bool) -> Vec<InPlaceBucket> {
         let describe = |(index, bucket): (usize, &Arc<Bucket>)| {
             let members = bucket.members.iter().map(|member| (member.parameter, member.range.start)).collect();
-            bucket.passage(true).in_place.then_some(InPlaceBucket { index, bytes: bucket.bytes, members })
+            let Passage { in_place, wire, .. } = bucket.passage(true);
+            (in_place && !(has_weights && wire == DType::F16)).then_some(InPlaceBucket {
+                index,
+                bytes: bucket.bytes,
+                members,
+            })
         };
         self.buckets.iter().enumerate().filter_map(describe).collect()
     }

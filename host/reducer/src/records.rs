@@ -68,7 +68,7 @@ pub struct RankTiming {
     pub exposed_us: u64,
     /// The longest stretch of backward in which no gradient arrived.
     pub longest_gap: Option<Gap>,
-    /// Whether this rank's gradients were seen to be infinite or NaN. Only a CUDA device looks in every step.
+    /// Whether this rank's gradients were infinite or NaN.
     pub overflowed: bool,
     /// One entry for each bucket of the plan that is not a tail, in the plan's order.
     pub buckets: Vec<BucketTiming>,

@@ -79,7 +79,7 @@ impl StepMarks {
             step: self.step,
             interval_us: last_origin.map(|last| self.devices[0].origin.us_since(last)).transpose()?,
             backward_us: ends.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0),
-            overflowed: self.devices.iter().any(|device| device.overflow.is_set()),
+            overflowed: self.devices.iter().any(DeviceStep::has_overflowed),
             buckets: self.buckets.iter().map(|marks| marks.as_ref().map(bucket).transpose()).collect::<Result<_>>()?,
         })
     }
@@ -124,7 +124,8 @@ impl Reading {
                 [bucket.first_us, bucket.ready_us, bucket.start_us, bucket.end_us] = times;
             }
         }
-        (timing.interval_us, timing.overflowed) = (self.interval_us, self.overflowed);
+        timing.interval_us = self.interval_us;
+        timing.overflowed |= self.overflowed;
         // A gap between two hooks says when the host queued work, not how long that took.
         timing.longest_gap = None;
         timing.backward_us = timing.backward_us.max(self.backward_us);

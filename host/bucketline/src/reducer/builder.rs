@@ -103,7 +103,13 @@ impl<'a> ReducerBuilder<'a> {
 
         let lane = Arc::new(self.group.model_lane()?);
         let buffers = Buffers { in_place: false, retained: true };
-        let setup = Setup { parameters: self.parameters, buffers, ordinals: Vec::new() };
+        let setup = Setup {
+            parameters: self.parameters,
+            buffers,
+            ordinals: Vec::new(),
+            acts_on_nonfinite: false,
+            may_skip: false,
+        };
         let choose =
             || Ok(Selection { bucketing: Some(self.bucketing.select()?), reduction: Some(self.reduction.select()?) });
         let inner = reducer::Reducer::new(Arc::clone(&lane), setup, library(), choose).map_err(Error::from_reducer)?;

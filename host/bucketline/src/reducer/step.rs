@@ -37,7 +37,7 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub(super) fn begin(reducer: &'a mut Reducer, loss_scale: Option<f32>) -> Result<Self, Error> {
-        let options = StepOptions { counts: true, loss_scale, ..StepOptions::default() };
+        let options = StepOptions { weight: 1.0, loss_scale, ..StepOptions::default() };
         reducer.inner.begin(options).map_err(Error::from_reducer)?;
         let held = reducer.declared.parameters.iter().map(|_| None).collect();
         Ok(Self { reducer, held, loss_scale, spoilt: None })

@@ -47,6 +47,11 @@ impl Coalesced {
         Self { claim: Claim::new(dtype, shape, shape.len().min(1), Ok(0)), rows: Rows::default() }
     }
 
+    /// Multiplies its values, which are of that `dtype`, by `factor`.
+    pub fn scale(&mut self, dtype: DType, factor: f64) {
+        bucketline_kernels::scale_and_check(dtype.real().accumulator(), &mut self.rows.values, factor);
+    }
+
     fn table(&self) -> Table<'_> {
         (&self.claim, &self.rows)
     }

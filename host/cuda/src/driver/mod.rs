@@ -4,16 +4,16 @@
 //! driver, so these are built on its declarations.
 
 mod context;
-mod flag;
 mod memory;
 mod module;
 mod pinned;
 mod stream;
 mod sys;
+mod words;
 
 pub use context::{Context, allow_queries_during_capture, describe_driver, on_out_of_memory};
-pub use flag::Flag;
 pub use memory::{DeviceSlice, Memory, Span};
 pub use module::{Function, THREADS};
 pub use pinned::Pinned;
 pub use stream::{Event, Stream, StreamId};
+pub use words::{Flag, Words};

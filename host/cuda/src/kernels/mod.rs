@@ -4,6 +4,7 @@
 pub mod abort;
 pub mod dense;
 mod nvrtc;
+pub mod sketch;
 pub mod sort;
 pub mod sparse;
 
@@ -18,6 +19,7 @@ const SOURCE: &str = concat!(
     include_str!("../../kernels/common.cuh"),
     include_str!("../../kernels/abort.cu"),
     include_str!("../../kernels/dense.cu"),
+    include_str!("../../kernels/sketch.cu"),
     include_str!("../../kernels/sort.cu"),
     include_str!("../../kernels/sparse.cu"),
 );

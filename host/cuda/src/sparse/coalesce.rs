@@ -3,9 +3,10 @@
 use bucketline_collectives::{Error, Result};
 use bucketline_kernels::checked_row_bytes;
 
-use super::DeviceCoo;
+use super::{DeviceCoo, DeviceTable};
 use crate::Gpu;
-use crate::driver::{Memory, Span, Stream};
+use crate::driver::{Flag, Memory, Span, Stream};
+use crate::kernels::dense::{Change, Piece, move_values};
 use crate::kernels::sort::{Chosen, KEY, MAX_ENTRIES, sort};
 use crate::kernels::sparse::{RowSum, Rows, keys_from_indices, sum_rows};
 
@@ -17,8 +18,8 @@ pub fn key_limit(lengths: &[usize]) -> usize {
 impl Gpu {
     /// This rank's rows in the accumulator type, handed to the communication stream; or else what is wrong with
     /// `table`, which all ranks are to hear of.
-    pub(super) fn coalesce_own(&self, table: &DeviceCoo) -> Result<Result<Rows, String>> {
-        let DeviceCoo { dtype, ref shape, sparse_dims, count, ref parts } = *table;
+    pub(super) fn coalesce_own(&self, table: &DeviceTable<'_>) -> Result<Result<Rows, String>> {
+        let DeviceCoo { dtype, ref shape, sparse_dims, count, ref parts } = *table.entries;
         let Some((indices, values)) = parts.as_ref().filter(|_| count > 0) else {
             return Rows::new(&self.stream, 0, 0).map(Ok);
         };
@@ -27,14 +28,23 @@ impl Gpu {
             return Ok(Err(format!("it is not a float tensor of shape {shape:?} with at most {MAX_ENTRIES} entries")));
         };
 
-        let (stream, fault, real) = (self.trainer(values.stream())?, self.flag()?, dtype.real());
+        let (stream, fault, real) = (self.trainer(values.stream())?, Flag::new(self.stream.context)?, dtype.real());
         let keys = Memory::new(&stream, count * KEY)?;
         keys_from_indices(&stream, &shape[..sparse_dims], indices.span(), keys.span(), &fault)?;
-        let sum =
-            RowSum { width: row_bytes / real.size(), from: real, to: real.accumulator(), divisor: 1, overflow: None };
+        let sum = RowSum {
+            width: row_bytes / real.size(),
+            from: real,
+            to: real.accumulator(),
+            divisor: 1,
+            overflow: table.overflow.as_ref(),
+        };
         let mut rows = self.coalesce(&stream, sum, keys.span(), key_limit(&shape[..sparse_dims]), values.span())?;
         if fault.is_set() {
             return Ok(Err(format!("an index is out of range for the dimensions {:?}", &shape[..sparse_dims])));
+        }
+        if table.weight != 1.0 {
+            let values = rows.values.span();
+            move_values(&stream, Change::scaling(real.accumulator(), table.weight), &[Piece::new(values, values)])?;
         }
         rows.move_to(&self.stream, &stream.mark()?)?;
         Ok(Ok(rows))

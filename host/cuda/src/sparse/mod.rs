@@ -36,6 +36,18 @@ impl DeviceCoo {
     }
 }
 
+/// This rank's part in the reduction of one tensor.
+pub struct DeviceTable<'a> {
+    /// For errors.
+    pub name: &'a str,
+    /// Its entries.
+    pub entries: &'a DeviceCoo,
+    /// They are multiplied by this.
+    pub weight: f64,
+    /// Is set if their values are not finite.
+    pub overflow: Option<Flag>,
+}
+
 /// A reduced sparse tensor: coalesced, with exactly the rows that some rank touched.
 pub struct DeviceRows {
     rows: Rows,
@@ -68,18 +80,17 @@ impl DeviceRows {
 }
 
 impl Gpu {
-    /// Sums or averages several sparse tensors, each with a name for errors. With no `strategy`, one is chosen from
+    /// Sums or averages several sparse tensors. With no `strategy`, one is chosen from
     /// the exchanged counts. The host waits for the device, as it needs those. Also returns when the rows travelled.
     pub fn all_reduce_sparse(
         &self,
         (channel, call): (&mut Channel, Call<'_>),
         (op, strategy): (Op, Option<SparseStrategy>),
-        tables: &[(&str, &DeviceCoo)],
-        overflow: Option<&Flag>,
+        tables: &[DeviceTable<'_>],
     ) -> Result<(Vec<DeviceRows>, Stretch)> {
-        let coalesced = tables.iter().map(|(_, table)| self.coalesce_own(table)).collect::<Result<Vec<_>>>();
+        let coalesced = tables.iter().map(|table| self.coalesce_own(table)).collect::<Result<Vec<_>>>();
         let coalesced = coalesced.map_err(|error| channel.fail(error))?;
-        let claim = |((name, table), own): (&(&str, &DeviceCoo), &Result<Rows, String>)| {
+        let claim = |(DeviceTable { name, entries: table, .. }, own): (&DeviceTable<'_>, &Result<Rows, String>)| {
             let count = own.as_ref().map(Rows::count).map_err(|fault| format!("{name}: {fault}"));
             Coalesced::elsewhere(table.dtype, &table.shape, table.sparse_dims, count)
         };
@@ -89,12 +100,14 @@ impl Gpu {
 
         let reduce = || -> Result<_> {
             let (start, mut results) = (self.stream.timed_mark()?, Vec::new());
-            for (((_, table), own), census) in tables.iter().zip(coalesced.into_iter().flatten()).zip(censuses) {
+            for ((DeviceTable { entries: table, .. }, own), census) in
+                tables.iter().zip(coalesced.into_iter().flatten()).zip(censuses)
+            {
                 let (real, width) =
                     (table.dtype.real(), table.shape[census.sparse_shape.len()..].iter().product::<usize>());
                 let divisor = if let Op::Mean(ranks) = op { ranks.get() as usize } else { 1 };
                 let width = width * table.dtype.size() / real.size();
-                let sum = RowSum { width, from: real.accumulator(), to: real, divisor, overflow };
+                let sum = RowSum { width, from: real.accumulator(), to: real, divisor, overflow: None };
                 let mut job = Job { gpu: self, channel: &mut *channel, call, census: &census, sum, bytes_sent: 0 };
                 let rows = job.reduce(strategy, own)?;
                 let (bytes_sent, done) = (job.bytes_sent, self.stream.mark()?);

@@ -40,8 +40,8 @@ impl Devices {
     }
 
     /// `streams` has the trainer's current one for each device.
-    pub fn begin(&mut self, streams: &[StreamId]) -> Result<Arc<[DeviceStep]>> {
-        let steps = self.gpus.iter().zip(streams).map(|(gpu, &stream)| DeviceStep::new(gpu, stream));
+    pub fn begin(&mut self, streams: &[StreamId], parameters: usize) -> Result<Arc<[DeviceStep]>> {
+        let steps = self.gpus.iter().zip(streams).map(|(gpu, &stream)| DeviceStep::new(gpu, stream, parameters));
         let steps: Arc<[DeviceStep]> = steps.collect::<Result<_, _>>()?;
         match &self.surplus {
             Surplus::InUse => self.surplus = Surplus::Until(steps.iter().map(|step| step.origin.clone()).collect()),

@@ -1,17 +1,23 @@
 //! From the end of backward to the results: the close, the tail, and what follows for the plan.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel};
 use bucketline_cuda::StreamId;
 
-use super::Reducer;
 use super::devices::Surplus;
+use super::{Reducer, StepOptions};
 use crate::custom::CustomReport;
 use crate::planning::{Arrival, Planner};
-use crate::stepping::{Closed, Context, Marks, Report, Tail, verdict};
+use crate::stepping::{Closed, Context, Marks, Report, Shares, Tail, verdict};
 use crate::timekeeper::StepMarks;
-use crate::{Error, Event, Fallback, FaultRecord, Gradients, Hook, RankTiming, Reduced, Result, StepRecord};
+use crate::{
+    Error, Event, Fallback, FaultRecord, Forecast, Gradients, Hook, NonFinite, RankTiming, Reduced, Result, StepRecord,
+};
+
+/// With the greatest weight outside this range of the usual one, f16 may have overflowed or lost its small values.
+const F16_WEIGHTS: RangeInclusive<f64> = 0.125..=8.0;
 
 /// A step after its close.
 struct Ending {
@@ -23,6 +29,7 @@ struct Ending {
     marks: Vec<Option<Marks>>,
     /// Parameters still to be reduced, in order.
     strays: Vec<usize>,
+    shares: Shares,
     /// Of the custom guest.
     fault: Option<FaultRecord>,
     reduced: Vec<(usize, Reduced)>,
@@ -59,7 +66,7 @@ impl Reducer {
         streams: &[StreamId],
     ) -> Result<Vec<(usize, Reduced)>> {
         let mut step = self.step.take().ok_or_else(|| Error::Misuse("no step has begun".into()))?;
-        let (context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
+        let (mut context, backward_us, arrivals) = (step.context.clone(), step.context.now_us(), step.arrivals());
         tell_guest_if_joined(&context, gradients);
         let mut flush = || -> Result<Vec<_>> {
             let marks =
@@ -80,18 +87,29 @@ impl Reducer {
 
         self.planner.tally.add(&arrivals);
         let (in_place, news) = (self.pool.buffers.in_place, self.planner.plan_news(context.step));
+        let of_buckets = step.report(&self.touched, &self.planner.known.parameters);
+        self.watch_cpu(&context, &arrivals);
         let report = Report {
             in_place,
             news,
             readings: self.timekeeper.take_readings(),
-            ..step.report(&self.touched, &self.planner.known.parameters)
+            forwards: Some(self.forwards.take()).filter(|_| !gradients.has_joined()),
+            samples: self.replicas.report(context.step),
+            nonfinite: self.nonfinite_watch.take().unwrap_or_default(),
+            ..of_buckets
         };
         let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
         let completed = self.timekeeper.complete(reports.iter().map(|report| &report.readings[..]));
         completed.into_iter().for_each(|record| self.publish(record));
-        let in_place_buckets = if hook.is_some() { &[][..] } else { &self.in_place_buckets };
-        let strays = verdict(context.step, &reports, &self.planner.known.parameters, in_place_buckets)?;
-        self.overlap.learn(reports.iter().map(|report| &report.order));
+        if reports.iter().any(|report| report.abandoned) && self.is_repeated(context.step) {
+            let Context { weight, loss_scale, .. } = context;
+            let (hooked, forecast) = (hook.is_some(), Forecast { gives_way: true, ..Forecast::default() });
+            self.begin(StepOptions { weight, hooked, loss_scale, streams, memories: &[], forecast })?;
+            return self.end_step(gradients, hook, streams);
+        }
+        let shares = Shares::of(reports.iter().map(|report| report.weight));
+        let strays = self.judge(&context, &reports, shares, hook.is_some())?;
+        context.usual_weight = shares.mean;
         let (mut reduced, mut marks) = (Vec::new(), Vec::new());
         for (index, outcome) in outcomes.into_iter().enumerate() {
             let outcome = outcome?;
@@ -102,7 +120,7 @@ impl Reducer {
         let (timings, (custom, news)): (_, (_, Vec<_>)) =
             reports.into_iter().map(|r| (r.timing, (r.custom, r.news))).unzip();
         let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
-        let mut ending = Ending { context, arrivals, plan_version, timings, marks, strays, fault, reduced };
+        let mut ending = Ending { context, arrivals, plan_version, timings, marks, strays, shares, fault, reduced };
 
         let is_hooked = hook.is_some();
         let outcome = if !ending.strays.is_empty() || ending.fault.is_some() || is_hooked {
@@ -128,9 +146,36 @@ impl Reducer {
             self.planner.announce();
         }
         outcome?;
+        self.watch_cpu(&ending.context, &ending.arrivals);
+        self.watch_devices(&ending.context, &ending.arrivals, streams)?;
+        let tables = ending.reduced.iter().filter_map(|(at, result)| match result {
+            Reduced::Sparse(table) => Some((*at, table)),
+            _ => None,
+        });
+        self.replicas.prepare(self.next_step, tables, &self.planner.known.parameters);
         self.touched.fill(false);
         self.uncommitted = ending.context.custom;
         Ok(ending.reduced)
+    }
+
+    /// Draws from a close's `reports` what all ranks do. Returns the parameters, in order, that are still to be reduced.
+    fn judge(&mut self, context: &Context, reports: &[Report], shares: Shares, is_hooked: bool) -> Result<Vec<usize>> {
+        let parameters = &self.planner.known.parameters;
+        let is_out_of_range = !F16_WEIGHTS.contains(&(shares.greatest / context.usual_weight));
+        let misweighted = self.plan.in_f16_on_devices().take_while(|_| is_out_of_range && !is_hooked).collect();
+        let in_place = if is_hooked { &[][..] } else { &self.in_place_buckets };
+        let strays = verdict(context.step, reports, parameters, in_place, misweighted);
+        if !matches!(strays, Err(Error::Abandoned { .. })) {
+            self.overlap.learn(reports.iter().map(|report| &report.order));
+            self.forwards.compare(context.step, reports.iter().map(|report| report.forwards));
+            let samples = reports.iter().map(|report| &report.samples[..]);
+            self.replicas.judge(samples, parameters).map_err(Error::ReplicasDiffer)?;
+            self.nonfinite = NonFinite::of(reports.iter().map(|report| &report.nonfinite[..]), parameters);
+            if shares.ranks > 0 && (shares.mean != 1.0 || self.usual_weight.is_some()) {
+                self.usual_weight.replace(shares.mean).is_none().then(|| self.choose_in_place_buckets());
+            }
+        }
+        strays
     }
 
     fn publish(&self, record: StepRecord) {
@@ -157,6 +202,7 @@ impl Reducer {
             }
             let strays = std::mem::take(&mut ending.strays);
             ending.reduced.retain(|(parameter, _)| strays.binary_search(parameter).is_err());
+            ending.context.findings.lock().results.retain(|parameter| strays.binary_search(parameter).is_err());
             let used = tail.survey(&strays)?;
 
             // If no bucket has run yet, the step is timed as if it ran under the plan that it leads to.
@@ -185,7 +231,7 @@ impl Reducer {
 
             let (buckets, marks) = if let Some(hook) = hook.as_deref_mut() {
                 self.pool.clear();
-                (tail.run_hook(hook, &self.plan, &used)?, Vec::new())
+                (tail.run_hook(hook, &self.plan, &used, ending.shares)?, Vec::new())
             } else {
                 let plan = (&*self.plan, &self.planner.known.parameters[..]);
                 tail.reduce_used(&used, plan, (&mut self.pool, &self.lane), &mut ending.reduced)?.into_iter().unzip()
@@ -193,6 +239,7 @@ impl Reducer {
             if is_whole {
                 (timing.buckets, ending.marks) = (buckets, marks);
             }
+            timing.overflowed |= !ending.context.findings.lock().own.is_empty();
             timing.exposed_us = ending.context.now_us() - timing.backward_us;
             let (name, own) = (
                 format!("step {}, end of the tail", ending.context.step),

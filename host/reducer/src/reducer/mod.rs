@@ -1,6 +1,8 @@
 //! One model's reducer on one rank.
 
+mod checking;
 mod devices;
+mod failing;
 mod finish;
 
 use std::sync::Arc;
@@ -10,11 +12,13 @@ use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Lo
 use bucketline_cuda::{DeviceSlice, StreamId};
 
 use self::devices::Devices;
+use self::failing::Failed;
 use crate::agreement::check_same;
+use crate::checks::{Forwards, NonFinite, NonFiniteWatch, Replicas};
 use crate::custom::CustomStep;
 use crate::plan::{Bucket, Plan};
 use crate::planning::Planner;
-use crate::stepping::{Context, Filling, Overlap, Pool, Report, Step, in_step};
+use crate::stepping::{Context, Filling, Overlap, Pool, Step, in_step};
 use crate::timekeeper::Timekeeper;
 use crate::{
     Buffers, Device, Error, Event, Forecast, Gradient, Gradients, InPlaceBucket, Library, Monitor, Parameter, Result,
@@ -29,13 +33,18 @@ pub struct Setup {
     pub buffers: Buffers,
     /// This process's ordinal for each [`Device::Cuda`].
     pub ordinals: Vec<usize>,
+    /// Whether the trainer acts on a step's gradients not being finite, and so must know before the step ends. It is
+    /// the same on all ranks.
+    pub acts_on_nonfinite: bool,
+    /// Whether the trainer may call [`Reducer::offer_to_skip`].
+    pub may_skip: bool,
 }
 
 /// What the trainer says at the start of a step.
 #[derive(Clone, Copy, Default)]
 pub struct StepOptions<'a> {
-    /// Whether this rank is in the mean's divisor.
-    pub counts: bool,
+    /// This rank's weight in the mean: finite, and not negative. With 0 it must bring no gradient.
+    pub weight: f64,
     /// Whether [`Reducer::finish`] will be given a hook. If so, no bucket is launched during backward.
     pub hooked: bool,
     /// The factor that the loss was scaled by, where it is known.
@@ -60,6 +69,15 @@ pub struct Reducer {
     /// Marks the parameters that this step's forecast has as unreached.
     unreached: Vec<bool>,
     timekeeper: Timekeeper,
+    replicas: Replicas,
+    forwards: Forwards,
+    nonfinite_watch: NonFiniteWatch,
+    nonfinite: Vec<NonFinite>,
+    acts_on_nonfinite: bool,
+    may_skip: bool,
+    failed: Option<Failed>,
+    /// The mean of the ranks' weights in the last step, once some step has had other weights than 1.
+    usual_weight: Option<f64>,
     /// Marks the parameters that have had a gradient since the last finished step.
     touched: Vec<bool>,
     /// For each parameter, the most times that its gradient has arrived in one backward.
@@ -80,7 +98,7 @@ impl Reducer {
     /// both policies; its failure, or theirs, is raised on every rank.
     pub fn new(
         lane: Arc<Lane>,
-        Setup { parameters, buffers, ordinals }: Setup,
+        Setup { parameters, buffers, ordinals, acts_on_nonfinite, may_skip }: Setup,
         library: Arc<dyn Library>,
         choose: impl FnOnce() -> Result<Selection, String>,
     ) -> Result<Self> {
@@ -107,6 +125,14 @@ impl Reducer {
             overlap,
             unreached: vec![false; count],
             timekeeper: Timekeeper::default(),
+            replicas: Replicas::default(),
+            forwards: Forwards::default(),
+            nonfinite_watch: NonFiniteWatch::default(),
+            nonfinite: Vec::new(),
+            acts_on_nonfinite,
+            may_skip,
+            failed: None,
+            usual_weight: None,
             touched: vec![false; count],
             expected: vec![1; count],
             next_step: 0,
@@ -195,9 +221,11 @@ impl Reducer {
 
     /// Starts a step.
     pub fn begin(&mut self, options: StepOptions<'_>) -> Result<()> {
-        let StepOptions { counts, hooked, loss_scale, streams, memories, forecast } = options;
+        let StepOptions { weight, hooked, loss_scale, streams, memories, forecast } = options;
         self.abandon()?;
-        let devices = self.devices.begin(streams)?;
+        self.decline_to_skip();
+        self.nonfinite.clear();
+        let devices = self.devices.begin(streams, self.touched.len())?;
         self.uncommitted.take().inspect(|custom| custom.commit());
         self.planner.note_step(self.next_step, hooked);
         let started = Instant::now();
@@ -206,11 +234,14 @@ impl Reducer {
             step: self.next_step,
             started,
             interval_us,
-            counts,
+            weight,
+            usual_weight: self.usual_weight.unwrap_or(1.0),
             loss_scale,
             custom: None,
             threads: self.threads,
             devices,
+            checks_results: self.acts_on_nonfinite,
+            findings: Arc::default(),
         };
         self.follow_guest(&mut context);
         let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
@@ -286,21 +317,6 @@ impl Reducer {
         self.step.as_mut().map_or(Ok(Vec::new()), |step| step.launch_due(&self.lane))
     }
 
-    /// Ends a step whose backward failed. The other ranks' step ends with [`Error::Abandoned`]. It does not wait for
-    /// them, except for buckets that are being reduced in place.
-    pub fn abandon(&mut self) -> Result<()> {
-        let Some(mut step) = self.step.take() else { return Ok(()) };
-        let waited = if self.pool.buffers.in_place { step.await_launched() } else { Ok(()) };
-        let (report, backward_us) = (Report { abandoned: true, ..Report::default() }, step.context.now_us());
-        let launched = step.withhold();
-        let held_back = self.devices.hold_back(step.context.devices.iter().map(|device| device.stream));
-        self.lane.submit(move |channel| {
-            launched.map_err(|error| channel.fail(error))?;
-            step.close(channel, report, backward_us).map(drop)
-        })?;
-        waited.and(held_back)
-    }
-
     /// Runs work that mixes collectives with calls that can fail on one rank alone.
     fn on_the_channel<T>(&mut self, work: impl FnOnce(&mut Self, &mut Channel) -> Result<T>) -> Result<T> {
         Arc::clone(&self.lane).run(|channel| {
@@ -318,17 +334,24 @@ impl Reducer {
         if !plan.has_layout_of(&self.plan) {
             self.pool.clear();
         }
-        let in_place = if self.devices.in_place { plan.in_place_buckets() } else { Vec::new() };
-        if *in_place != *self.in_place_buckets {
-            self.in_place_buckets = in_place.into();
-        }
+        let parameters = &self.planner.known.parameters;
+        self.replicas.follow((0..parameters.len()).filter(|&at| plan.place_of(at).is_some()).collect(), parameters);
         self.plan = Arc::new(plan);
+        self.choose_in_place_buckets();
+    }
+
+    fn choose_in_place_buckets(&mut self) {
+        let chosen =
+            if self.devices.in_place { self.plan.in_place_buckets(self.usual_weight.is_some()) } else { Vec::new() };
+        if *chosen != *self.in_place_buckets {
+            self.in_place_buckets = chosen.into();
+        }
     }
 
     /// Gives `context` the guest of the latest plan.
     fn follow_guest(&self, context: &mut Context) {
         let continued = |guest| context.custom.clone().filter(|custom| Arc::ptr_eq(&custom.guest, guest));
-        let begun = |guest| CustomStep::new(guest, context.step, context.counts);
+        let begun = |guest| CustomStep::new(guest, context.step, context.weight > 0.0);
         context.custom = self.planner.custom.as_ref().map(|guest| continued(guest).unwrap_or_else(|| begun(guest)));
     }
 }

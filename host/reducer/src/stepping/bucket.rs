@@ -5,13 +5,14 @@ use std::time::SystemTime;
 
 use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
 use bucketline_cuda::DeviceSlice;
-use bucketline_kernels::{all_finite, copy_on};
+use bucketline_kernels::{all_finite, copy_and_check_on};
 
 use super::context::Context;
 use super::dense::Dense;
 use super::device::{DeviceLoad, Marks, not_launched};
+use super::shares::Shares;
 use super::usage::{Note, Status, Usage};
-use crate::plan::Bucket;
+use crate::plan::{Bucket, Member};
 use crate::{BucketTiming, Device, Error, Gradient, Layout, Parameter, Reduced, Result};
 
 enum Load {
@@ -25,7 +26,6 @@ pub struct Filling {
     load: Load,
     statuses: Vec<Option<Status>>,
     missing: usize,
-    threads: usize,
     pub timing: BucketTiming,
 }
 
@@ -60,7 +60,6 @@ impl Filling {
             load,
             statuses: vec![None; missing],
             missing,
-            threads: context.threads,
             timing: BucketTiming::default(),
         })
     }
@@ -103,8 +102,9 @@ impl Filling {
         parameter: &Parameter,
         gradient: Option<Gradient<'_>>,
         is_new: bool,
-        now_us: u64,
+        context: &Context,
     ) -> Result<bool> {
+        let (now_us, mut is_finite) = (context.now_us(), true);
         let range = self.bucket.members[position].range.clone();
         let mut status = if is_new && gradient.is_some() { Status::Used } else { Status::Idle };
         let misfit = || Error::Misuse(format!("the gradient of {} no longer has its type and shape", parameter.name));
@@ -113,9 +113,11 @@ impl Filling {
             (Load::Dense(_), Some(Gradient::Dense(bytes))) if bytes.len() != range.len() => return Err(misfit()),
             (Load::Dense(segment), Some(Gradient::Dense(bytes))) => {
                 // A gradient that is a view of the bucket is there already.
-                if !std::ptr::eq(bytes, &segment.bytes()[range.clone()]) {
-                    copy_on(self.threads, bytes, &mut segment.bytes_mut()[range]);
-                }
+                is_finite = if std::ptr::eq(bytes, &segment.bytes()[range.clone()]) {
+                    all_finite(parameter.dtype, bytes)
+                } else {
+                    copy_and_check_on(context.threads, parameter.dtype, bytes, &mut segment.bytes_mut()[range])
+                };
             }
             (Load::Sparse(tables), None) => tables[position] = Coalesced::empty(parameter.dtype, &parameter.shape),
             (Load::Sparse(tables), Some(Gradient::Sparse(rows))) => {
@@ -123,6 +125,7 @@ impl Filling {
                     return Err(misfit());
                 }
                 tables[position] = Coalesced::new(&format!("the gradient of {}", parameter.name), &rows);
+                is_finite = all_finite(rows.dtype, rows.values);
             }
             (Load::Device(load), None) => load.put_nothing(position),
             (Load::Device(load), Some(Gradient::DeviceDense(slice))) => {
@@ -138,6 +141,9 @@ impl Filling {
                 status = if load.put_sparse(position, rows)? { status } else { Status::Withheld };
             }
             _ => status = Status::Withheld,
+        }
+        if !is_finite {
+            context.findings.lock().own.push(self.bucket.members[position].parameter);
         }
         if self.missing == self.statuses.len() {
             self.timing.first_us = now_us;
@@ -167,18 +173,23 @@ impl Filling {
     pub fn launch(&mut self, context: &Context) -> collectives::Result<()> {
         let Load::Device(load) = &mut self.load else { return Ok(()) };
         if self.bucket.is_queued_on_device() && !load.is_launched() {
-            self.timing.bytes_sent = load.launch(&self.bucket, &call_name(&self.bucket, context))?;
+            self.timing.bytes_sent = load.launch(&self.bucket, &call_name(&self.bucket, context), context)?;
             let now_us = context.now_us();
             (self.timing.start_us, self.timing.met_us, self.timing.end_us) = (now_us, now_us, now_us);
         }
         Ok(())
     }
 
-    /// The results of a launched bucket, once it is known which parameters any rank used, and how many `ranks` count.
-    pub fn settle(self, is_used: impl Fn(usize) -> bool, ranks: usize) -> collectives::Result<Outcome> {
+    /// The results of a launched bucket, once it is known which parameters any rank used, and the ranks' weights.
+    pub fn settle(
+        self,
+        is_used: impl Fn(usize) -> bool,
+        shares: Shares,
+        context: &Context,
+    ) -> collectives::Result<Outcome> {
         let Load::Device(load) = self.load else { return Err(not_launched()) };
         let members: Vec<_> = self.bucket.members.iter().filter(|member| is_used(member.parameter)).collect();
-        let (results, marks) = load.results(members.iter().copied(), ranks)?;
+        let (results, marks) = load.results(members.iter().copied(), shares, context.usual_weight)?;
         let reduced = members.iter().map(|member| member.parameter).zip(results).collect();
         Ok(Outcome { timing: self.timing, marks: Some(marks), segment: None, reduced })
     }
@@ -193,34 +204,41 @@ impl Filling {
         let name = call_name(&bucket, context);
         let statuses = statuses.into_iter().map(|status| status.unwrap_or(Status::Withheld)).collect();
         let (call, note) =
-            (Call::named(&name), Note { statuses, counts: context.counts, loss_scale: context.loss_scale, came });
-        let watch_for_overflow = |values: &[u8]| {
-            context
-                .custom
-                .iter()
-                .filter(|_| !all_finite(bucket.dtype, values))
-                .for_each(|custom| custom.note_overflow());
+            (Call::named(&name), Note { statuses, weight: context.weight, loss_scale: context.loss_scale, came });
+        let watch_for_overflow = |member: &Member, values: &[u8]| {
+            if (context.checks_results || context.custom.is_some()) && !all_finite(bucket.dtype, values) {
+                context.custom.iter().for_each(|custom| custom.note_overflow());
+                context.findings.lock().results.push(member.parameter);
+            }
         };
 
         let mut marks = None;
         let (usage, segment, results): (_, _, Vec<Reduced>) = match load {
             Load::Dense(mut segment) => {
                 let usage = Dense { channel, call, bucket: &bucket, segment: &mut segment }.reduce(note, context)?;
-                usage.members(&bucket).for_each(|member| watch_for_overflow(&segment.bytes()[member.range.clone()]));
+                usage
+                    .members(&bucket)
+                    .for_each(|member| watch_for_overflow(member, &segment.bytes()[member.range.clone()]));
                 let leases =
                     usage.members(&bucket).map(|member| Reduced::Dense(segment.lease(member.range.clone()))).collect();
                 (usage, Some(segment), leases)
             }
-            Load::Sparse(tables) => {
+            Load::Sparse(mut tables) => {
                 let usage = Usage::agreed(&channel.gather_messages(call, &note)?);
+                if !usage.shares.are_equal {
+                    tables.iter_mut().for_each(|table| table.scale(bucket.dtype, usage.shares.factor(note.weight)));
+                }
                 let wanted: Vec<_> = usage.positions.iter().map(|&position| &tables[position]).collect();
                 let results = channel.all_reduce_sparse(
                     call,
-                    bucket.recipe.total.over(usage.ranks),
+                    bucket.recipe.total.over(usage.shares.ranks),
                     &wanted,
                     bucket.recipe.sparse,
                 )?;
-                results.iter().for_each(|result| watch_for_overflow(&result.values));
+                usage
+                    .members(&bucket)
+                    .zip(&results)
+                    .for_each(|(member, result)| watch_for_overflow(member, &result.values));
                 timing.rows = Some(results.iter().map(|result| result.count as u64).sum());
                 timing.strategy = results.first().map(|result| result.strategy);
                 (usage, None, results.into_iter().map(Reduced::Sparse).collect())

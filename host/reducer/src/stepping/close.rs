@@ -4,6 +4,7 @@ use bucketline_collectives::name_ranks;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::OrderReport;
+use crate::checks::{Sampled, Sighting};
 use crate::custom::CustomReport;
 use crate::planning::PlanNews;
 use crate::timekeeper::Reading;
@@ -22,8 +23,11 @@ pub struct Report {
     pub again: Vec<usize>,
     /// Parameters, in order, for which it put no new gradient into a bucket that a device has been given.
     pub unused: Vec<usize>,
-    /// It is in the mean's divisor.
-    pub counts: bool,
+    pub weight: f64,
+    /// How many synchronised forwards it has made since the last step, if it brings a batch.
+    pub forwards: Option<u32>,
+    pub samples: Vec<Sampled>,
+    pub nonfinite: Vec<Sighting>,
     pub order: OrderReport,
     pub timing: RankTiming,
     /// Of earlier steps, from its devices.
@@ -37,12 +41,14 @@ pub fn is_used_anywhere(reports: &[Report], parameter: usize) -> bool {
     reports.iter().any(|report| report.unused.binary_search(&parameter).is_err())
 }
 
-/// The parameters, in order, that are still to be reduced from the trainer's gradients.
+/// The parameters, in order, that are still to be reduced from the trainer's gradients. They include those
+/// that are `misweighted`.
 pub fn verdict(
     step: u64,
     reports: &[Report],
     parameters: &[Parameter],
     in_place_on_devices: &[InPlaceBucket],
+    misweighted: Vec<usize>,
 ) -> Result<Vec<usize>> {
     let abandoned: Vec<usize> = (0..reports.len()).filter(|&rank| reports[rank].abandoned).collect();
     if !abandoned.is_empty() {
@@ -63,8 +69,11 @@ pub fn verdict(
             return Err(Error::RedoInPlace { step, parameter: parameters[parameter].name.clone(), rank });
         }
     }
-    let mut strays: Vec<usize> =
-        reports.iter().flat_map(|report| [&report.strays, &report.again]).flatten().copied().collect();
+    if misweighted.iter().any(|&parameter| is_overwritten(parameter)) {
+        return Err(Error::WeightInPlace { step });
+    }
+    let mut strays = misweighted;
+    strays.extend(reports.iter().flat_map(|report| [&report.strays, &report.again]).flatten());
     strays.sort_unstable();
     strays.dedup();
     Ok(strays)

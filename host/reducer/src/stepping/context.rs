@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
+
 use super::device::DeviceStep;
 use crate::custom::{CustomReport, CustomStep};
 
@@ -12,14 +14,27 @@ pub struct Context {
     pub started: Instant,
     /// Since the step before began.
     pub interval_us: Option<u64>,
-    /// Whether this rank counts towards the mean's divisor; one that has run out of input may not.
-    pub counts: bool,
+    /// This rank's in the mean.
+    pub weight: f64,
+    /// A device is given a bucket before the ranks' weights are known, and multiplies it by its own over this one.
+    pub usual_weight: f64,
     pub loss_scale: Option<f32>,
     /// Given if the plan has custom recipes.
     pub custom: Option<Arc<CustomStep>>,
     /// How many this rank may use for a large copy.
     pub threads: usize,
     pub devices: Arc<[DeviceStep]>,
+    pub checks_results: bool,
+    pub findings: Arc<Mutex<Findings>>,
+}
+
+/// Parameters on the CPU with values that are infinite or NaN.
+#[derive(Default)]
+pub struct Findings {
+    /// In this rank's own gradient.
+    pub own: Vec<usize>,
+    /// In the result, if results are checked.
+    pub results: Vec<usize>,
 }
 
 impl Context {
@@ -33,7 +48,7 @@ impl Context {
 
     pub fn custom_report(&self) -> CustomReport {
         let Some(custom) = &self.custom else { return CustomReport::default() };
-        if self.devices.iter().any(|device| device.gpu.wait_for_all().is_err() || device.overflow.is_set()) {
+        if self.devices.iter().any(|device| device.gpu.wait_for_all().is_err() || device.has_overflowed()) {
             custom.note_overflow();
         }
         custom.report()

@@ -23,9 +23,10 @@ impl Dense<'_> {
         let recipe = self.bucket.recipe;
         if recipe.custom.is_some() {
             let usage = Usage::agreed(&self.channel.gather_messages(self.call, &note)?);
+            self.weigh(&usage, &note);
             let is_done =
                 reduce_by_guest(self.channel, self.call, (self.bucket, self.segment.bytes_mut()), &usage, context)?;
-            if is_done { Ok(usage) } else { self.natively(note) }
+            if is_done { Ok(usage) } else { self.natively(note.evened()) }
         } else if recipe.wire.is_some() || recipe.predivide != 1.0 {
             self.converted(&note)
         } else {
@@ -33,16 +34,33 @@ impl Dense<'_> {
         }
     }
 
+    fn weigh(&mut self, usage: &Usage, note: &Note) {
+        for range in usage.ranges(self.bucket) {
+            scale(self.bucket.dtype, &mut self.segment.bytes_mut()[range], usage.shares.factor(note.weight));
+        }
+    }
+
+    /// Goes round twice if the ranks' weights differ, which is known only after the first exchange.
     fn natively(&mut self, note: Note) -> Result<Usage> {
         let Bucket { dtype, recipe, .. } = *self.bucket;
         let mut agreed = None;
         let decide = |notes: &[Note]| {
             let usage = agreed.insert(Usage::agreed(notes));
-            let reduction = Reduction::new(recipe.total.over(usage.ranks), dtype)?.rounding_each(recipe.rounds_each());
-            Ok(SharedPlan { reduction, ranges: usage.ranges(self.bucket) })
+            let reduction =
+                Reduction::new(recipe.total.over(usage.shares.ranks), dtype)?.rounding_each(recipe.rounds_each());
+            Ok(SharedPlan {
+                reduction,
+                ranges: if usage.shares.are_equal { usage.ranges(self.bucket) } else { Vec::new() },
+            })
         };
         let notes = self.channel.all_reduce_shared(self.call, self.segment, note, decide)?;
-        Ok(agreed.unwrap_or_else(|| Usage::agreed(&notes)))
+        let usage = agreed.unwrap_or_else(|| Usage::agreed(&notes));
+        if !usage.shares.are_equal {
+            let own = &notes[self.channel.rank()];
+            self.weigh(&usage, own);
+            self.natively(own.evened())?;
+        }
+        Ok(usage)
     }
 
     /// Divides, converts to the wire type, reduces, and undoes both.
@@ -51,14 +69,14 @@ impl Dense<'_> {
         let (recipe, dtype) = (self.bucket.recipe, self.bucket.dtype.real());
         // A pre-divided mean is summed first: dividing twice before rounding would throw small values away.
         let (op, factor) = match recipe.total {
-            Total::Mean if recipe.predivide == 1.0 => (Op::mean_of(usage.ranks), 1.0),
-            Total::Mean => (Op::Sum, recipe.predivide / usage.ranks as f64),
+            Total::Mean if recipe.predivide == 1.0 => (Op::mean_of(usage.shares.ranks), 1.0),
+            Total::Mean => (Op::Sum, recipe.predivide / usage.shares.ranks as f64),
             Total::Sum => (Op::Sum, recipe.predivide),
         };
         let reduction = Reduction::new(op, recipe.wire.unwrap_or(dtype))?.rounding_each(recipe.rounds_each());
         for range in usage.ranges(self.bucket) {
             let values = &mut self.segment.bytes_mut()[range];
-            scale(dtype, values, recipe.predivide.recip());
+            scale(dtype, values, usage.shares.factor(note.weight) / recipe.predivide);
             if let Some(wire) = recipe.wire {
                 let mut travelling = Buffer::scratch(values.len() / dtype.size() * wire.size());
                 convert((dtype, values), (wire, &mut travelling));

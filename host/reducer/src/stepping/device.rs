@@ -7,10 +7,13 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Error, Result};
-use bucketline_cuda::{DeviceCoo, DeviceSlice, Event, Flag, Gpu, Parcel, Part, StreamId, Stretch};
+use bucketline_cuda::{
+    DeviceCoo, DeviceSlice, DeviceTable, Event, Gpu, Parcel, Part, Passage, StreamId, Stretch, Words,
+};
 
 use super::context::Context;
 use super::dense::reduce_by_guest;
+use super::shares::Shares;
 use super::usage::{Note, Usage};
 use crate::plan::{Bucket, Member};
 use crate::{BucketTiming, Layout, Parameter, Reduced};
@@ -23,14 +26,25 @@ pub struct DeviceStep {
     pub origin: Event,
     /// The trainer's stream then.
     pub stream: StreamId,
-    /// Is set if one of this rank's gradients is infinite or NaN.
-    pub overflow: Flag,
+    /// A word for each parameter, which is set if this rank's gradient is infinite or NaN.
+    pub overflows: Words,
+    parameters: usize,
 }
 
 impl DeviceStep {
-    pub fn new(gpu: &Arc<Gpu>, stream: StreamId) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, stream: StreamId, parameters: usize) -> Result<Self> {
         gpu.check()?;
-        Ok(Self { gpu: Arc::clone(gpu), origin: gpu.mark(stream)?, stream, overflow: gpu.flag()? })
+        Ok(Self {
+            gpu: Arc::clone(gpu),
+            origin: gpu.mark(stream)?,
+            stream,
+            overflows: gpu.words(parameters)?,
+            parameters,
+        })
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        (0..self.parameters).any(|parameter| self.overflows.get(parameter) != 0)
     }
 }
 
@@ -114,20 +128,27 @@ impl DeviceLoad {
     }
 
     /// Queues the packing and the sum of a dense bucket. Returns the bytes that it will send.
-    pub fn launch(&mut self, bucket: &Bucket, name: &str) -> Result<u64> {
+    pub fn launch(&mut self, bucket: &Bucket, name: &str, context: &Context) -> Result<u64> {
         let Cargo::Dense(held) = &self.cargo else { return Err(not_launched()) };
-        let (DeviceStep { gpu, overflow, .. }, passage) = (&self.device, bucket.passage(self.in_place));
-        let parcel = gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflow)?;
+        let DeviceStep { gpu, overflows, .. } = &self.device;
+        let passage = Passage { weight: context.weight / context.usual_weight, ..bucket.passage(self.in_place) };
+        let parcel = gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflows)?;
         let bytes_sent = parcel.bytes_sent;
         self.cargo = Cargo::Launched(parcel);
         Ok(bytes_sent)
     }
 
-    /// Those of `members` in a launched bucket. A mean is over `ranks`.
-    pub fn results<'a>(self, members: impl Iterator<Item = &'a Member>, ranks: usize) -> Result<(Vec<Reduced>, Marks)> {
+    /// Those of `members` in a launched bucket. `unit` is the weight that would have gone in unchanged.
+    pub fn results<'a>(
+        self,
+        members: impl Iterator<Item = &'a Member>,
+        shares: Shares,
+        unit: f64,
+    ) -> Result<(Vec<Reduced>, Marks)> {
         let Cargo::Launched(parcel) = self.cargo else { return Err(not_launched()) };
         let (ready, stretch) = (Some(parcel.packed.clone()), parcel.stretch.clone());
-        let portions = parcel.into_portions(members.map(|member| member.range.clone()), ranks);
+        let portions =
+            parcel.into_portions(members.map(|member| member.range.clone()), shares.ranks, unit / shares.mean);
         let marks = Marks { origin: self.device.origin, first: self.first, ready, stretch };
         Ok((portions.into_iter().map(Reduced::DeviceDense).collect(), marks))
     }
@@ -141,16 +162,19 @@ impl DeviceLoad {
         context: &Context,
         timing: &mut BucketTiming,
     ) -> Result<(Usage, Vec<Reduced>, Marks)> {
-        let DeviceStep { gpu, origin, overflow, .. } = &self.device;
+        let DeviceStep { gpu, origin, overflows, .. } = &self.device;
         let usage = Usage::agreed(&channel.gather_messages(call, note)?);
+        let (weight, mut unit) = (usage.shares.factor(note.weight), context.usual_weight);
         match &self.cargo {
             Cargo::Launched(_) => {}
             Cargo::Dense(held) => {
+                let passage = Passage { weight, ..bucket.passage(false) };
+                unit = usage.shares.mean;
                 let by_guest = |values: &mut [u8]| {
                     Ok(usage.positions.is_empty() || reduce_by_guest(channel, call, (bucket, values), &usage, context)?)
                 };
                 let parcel = gpu
-                    .reduce_bucket_on_host(call.name, bucket.passage(false), &parts(bucket, held), overflow, by_guest)
+                    .reduce_bucket_on_host(call.name, passage, &parts(bucket, held), overflows, by_guest)
                     .map_err(|error| channel.fail(error))?;
                 timing.bytes_sent = parcel.bytes_sent;
                 self.cargo = Cargo::Launched(parcel);
@@ -158,10 +182,13 @@ impl DeviceLoad {
             Cargo::Sparse(tables) => {
                 let names: Vec<_> =
                     usage.members(bucket).map(|member| format!("the gradient of {}", member.name)).collect();
-                let wanted: Vec<_> =
-                    names.iter().zip(&usage.positions).map(|(name, &at)| (&**name, &tables[at])).collect();
-                let how = (bucket.recipe.total.over(usage.ranks), bucket.recipe.sparse);
-                let (results, stretch) = gpu.all_reduce_sparse((channel, call), how, &wanted, Some(overflow))?;
+                let table = |(name, &at): (_, &usize)| {
+                    let overflow = Some(overflows.flag(bucket.members[at].parameter));
+                    DeviceTable { name, entries: &tables[at], weight, overflow }
+                };
+                let wanted: Vec<_> = names.iter().map(String::as_str).zip(&usage.positions).map(table).collect();
+                let how = (bucket.recipe.total.over(usage.shares.ranks), bucket.recipe.sparse);
+                let (results, stretch) = gpu.all_reduce_sparse((channel, call), how, &wanted)?;
                 timing.bytes_sent = results.iter().map(|result| result.bytes_sent).sum();
                 timing.rows = Some(results.iter().map(|result| result.count() as u64).sum());
                 timing.strategy = results.first().map(|result| result.strategy);
@@ -169,13 +196,16 @@ impl DeviceLoad {
                 return Ok((usage, results.into_iter().map(Reduced::DeviceSparse).collect(), marks));
             }
         }
-        let (results, marks) = self.results(usage.members(bucket), usage.ranks)?;
+        let (results, marks) = self.results(usage.members(bucket), usage.shares, unit)?;
         Ok((usage, results, marks))
     }
 }
 
 fn parts<'a>(bucket: &Bucket, held: &'a [Option<DeviceSlice>]) -> Vec<Part<'a>> {
-    held.iter().zip(&bucket.members).map(|(held, member)| (held.as_ref(), member.range.clone())).collect()
+    held.iter()
+        .zip(&bucket.members)
+        .map(|(held, member)| Part { gradient: held.as_ref(), bytes: member.range.clone(), word: member.parameter })
+        .collect()
 }
 
 pub fn not_launched() -> Error {

@@ -11,6 +11,7 @@ use super::close::{Report, is_used_anywhere};
 use super::context::Context;
 use super::in_step::in_step;
 use super::overlap::StepOverlap;
+use super::shares::Shares;
 use crate::plan::Plan;
 use crate::planning::Arrival;
 use crate::{Device, Gap, Gradient, Parameter, RankTiming, Result};
@@ -129,7 +130,7 @@ impl Step {
             progress.fate = if is_intact { Fate::Stray } else { Fate::ArrivedAgain };
             return Ok(false);
         };
-        let fits = open.put(position, parameter, gradient, is_new, self.context.now_us())?;
+        let fits = open.put(position, parameter, gradient, is_new, &self.context)?;
         progress.fate = if fits { Fate::InItsBucket } else { Fate::Stray };
         Ok(fits)
     }
@@ -198,6 +199,7 @@ impl Step {
     /// This rank's report, short of its buckets' timings. `touched` marks the parameters with a new gradient.
     pub fn report(&self, touched: &[bool], parameters: &[Parameter]) -> Report {
         let longest_gap = self.longest_gap.map(|(us, at)| Gap { parameter: parameters[at].name.clone(), us });
+        let overflowed = !self.context.findings.lock().own.is_empty();
         let all = || 0..self.progress.len();
         let unplanned = |at: usize| touched[at] && self.plan.place_of(at).is_none();
         let queued = self.buckets.iter().flatten().filter(|filling| filling.is_launched());
@@ -207,8 +209,13 @@ impl Step {
             strays: all().filter(|&at| self.progress[at].fate == Fate::Stray || unplanned(at)).collect(),
             again: all().filter(|&at| self.progress[at].fate == Fate::ArrivedAgain).collect(),
             unused,
-            counts: self.context.counts,
-            timing: RankTiming { interval_us: self.context.interval_us, longest_gap, ..RankTiming::default() },
+            weight: self.context.weight,
+            timing: RankTiming {
+                interval_us: self.context.interval_us,
+                longest_gap,
+                overflowed,
+                ..RankTiming::default()
+            },
             ..Report::default()
         }
     }
@@ -246,9 +253,9 @@ impl Step {
             // The first failure is the cause; those after it only say that there was one.
             Err(error) => return Err(outcomes.into_iter().find_map(|(_, outcome)| outcome.err()).unwrap_or(error)),
         };
-        let ranks = reports.iter().filter(|report| report.counts).count();
+        let shares = Shares::of(reports.iter().map(|report| report.weight));
         let is_used = |parameter| is_used_anywhere(&reports, parameter);
-        outcomes.extend(queued.into_iter().map(|(index, filling)| (index, filling.settle(is_used, ranks))));
+        outcomes.extend(queued.into_iter().map(|(index, filling)| (index, filling.settle(is_used, shares, &context))));
         Ok(Closed { outcomes: in_plan_order(outcomes), reports })
     }
 }

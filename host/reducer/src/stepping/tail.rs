@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{Backing, Call, Channel, Lane};
+use bucketline_cuda::DeviceCoo;
+use bucketline_kernels::{Coo, all_finite};
 
 use super::bucket::{Filling, Outcome};
 use super::context::Context;
 use super::device::Marks;
 use super::pool::Pool;
+use super::shares::Shares;
 use crate::plan::{Bucket, Plan};
-use crate::{BucketTiming, Gradients, Hook, HookBucket, Layout, Parameter, Reduced, Result};
+use crate::{BucketTiming, Device, Gradient, Gradients, Hook, HookBucket, Layout, Parameter, Reduced, Result};
 
 pub struct Tail<'a> {
     pub channel: &'a mut Channel,
@@ -72,9 +75,35 @@ impl Tail<'_> {
         let mut positions = 0..;
         self.gradients.read(&members, densify, &mut |index, gradient| {
             let position = positions.next().unwrap_or_default();
-            filling.put(position, &parameters[index], gradient, self.touched[index], self.context.now_us()).map(drop)
+            filling.put(position, &parameters[index], gradient, self.touched[index], &self.context).map(drop)
         })?;
         Ok(filling.reduce(self.channel, &self.context)?)
+    }
+
+    /// Looks for values that are not finite, as filling the buckets would.
+    fn check_gradients(&mut self, used: &[(usize, Layout)], plan: &Plan) -> Result<()> {
+        let Context { devices, findings, .. } = &self.context;
+        for bucket in &plan.buckets {
+            let (mut members, mut on_device) = (bucket.parameters(), Vec::new());
+            members.retain(|&parameter| used.binary_search_by_key(&parameter, |&(used, _)| used).is_ok());
+            self.gradients.read(&members, false, &mut |parameter, gradient| {
+                match gradient {
+                    Some(Gradient::Dense(values) | Gradient::Sparse(Coo { values, .. })) => {
+                        findings.lock().own.extend((!all_finite(bucket.dtype, values)).then_some(parameter));
+                    }
+                    Some(Gradient::DeviceDense(values))
+                    | Some(Gradient::DeviceSparse(DeviceCoo { parts: Some((_, values)), .. })) => {
+                        on_device.push((values.clone(), parameter));
+                    }
+                    _ => {}
+                }
+                Ok(())
+            })?;
+            if let Device::Cuda(number) = bucket.device {
+                devices[number].gpu.watch_for_overflow(bucket.dtype, &on_device, &devices[number].overflows)?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives every bucket of `plan` to `hook`, a sparse one table by table. `used` is in order.
@@ -83,7 +112,11 @@ impl Tail<'_> {
         hook: &mut dyn Hook,
         plan: &Plan,
         used: &[(usize, Layout)],
+        shares: Shares,
     ) -> Result<Vec<BucketTiming>> {
+        self.check_gradients(used, plan)?;
+        let share = if self.context.weight > 0.0 { shares.factor(self.context.weight) } else { 0.0 };
+        let factor = share * self.channel.size() as f64 / shares.ranks.max(1) as f64;
         let is_used = |parameter| used.binary_search_by_key(&parameter, |&(used, _)| used).is_ok();
         let (ready_us, mut index) = (self.context.now_us(), 0);
         let mut timings = Vec::new();
@@ -93,7 +126,7 @@ impl Tail<'_> {
             let mut parts = members.chunks(if bucket.layout == Layout::Dense { members.len() } else { 1 }).peekable();
             while let Some(members) = parts.next() {
                 let is_last = number + 1 == plan.buckets.len() && parts.peek().is_none();
-                hook.reduce(HookBucket { index, is_last, layout: bucket.layout, members })?;
+                hook.reduce(HookBucket { index, is_last, layout: bucket.layout, members, factor })?;
                 index += 1;
             }
             let (first_us, met_us, end_us) = (ready_us, start_us, self.context.now_us());

@@ -5,6 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::shares::Shares;
 use crate::plan::{Bucket, Member};
 
 /// What a rank brings for one parameter. The greatest over the ranks decides.
@@ -21,16 +22,22 @@ pub enum Status {
 #[derive(Serialize, Deserialize)]
 pub struct Note {
     pub statuses: Vec<Status>,
-    pub counts: bool,
+    pub weight: f64,
     pub loss_scale: Option<f32>,
     pub came: SystemTime,
+}
+
+impl Note {
+    /// That of a rank which has multiplied its bucket by its share already.
+    pub fn evened(&self) -> Self {
+        Self { statuses: self.statuses.clone(), weight: f64::from(self.weight > 0.0), ..*self }
+    }
 }
 
 pub struct Usage {
     /// The positions of the members to reduce.
     pub positions: Vec<usize>,
-    /// The mean's divisor.
-    pub ranks: usize,
+    pub shares: Shares,
     /// That of any rank, since one that has run out of input scales no loss.
     pub loss_scale: Option<f32>,
     /// When this rank noticed that all had come.
@@ -47,7 +54,7 @@ impl Usage {
         let loss_scale = notes.iter().find_map(|note| note.loss_scale);
         Self {
             positions,
-            ranks: notes.iter().filter(|note| note.counts).count(),
+            shares: Shares::of(notes.iter().map(|note| note.weight)),
             loss_scale,
             agreed_at: Instant::now(),
             last_came,

@@ -30,7 +30,7 @@ pub struct Rank {
 impl Rank {
     #[allow(unsafe_code)]
     pub fn step(&mut self, gradients: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
-        self.reducer.begin(StepOptions { counts: true, ..StepOptions::default() })?;
+        self.reducer.begin(StepOptions { weight: 1.0, ..StepOptions::default() })?;
         for (at, gradient) in gradients.iter().enumerate().rev() {
             self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
             self.reducer.launch_due()?;
@@ -76,7 +76,7 @@ pub fn on_ranks(
         };
         let (lane, buffers) = (Arc::new(Lane::new(channel.unwrap())), Buffers { in_place: false, retained: true });
         let parameters = lengths.iter().enumerate().map(parameter).collect();
-        let setup = Setup { parameters, buffers, ordinals: Vec::new() };
+        let setup = Setup { parameters, buffers, ordinals: Vec::new(), acts_on_nonfinite: false, may_skip: false };
         let reducer = Reducer::new(lane, setup, Arc::new(FakeLibrary { rank }), choose).unwrap();
         let mut me = Rank { rank, reducer };
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&mut me)));
