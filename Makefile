@@ -50,6 +50,7 @@ benchmark: install test-tools
 	"$(BIN)/bucketline" bench
 	"$(BIN)/python" tests/benchmark_growth.py
 	"$(BIN)/python" tests/benchmark_auto.py
+	"$(BIN)/python" tests/benchmark_safeguards.py
 	"$(BIN)/python" tests/benchmark_swaps.py
 	"$(BIN)/python" tests/benchmark_dashboard.py
 	"$(BIN)/python" tests/benchmark_page.py

@@ -221,7 +221,7 @@ impl fmt::Display for Divergence {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { step, parameter, ranks, reference, last_equal } = self;
         let others = reference.map_or("the other ranks".into(), |rank| format!("rank {rank}"));
-        let since = last_equal.map_or("had not been compared since step 0".into(), |step| {
+        let since = last_equal.map_or("had not been compared since the model was wrapped, before step 0".into(), |step| {
             format!("were last found equal before step {step}")
         });
         write!(
