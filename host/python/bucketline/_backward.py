@@ -62,7 +62,7 @@ class Listener(Protocol):
 
 
 class BackwardWatch:
-    """Reentrant checkpointing nests autograd *tasks*, and only the outermost one's end is the end of backward."""
+    """Reentrant checkpoints and hooks nest autograd *tasks*, and only the outermost one's end is that of backward."""
 
     _numbers = itertools.count()
 
@@ -114,18 +114,36 @@ class BackwardWatch:
                 self._fail()
                 return
         outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-        following = [node for node, _ in outer_node.next_functions if node is not None] if outer_node else []
-        # A task around this one has run none of our hooks yet, but it is sure to run these nodes next.
-        self._lookouts += [node.register_prehook(self.enter) for node in following]
-        if not following:
+        if outer_node is None:
             self._stop()
             self._listener.backward_ended()
+            return
+        # A task around this one has run none of our hooks yet. Its node may be a leaf, with nothing after it to hook.
+        torch.autograd.Variable._execution_engine.queue_callback(_ReturnToOuterTask(self))
+        following = (node for node, _ in outer_node.next_functions if node is not None)
+        # These serve if another device's thread is the last to hold this task.
+        self._lookouts += [node.register_prehook(self.enter) for node in following]
 
     def _stop(self) -> None:
         self.is_running = False
         self._unfinished.clear()
         while self._lookouts:
             self._lookouts.pop().remove()
+
+
+class _ReturnToOuterTask:
+    """Autograd drops a task's callbacks as its `backward()` returns, when the task around it is current again."""
+
+    def __init__(self, watch: BackwardWatch) -> None:
+        self._watch = watch
+        self._thread = threading.get_ident()
+
+    def __call__(self) -> None:
+        """It is too early here: the nested task is still current."""
+
+    def __del__(self) -> None:
+        if self._watch.is_running and in_backward() and threading.get_ident() == self._thread:
+            self._watch.enter()
 
 
 class _TaskEnd:
