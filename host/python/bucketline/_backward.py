@@ -29,6 +29,16 @@ def will_reach(parameters: Iterable[Tensor]) -> bool:
     return any(torch._C._will_engine_execute_node(edge.node) for edge in edges)  # type: ignore[attr-defined]
 
 
+def will_return(parameter: Tensor) -> bool:
+    """Whether the running pass is an `autograd.grad` that returns the gradient of `parameter`."""
+    try:
+        will_reach([parameter])
+    except RuntimeError:
+        # PyTorch refuses the question in just that case.
+        return True
+    return False
+
+
 def output_nodes(output: object) -> set[Node]:
     """The nodes by which backward enters the tensors in `output`, be they in containers or in objects' attributes."""
     nodes: set[Node | None] = set()

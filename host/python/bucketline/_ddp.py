@@ -21,7 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
-from . import _cuda
+from . import _cuda, _step_guard
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
@@ -30,6 +30,7 @@ from ._policy import PolicyLike, as_policy
 from ._reducer import Reducer
 from ._settings import settle
 from ._tensors import Staging, describe, to_send
+from ._unreduced import Tracker
 
 _STOCK_SIGNATURE = inspect.signature(stock.DistributedDataParallel.__init__)
 
@@ -142,9 +143,14 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     def _ddp_init_helper(self, *_: Any) -> None:
         self._passing_sync_batchnorm_handle(self.module)
         declared = declare(self.module, self.parameters_to_ignore, self._delayed)
+        _step_guard.install()
         wrapper = weakref.ref(self)
         self.reducer = Reducer(
-            self.process_group, declared, self._settings, lambda: getattr(wrapper(), "require_backward_grad_sync", True)
+            self.process_group,
+            declared,
+            self._settings,
+            lambda: getattr(wrapper(), "require_backward_grad_sync", True),
+            Tracker(self, declared, self._settings.check_replicas),
         )
         self.logger = Logger(self._settings.model_name, self.process_group.rank(), self.process_group.size())  # type: ignore[assignment]
         self._replacement_check = ReplacementCheck(self.module, self.parameters_to_ignore, declared)

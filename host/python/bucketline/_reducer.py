@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import functools
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from ._meeting import Meeting
 from ._plan import Plan, parse_plan
 from ._policy import Policy
 from ._settings import Settings
+from ._unreduced import Tracker
 
 
 def _meet(group: dist.ProcessGroup) -> Meeting:
@@ -66,12 +68,18 @@ class Reducer:
     """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
 
     def __init__(
-        self, group: dist.ProcessGroup, declared: Sequence[Declared], settings: Settings, may_sync: Callable[[], bool]
+        self,
+        group: dist.ProcessGroup,
+        declared: Sequence[Declared],
+        settings: Settings,
+        may_sync: Callable[[], bool],
+        tracker: Tracker,
     ) -> None:
         self._group = group
         self._declared = declared
         self._settings = settings
         self._may_sync = may_sync
+        self._tracker = tracker
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
@@ -100,11 +108,11 @@ class Reducer:
     def native(self) -> _native.Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
-            this = weakref.proxy(self)
-            native = _native.Reducer(
-                _meet(self._group), self._declared, self.devices, self._settings, lambda: this._enter()
-            )
+            this, meeting = weakref.proxy(self), _meet(self._group)
+            native = _native.Reducer(meeting, self._declared, self.devices, self._settings, lambda: this._enter())
             native.check_same("parameters", memory_orders(self._declared))
+            name = native.gather("set-up", uuid.uuid4().hex)[0]
+            self._tracker.connect(self._group, name, meeting.timeout_s)
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
             weakref.finalize(self, native.shut_down)
@@ -152,12 +160,15 @@ class Reducer:
 
     def skip_next_backward(self) -> None:
         """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
+        self._tracker.local_forward_ended()
         if self._outputs_are_watched and not self._watch.is_running:
             self._arm(False)
 
     # Backward
 
     def _output_reached(self, _: Any) -> None:
+        if not torch.autograd._is_checkpoint_valid():
+            self._tracker.autograd_grad_ran()
         if self._is_off or not (self._is_armed or self._may_sync()):
             return
         # This is false under `autograd.grad`, which accumulates nothing and which other ranks need not be running, but
@@ -219,6 +230,7 @@ class Reducer:
         self._finish(joined=True)
 
     def _begin(self, counts: bool, forecast: Forecast | None) -> None:
+        self._tracker.step_began()
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
         loss_scale = _loss_scale.of_step(self, self._parameters)
         self.native.begin(counts, self._comm_hook is not None, loss_scale, is_shared, forecast)
@@ -227,6 +239,7 @@ class Reducer:
         with _profiler.event("reduce", self._settings.model_name):
             self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
         self._has_stepped = True
+        self._tracker.step_finished()
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
 
@@ -282,6 +295,7 @@ class Reducer:
     def _remove_autograd_hooks(self) -> None:
         self._arm(False)
         self._is_off = True
+        self._tracker.retire()
 
     def _set_sparse_metadata(self, _: Any) -> None:
         raise NotImplementedError("bucketline finds the touched rows itself, and takes no sparse metadata")
