@@ -98,20 +98,28 @@ class History:
 
     def __post_init__(self):
         self.models = [self.wrapped.module, *self.players]
-        self.kept, self.touched = [], set()
+        self.kept, self.touched, self.has_results = [], set(), False
         for player in self.players:
             for index, weight in enumerate(player.weights):
                 weight.register_post_accumulate_grad_hook(lambda _, index=index: self.touched.add(index))
 
-    def clear(self):
+    def clear(self, may_leave=True):
         weights = range(len(self.wrapped.module.weights))
-        ways = self.choose.choice([["none"], ["none"], ["zero"], ["none", "none", "zero", "leave"]])
+        ways = self.choose.choice(
+            [["none"], ["none"], ["zero"], ["none", "none", "zero", "leave" if may_leave else "zero"]]
+        )
         for index, way in zip(weights, self.choose.choices(ways, k=len(weights)), strict=True):
             for weight in (model.weights[index] for model in self.models):
                 if way == "none":
                     weight.grad = None
                 elif way == "zero" and weight.grad is not None:
                     weight.grad.zero_()
+
+    def clear_before_a_sum(self):
+        """A sum keeps earlier results apart, which rounds otherwise. `test_sum_accumulation.py` covers that."""
+        if self.reduction == "sum" and self.has_results:
+            self.clear(may_leave=False)
+            self.has_results = False
 
     def keep(self):
         for index in self.choose.sample(range(1, len(self.wrapped.module.weights)), 2):
@@ -131,6 +139,7 @@ class History:
             model.weights[index].register_post_accumulate_grad_hook(hook)
 
     def losses(self, failing=None):
+        self.clear_before_a_sum()
         number, rank = self.choose.getrandbits(32), self.me.rank
         theirs = [player((number, at), at == failing) for at, player in enumerate(self.players)]
         return self.wrapped((number, rank), rank == failing), theirs
@@ -145,6 +154,7 @@ class History:
     def step(self):
         ours, theirs = self.losses()
         for _ in range(self.choose.choice([1, 1, 1, 2])):
+            self.clear_before_a_sum()
             for loss in (ours, *theirs):
                 loss.backward(retain_graph=True)
             self.reduce()
@@ -169,6 +179,7 @@ class History:
                 for weight in weights:
                     weight.grad = result.clone() if result.is_sparse else torch.empty_like(weight).copy_(result)
         self.touched.clear()
+        self.has_results = True
 
     def checked_table(self, expected, gradients):
         """Not bit for bit: repeated rows may be summed in another order, and `half` leaves some tables lossless."""

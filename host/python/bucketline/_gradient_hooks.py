@@ -10,10 +10,11 @@ from torch.utils.hooks import RemovableHandle
 Hook = Callable[[Tensor], None]
 
 
-def _attach(parameter: Tensor, hook: Hook) -> RemovableHandle:
-    # PyTorch refuses a hook on a frozen parameter, but keeps one that is already there.
+def attach(parameter: Tensor, register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
+    """PyTorch refuses a hook on a frozen parameter, but keeps one that is already there."""
     trainable = parameter.requires_grad
-    handle: RemovableHandle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(True)
+    handle = register(hook)
     parameter.requires_grad_(trainable)
     return handle
 
@@ -47,7 +48,10 @@ class GradientHooks:
     def set(self, hook_for: Callable[[int], Hook]) -> None:
         """Replaces the hooks. `hook_for` takes a parameter's position."""
         self.remove()
-        self._handles = [_attach(parameter, hook_for(index)) for index, parameter in enumerate(self._parameters)]
+        self._handles = [
+            attach(parameter, parameter.register_post_accumulate_grad_hook, hook_for(index))
+            for index, parameter in enumerate(self._parameters)
+        ]
         self._tables = [parameter._post_accumulate_grad_hooks or {} for parameter in self._parameters]
 
     def remove(self) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import functools
+import json
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from ._backward import BackwardWatch, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
+from ._earlier_totals import EarlierTotals
 from ._forecast import Forecast, Forecaster
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
@@ -80,6 +82,9 @@ class Reducer:
         self._settings = settings
         self._may_sync = may_sync
         self._tracker = tracker
+        self._totals = EarlierTotals(declared)
+        # Whether a policy was chosen, or can be over HTTP.
+        self._may_sum = False
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
@@ -98,6 +103,7 @@ class Reducer:
         this = weakref.proxy(self)
         self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
         weakref.finalize(self, self._hooks.remove)
+        weakref.finalize(self, self._totals.remove_hooks)
         for other in self._others():
             # A forward of an earlier wrapper whose backward never came must not claim this one's.
             if other._is_armed and self._shares_parameters_with(other):
@@ -111,7 +117,9 @@ class Reducer:
             this, meeting = weakref.proxy(self), _meet(self._group)
             native = _native.Reducer(meeting, self._declared, self.devices, self._settings, lambda: this._enter())
             native.check_same("parameters", memory_orders(self._declared))
-            name = native.gather("set-up", uuid.uuid4().hex)[0]
+            # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
+            may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
+            name, self._may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
             self._tracker.connect(self._group, name, meeting.timeout_s)
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
@@ -231,6 +239,7 @@ class Reducer:
 
     def _begin(self, counts: bool, forecast: Forecast | None) -> None:
         self._tracker.step_began()
+        self._totals.take_out()
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
         loss_scale = _loss_scale.of_step(self, self._parameters)
         self.native.begin(counts, self._comm_hook is not None, loss_scale, is_shared, forecast)
@@ -239,9 +248,15 @@ class Reducer:
         with _profiler.event("reduce", self._settings.model_name):
             self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
         self._has_stepped = True
+        self._totals.put_back()
         self._tracker.step_finished()
+        self._follow_sums()
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
+
+    def _follow_sums(self) -> None:
+        if self._has_stepped and self._may_sum:
+            self._totals.follow(self.native)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
         """Returns the settings as they are afterwards."""
@@ -252,6 +267,8 @@ class Reducer:
         self._settings = dataclasses.replace(
             before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
         )
+        self._may_sum |= self.plan().reduction != "mean"
+        self._follow_sums()
         return self._settings
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
