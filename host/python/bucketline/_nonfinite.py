@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
+
+from . import _native
 
 Action = Literal["report", "skip", "raise"]
-
-_OUTCOMES = {
-    "report": "The step goes ahead; on_nonfinite='skip' would leave it out",
-    "skip": "No rank keeps a gradient of this step",
-    "raise": "No rank keeps a gradient of this step",
-}
 
 
 class NonFinite(NamedTuple):
@@ -40,35 +37,44 @@ def _find_pytorchs_scaler() -> "weakref.ref[torch.amp.GradScaler] | None":
     return None
 
 
-class NonFiniteLog:
-    """Sorts out the steps that a loss scaler handles, and words a warning for the others."""
-
+class NonFiniteHandler:
     def __init__(self, action: Action) -> None:
         self._action = action
         self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
         self._last_step: int | None = None
         self._in_a_row = 0
 
-    def unhandled(self, findings: Sequence[NonFinite]) -> list[NonFinite]:
-        """Those of `findings` that are new, and that no loss scaler will deal with."""
-        unhandled = []
-        for finding in findings:
-            if self._last_step is not None and finding.step <= self._last_step:
-                continue
-            self._in_a_row = self._in_a_row + 1 if finding.step - 1 == self._last_step else 1
-            self._last_step = finding.step
-            if not finding.is_scaled and not self._has_pytorchs_scaler():
-                unhandled.append(finding)
-        return unhandled
+    def handle(
+        self, findings: Sequence[NonFinite], native: _native.Reducer, parameters: Sequence[Tensor] | None
+    ) -> None:
+        """A rank that has run out of input has no `parameters` to clear, and nobody there could catch an error."""
+        for finding in filter(self._is_unhandled, findings):
+            # Once the weights are NaN every step has a finding, so only the 1st, 10th, 100th... is told.
+            if str(self._in_a_row).rstrip("0") == "1":
+                self._warn(finding, native)
+            if self._action != "report":
+                native.note_skipped()
+                for parameter in parameters or ():
+                    parameter.grad = None
+            if self._action == "raise" and parameters is not None:
+                raise RuntimeError(finding.text)
 
-    def warn(self, finding: NonFinite) -> str | None:
-        """Logs `finding` and returns the line. Once the weights are NaN every step has one, so most are left out."""
-        if str(self._in_a_row).rstrip("0") != "1":
-            return None
+    def _is_unhandled(self, finding: NonFinite) -> bool:
+        """Whether it is new, and no loss scaler will deal with it."""
+        if self._last_step is not None and finding.step <= self._last_step:
+            return False
+        self._in_a_row = self._in_a_row + 1 if finding.step - 1 == self._last_step else 1
+        self._last_step = finding.step
+        return not finding.is_scaled and not self._has_pytorchs_scaler()
+
+    def _warn(self, finding: NonFinite, native: _native.Reducer) -> None:
+        outcome = "No rank keeps a gradient of this step"
+        if self._action == "report":
+            outcome = "The step goes ahead; on_nonfinite='skip' would leave it out"
         count = f" This is the {self._in_a_row}th such step in a row." if self._in_a_row > 1 else ""
-        line = f"{finding.text}. {_OUTCOMES[self._action]}.{count}"
+        line = f"{finding.text}. {outcome}.{count}"
         logging.getLogger("bucketline").warning("%s", line)
-        return line
+        native.publish_warning(finding.step, finding.rank, line)
 
     def _has_pytorchs_scaler(self) -> bool:
         if self._in_a_row == 1 and not (self._scaler and self._scaler()):

@@ -3,7 +3,9 @@
 import atexit
 import dataclasses
 import functools
+import json
 import math
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,13 +19,15 @@ from ._backward import BackwardWatch, in_backward, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
-from ._forecast import Forecast, Forecaster
+from ._earlier_totals import EarlierTotals
+from ._forecast import Forecaster
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
-from ._nonfinite import NonFinite, NonFiniteLog
+from ._nonfinite import NonFinite, NonFiniteHandler
 from ._plan import Plan, parse_plan
 from ._policy import Policy
 from ._settings import Settings
+from ._unreduced import Tracker
 
 
 def _meet(group: dist.ProcessGroup) -> Meeting:
@@ -79,12 +83,21 @@ class Reducer:
     """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
 
     def __init__(
-        self, group: dist.ProcessGroup, declared: Sequence[Declared], settings: Settings, may_sync: Callable[[], bool]
+        self,
+        group: dist.ProcessGroup,
+        declared: Sequence[Declared],
+        settings: Settings,
+        may_sync: Callable[[], bool],
+        tracker: Tracker,
     ) -> None:
         self._group = group
         self._declared = declared
         self._settings = settings
         self._may_sync = may_sync
+        self._tracker = tracker
+        self._totals = EarlierTotals(declared)
+        # Whether a policy was chosen, or can be over HTTP.
+        self._may_sum = False
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
@@ -101,7 +114,7 @@ class Reducer:
         self._is_armed = False
         self._is_off = False
         self._checks_replicas = settings.check_replicas and group.size() > 1
-        self._nonfinite_log = NonFiniteLog(settings.on_nonfinite)
+        self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
         self._next_weight = 1.0
         self._has_weight = True
         self.has_forward = False
@@ -110,6 +123,7 @@ class Reducer:
         this = weakref.proxy(self)
         self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
         weakref.finalize(self, self._hooks.remove)
+        weakref.finalize(self, self._totals.remove_hooks)
         for other in self._others():
             # A forward of an earlier wrapper whose backward never came must not claim this one's.
             if other._is_armed and self._shares_parameters_with(other):
@@ -120,12 +134,14 @@ class Reducer:
     def native(self) -> _native.Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
-            this = weakref.proxy(self)
-            native = _native.Reducer(
-                _meet(self._group), self._declared, self.devices, self._settings, lambda: this._enter()
-            )
+            this, meeting = weakref.proxy(self), _meet(self._group)
+            native = _native.Reducer(meeting, self._declared, self.devices, self._settings, lambda: this._enter())
             native.check_same("parameters", memory_orders(self._declared))
             native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
+            # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
+            may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
+            name, self._may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
+            self._tracker.connect(self._group, name, meeting.timeout_s)
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
             weakref.finalize(self, native.shut_down)
@@ -182,12 +198,15 @@ class Reducer:
 
     def skip_next_backward(self) -> None:
         """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
+        self._tracker.local_forward_ended()
         if self._outputs_are_watched and not self._watch.is_running:
             self._arm(False)
 
     # Backward
 
     def _output_reached(self, _: Any) -> None:
+        if not torch.autograd._is_checkpoint_valid():
+            self._tracker.autograd_grad_ran()
         if self._is_off or not (self._is_armed or self._may_sync()):
             return
         # This is false under `autograd.grad`, which accumulates nothing and which other ranks need not be running, but
@@ -220,12 +239,8 @@ class Reducer:
                     "two wrapped models in this backward share a parameter, which one would read while the other "
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
-        self._is_shadowing = False
         weight, self._next_weight = self._next_weight, 1.0
-        if weight == 0:
-            self._begin_without_gradients(weight)
-        else:
-            self._begin(weight, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
+        self._begin(weight, brings_gradients=weight > 0)
 
     def _gives_way(self) -> bool:
         """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
@@ -246,7 +261,7 @@ class Reducer:
     def shadow_step(self, counts: bool) -> None:
         """The step of a rank that has run out of input. Its own gradients stay as they are."""
         # A hook divides by the number of all ranks, whatever `join` is told.
-        self._begin_without_gradients(float(counts or self._comm_hook is not None), is_first=not self._is_shadowing)
+        self._begin(float(counts or self._comm_hook is not None), brings_gradients=False)
         self._is_shadowing = True
         self._finish(joined=True)
 
@@ -267,18 +282,22 @@ class Reducer:
         """The step of a rank that drops its batch. It receives the other ranks' mean."""
         self._begin_batch(is_counted=False)
         self._arm(False)
-        self._is_shadowing, self._next_weight = False, 1.0
-        self._begin_without_gradients(0.0)
+        self._next_weight = 1.0
+        self._begin(0.0, brings_gradients=False)
         self._finish(joined=False)
 
-    def _begin_without_gradients(self, weight: float, is_first: bool = True) -> None:
-        if self._settings.in_place and is_first:
-            # The buckets are filled with zeros.
+    def _begin(self, weight: float, brings_gradients: bool) -> None:
+        self._tracker.step_began()
+        self._totals.take_out(is_skipping=not brings_gradients)
+        if self._settings.in_place and not brings_gradients and not self._is_shadowing:
+            # The buckets are about to be filled with zeros.
             for parameter in self._parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-        self._begin(weight, self._forecaster.of_idle_rank() if self._forecaster else None)
-
-    def _begin(self, weight: float, forecast: Forecast | None) -> None:
+        self._is_shadowing, forecast = False, None
+        if forecaster := self._forecaster:
+            forecast = (
+                forecaster.of_running_backward(self._gives_way()) if brings_gradients else forecaster.of_idle_rank()
+            )
         is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
         loss_scale = _loss_scale.of_step(self, self._parameters)
         self._has_weight = weight > 0
@@ -292,21 +311,17 @@ class Reducer:
         with _profiler.event("reduce", self._settings.model_name):
             findings = self.native.finish(joined, hook)
         self._has_stepped = True
+        self._totals.put_back()
+        self._tracker.step_finished()
+        self._follow_sums()
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
-        for finding in self._nonfinite_log.unhandled([*map(NonFinite._make, findings)]) if findings else ():
-            self._handle(finding, joined)
+        if findings:
+            self._nonfinite.handle([*map(NonFinite._make, findings)], self.native, None if joined else self._parameters)
 
-    def _handle(self, finding: NonFinite, joined: bool) -> None:
-        action = self._settings.on_nonfinite
-        if line := self._nonfinite_log.warn(finding):
-            self.native.publish_warning(finding.step, finding.rank, line)
-        if action != "report":
-            self.native.note_skipped()
-            for parameter in () if joined else self._parameters:
-                parameter.grad = None
-        if action == "raise" and not joined:
-            raise RuntimeError(finding.text)
+    def _follow_sums(self) -> None:
+        if self._has_stepped and self._may_sum:
+            self._totals.follow(self.native)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
         """Returns the settings as they are afterwards."""
@@ -317,6 +332,8 @@ class Reducer:
         self._settings = dataclasses.replace(
             before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
         )
+        self._may_sum |= self.plan().reduction != "mean"
+        self._follow_sums()
         return self._settings
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
@@ -361,6 +378,7 @@ class Reducer:
     def _remove_autograd_hooks(self) -> None:
         self._arm(False)
         self._is_off, self._checks_replicas = True, False
+        self._tracker.retire()
 
     def _set_sparse_metadata(self, _: Any) -> None:
         raise NotImplementedError("bucketline finds the touched rows itself, and takes no sparse metadata")
