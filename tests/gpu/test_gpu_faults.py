@@ -76,6 +76,6 @@ def test_a_buffer_that_changes_its_length_on_one_rank_raises_on_all(me):
     for _ in range(2):
         reduced(wrapped, [torch.ones(4)])
     model.cache = torch.ones(5 if me.rank == 1 else 3, device=DEVICE)
-    with pytest.raises(RuntimeError, match=r"broadcast of buffers"):
+    with pytest.raises(RuntimeError, match=r"broadcast of buffers after cache became float32\[5\]"):
         reduced(wrapped, [torch.ones(4)])
     await_device()

@@ -199,6 +199,19 @@ def test_results_that_were_queued_when_a_rank_died_become_nan(me):
 
 
 @on_ranks(3)
+def test_ranks_that_had_queued_their_broadcast_hear_which_buffer_differs(me):
+    claim(me)
+    model = Given(FEW_SHAPES, torch.float32)
+    model.register_buffer("count", torch.ones(3))
+    wrapped = bucketline.DistributedDataParallel(model)
+    reduced(wrapped, dense(me.rank, 0))
+    if me.rank == 1:
+        model.count = None
+    with Streams(me, 1).held(), pytest.raises(RuntimeError, match="count became None"):
+        reduced(wrapped, dense(me.rank, 1))
+
+
+@on_ranks(3)
 def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
     def abort_before_the_device_gets_there(group, calls_before):
         while stand_in.count("nccl calls") == calls_before:

@@ -21,15 +21,15 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
-from . import _cuda
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
+from ._max_norm import Lookups
 from ._plan import Plan
 from ._policy import PolicyLike, as_policy
 from ._reducer import Reducer
 from ._settings import settle
-from ._tensors import Staging, describe, to_send
+from ._state import StateSync
 
 _STOCK_SIGNATURE = inspect.signature(stock.DistributedDataParallel.__init__)
 
@@ -68,7 +68,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     """
 
     reducer: Reducer  # type: ignore[assignment]
-    _is_in_join = False
+    _join_hook: "weakref.ref[object] | None" = None
     _divide_by_initial_world_size: bool
 
     def __init__(
@@ -97,8 +97,9 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
         if path := self.reducer.native.record_path:
             print(f"bucketline record: {path}", file=sys.stderr, flush=True)
+        self._state_sync.connect(has_buffers=bool(self.modules_buffers))
         if arguments.get("init_sync", True):
-            self._copy_state_from_rank_0(self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
+            self._copy_state(0, self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
 
     def set_policy(self, *, bucketing: PolicyLike | None = None, reduction: PolicyLike | None = None) -> None:
         """Changes either policy, or both, from the next step on. All ranks must call it; rank 0's arguments count.
@@ -148,32 +149,9 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         )
         self.logger = Logger(self._settings.model_name, self.process_group.rank(), self.process_group.size())  # type: ignore[assignment]
         self._replacement_check = ReplacementCheck(self.module, self.parameters_to_ignore, declared)
-
-    def _copy_state_from_rank_0(self, with_buffers: bool) -> None:
-        state: dict[str, Tensor] = {**shared_parameters(self.module, self.parameters_to_ignore)}
-        if with_buffers:
-            state.update(self.named_module_buffers)
-        self.reducer.native.check_same("state", [(name, describe(tensor)) for name, tensor in state.items()])
-        self._broadcast("the initial state", list(state.values()), 0)
-
-    def _distributed_broadcast_coalesced(self, tensors: Sequence[Tensor], _: int, authoritative_rank: int = 0) -> None:
-        self._broadcast("buffers", tensors, authoritative_rank)
-
-    def _broadcast(self, what: str, tensors: Sequence[Tensor], root: int) -> None:
-        native, devices = self.reducer.native, self.reducer.devices
-        by_device: dict[_cuda.Device | None, list[Tensor]] = {device: [] for device in [None, *devices]}
-        for tensor in tensors:
-            device = _cuda.device_of(tensor)
-            by_device[device if device in by_device else None].append(tensor)
-        for device, those in by_device.items():
-            # A device without parameters has no communicator, so its tensors go through main memory.
-            staging, is_root = Staging(on_cpu=device is None), root == self.process_group.rank()
-            plain = [to_send(each, staging.on_cpu) if is_root else staging.to_receive(each) for each in those]
-            if device is not None:
-                native.broadcast_on_device(what, root, devices.index(device), plain)
-            elif plain or not devices:
-                native.broadcast(what, root, plain)
-            staging.copy_back()
+        self._state_sync = StateSync(self.module, self.process_group, self.reducer)
+        self._lookups = Lookups(self.module, self.parameters_to_ignore, self.process_group.rank())
+        self.reducer.after_step = self._lookups.repeat_on_all_ranks
 
     def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
         if not dist.distributed_c10d._rank_not_in_group(new_process_group):
@@ -186,10 +164,49 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        del state["_replacement_check"]
+        del state["_replacement_check"], state["_state_sync"], state["_lookups"]
         # As with PyTorch's wrapper, a copy has no communication hook.
         settings = dataclasses.replace(self._settings, dashboard=None, record=None)
-        return {**state, "_settings": settings, "_comm_hooks": []}
+        return {**state, "_settings": settings, "_comm_hooks": [], "_join_hook": None}
+
+    # Parameters and buffers
+
+    def _copy_state(self, root: int, with_buffers: bool) -> None:
+        self._state_sync.broadcast_parameters(shared_parameters(self.module, self.parameters_to_ignore), root)
+        self._lookups.forget()
+        if with_buffers:
+            self._state_sync.broadcast_buffers(self._present_buffers(), root)
+            self._state_sync.note_versions(self.named_module_buffers)
+
+    def _present_buffers(self) -> dict[str, Tensor]:
+        self._assign_modules_buffers()
+        return self.named_module_buffers
+
+    def will_sync_module_buffers(self) -> bool:
+        is_due = self.require_forward_param_sync or self._state_sync.owes_broadcast
+        has_buffers = bool(self.modules_buffers) or self._state_sync.any_rank_has_buffers
+        return bool(is_due and self.broadcast_buffers and has_buffers)
+
+    def _sync_buffers(self) -> None:
+        if hasattr(self, "buffer_hook"):
+            super()._sync_buffers()
+            return
+        # PyTorch's own also guards the buffers' versions, which ours never change and inference tensors do not have.
+        root = self._find_common_rank(self._distributed_rank, True) if self._join_config.enable else 0
+        self._default_broadcast_coalesced(authoritative_rank=root)
+
+    def _default_broadcast_coalesced(
+        self, bufs: Sequence[Tensor] | None = None, bucket_size: int | None = None, authoritative_rank: int = 0
+    ) -> None:
+        if bufs is not None:
+            self._state_sync.broadcast_unnamed(bufs, authoritative_rank)
+            return
+        # A rank that has evaluated has had these buffers already, and takes part only for the ranks that have not.
+        keep_own = self._state_sync.owes_broadcast and not self.require_forward_param_sync
+        self._state_sync.broadcast_buffers(self._present_buffers(), authoritative_rank, keep_own)
+
+    def _distributed_broadcast_coalesced(self, tensors: Sequence[Tensor], _: int, authoritative_rank: int = 0) -> None:
+        self._state_sync.broadcast_unnamed(tensors, authoritative_rank)
 
     # Forward. Dynamo skips PyTorch's wrapper by its file name, and must be told to skip these too.
 
@@ -199,7 +216,11 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         if in_backward():
             # A checkpoint is repeating this forward. Its collectives would fall among the step's, or start another.
             return self._on_own_device(inputs, kwargs)
-        return super()._pre_forward(*inputs, **kwargs)
+        if torch.is_grad_enabled() or hasattr(self, "buffer_hook") or (self._is_in_join and self._join_config.enable):
+            return super()._pre_forward(*inputs, **kwargs)
+        if self.require_forward_param_sync and self.will_sync_module_buffers():
+            self._state_sync.share_for_evaluation(self._present_buffers())
+        return self._on_own_device(inputs, kwargs)
 
     def _on_own_device(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.device_ids:
@@ -210,9 +231,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     @torch.compiler.disable
     def _post_forward(self, output: Any) -> Any:
-        if self._check_sync_bufs_post_fwd() and not in_backward():
-            self._sync_buffers()
-        self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        self._end_forward()
         if self.require_forward_param_sync:
             self._replacement_check.run()
             self.reducer.prepare_for_backward(output)
@@ -220,15 +239,37 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self.reducer.skip_next_backward()
         return output
 
+    def _end_forward(self) -> None:
+        if self._check_sync_bufs_post_fwd() and not in_backward():
+            self._sync_buffers()
+        self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self.require_forward_param_sync and self.broadcast_buffers:
+            self._state_sync.note_versions(self.named_module_buffers)
+
+    @torch.compiler.disable
+    def _match_forward(self) -> None:
+        """Makes the collectives of a training forward, without running the module or expecting a backward."""
+        with torch.enable_grad():
+            # PyTorch cannot move an empty list of inputs to the device.
+            self._pre_forward(None)
+            self._end_forward()
+
     # Uneven inputs
 
     def join_hook(self, **kwargs: Any) -> Any:
-        self._is_in_join = True
-        return super().join_hook(**kwargs)
+        hook = super().join_hook(**kwargs)
+        self._join_hook = weakref.ref(hook)
+        return hook
+
+    @property
+    def _is_in_join(self) -> bool:
+        """A `Join` that ends with an exception gives no sign, except that it drops its hooks."""
+        return self._join_hook is not None and self._join_hook() is not None
 
     def _sync_final_model(self, is_last_joiner: bool) -> None:
-        self._is_in_join = False
-        super()._sync_final_model(is_last_joiner)
+        self._join_hook = None
+        self._authoritative_rank = self._find_common_rank(self._distributed_rank, is_last_joiner)
+        self._copy_state(self._authoritative_rank, self.broadcast_buffers)
 
     def _match_all_reduce_for_bwd_pass(self) -> None:
         self.reducer.shadow_step(counts=self._divide_by_initial_world_size)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _cuda
+from ._contents import is_wrapper
 from ._tensors import describe
 
 
@@ -41,14 +42,15 @@ def declare(module: nn.Module, ignored: Collection[str], delayed: Collection[Ten
     tables = {layer.weight for layer in module.modules() if _has_sparse_gradient(layer)}
     declared = []
     for name, parameter in shared_parameters(module, ignored).items():
-        if parameter.device.type not in ("cpu", "cuda") or parameter.layout != torch.strided:
+        is_trained_but_sparse = parameter.requires_grad and parameter.layout != torch.strided
+        if parameter.device.type not in ("cpu", "cuda") or is_trained_but_sparse:
             raise RuntimeError(
                 f"bucketline reduces dense parameters on the CPU and on CUDA, but {name} is {parameter.layout} "
                 f"on {parameter.device}"
             )
         if parameter.requires_grad or _could_be_trained(parameter):
             # This keeps a dense parameter's strides and makes any other dense, as autograd does for its gradient.
-            like = torch.empty_like(parameter, device="meta")
+            like = torch.empty_like(torch.empty_strided(parameter.shape, parameter.stride(), device="meta"))
             order = tuple(sorted(range(like.dim()), key=lambda dimension: -like.stride()[dimension]))
             declared.append(
                 Declared(
@@ -79,7 +81,13 @@ def _has_sparse_gradient(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
 
 
+def _is_plain(parameter: Tensor) -> bool:
+    return not is_wrapper(parameter) and parameter.layout == torch.strided
+
+
 def _could_be_trained(parameter: Tensor) -> bool:
+    if not _is_plain(parameter):
+        return False
     is_float = parameter.is_floating_point() or parameter.is_complex()
     return is_float and parameter.element_size() > 1 and not parameter.is_inference()
 
@@ -91,6 +99,12 @@ class ReplacementCheck:
         self._module = module
         self._ignored = ignored
         self._known = {each.tensor for each in declared}
+        self._undeclared = {
+            name: parameter
+            for name, parameter in shared_parameters(module, ignored).items()
+            if parameter not in self._known and not _is_plain(parameter)
+        }
+        self._known.update(self._undeclared.values())
         self._remember()
 
     def _remember(self) -> None:
@@ -101,6 +115,12 @@ class ReplacementCheck:
         return [*chain.from_iterable([table.values() for table in self._tables])]
 
     def run(self) -> None:
+        for name, parameter in self._undeclared.items():
+            if parameter.requires_grad:
+                raise RuntimeError(
+                    f"the parameter {name} is sparse or wraps other tensors, and was frozen when the model was "
+                    f"wrapped, so its gradient would not be reduced; wrap the model again"
+                )
         # Walking the model in every step would cost ten times as much as this.
         entries = self._present_entries()
         if len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries)):

@@ -17,6 +17,7 @@ from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
 from ._forecast import Forecast, Forecaster
 from ._gradient_hooks import GradientHooks
+from ._layouts import raise_if_buffers_differ
 from ._meeting import Meeting
 from ._plan import Plan, parse_plan
 from ._policy import Policy
@@ -84,6 +85,8 @@ class Reducer:
         self._is_manual = False
         self._awaits_finalizing = False
         self._has_stepped = False
+        self.finished_steps = 0
+        self.after_step: Callable[[_native.Reducer], None] = lambda _: None
         self._is_shadowing = False
         self._is_armed = False
         self._is_off = False
@@ -191,7 +194,11 @@ class Reducer:
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
         self._is_shadowing = False
-        self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
+        try:
+            self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
+        except dist.DistBackendError as error:
+            raise_if_buffers_differ(self.native, error)
+            raise
 
     def _gives_way(self) -> bool:
         """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
@@ -227,6 +234,8 @@ class Reducer:
         with _profiler.event("reduce", self._settings.model_name):
             self.native.finish(joined, functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None)
         self._has_stepped = True
+        self.finished_steps += 1
+        self.after_step(self.native)
         while self._post_backward_futures:
             self._post_backward_futures.pop().wait()
 

@@ -1,7 +1,7 @@
 """Brings tensors into the plain form that the native collectives take, and back."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def empty_on(device: torch.device, dtype: str, shape: list[int], strides: list[i
     return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
 
 
-def _replace_sparse(tensor: Tensor, result: Tensor) -> None:
+def replace_sparse(tensor: Tensor, result: Tensor) -> None:
     """Gives `tensor` the contents of `result`, which for a complex one may be their real view."""
     if tensor.is_complex() and not result.is_complex():
         result = coalesced_tensor(result._indices(), torch.view_as_complex(result._values()), [*tensor.shape])
@@ -77,6 +77,36 @@ def _movable(tensor: Tensor) -> Tensor:
 def to_send(tensor: Tensor, on_cpu: bool = False) -> Tensor:
     """A plain tensor with the values of one that is only read, for a collective that does no arithmetic."""
     return Staging(on_cpu).to_send(tensor)
+
+
+def to_bytes(tensors: Sequence[Tensor]) -> bytes:
+    """The values of dense tensors on any device, one after the other."""
+    data = bytearray(sum(tensor.nbytes for tensor in tensors))
+    for tensor, place in _places_in(data, tensors):
+        place.copy_(_bytes_of(to_send(tensor, on_cpu=True)))
+    return bytes(data)
+
+
+def fill_from_bytes(tensors: Sequence[Tensor], data: bytes) -> None:
+    """The reverse of `to_bytes`."""
+    staging = Staging(on_cpu=True)
+    for tensor, place in _places_in(bytearray(data), tensors):
+        with torch.inference_mode(tensor.is_inference() or torch.is_inference_mode_enabled()):
+            _bytes_of(staging.to_receive(tensor)).copy_(place)
+    staging.copy_back()
+
+
+def _bytes_of(plain: Tensor) -> Tensor:
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return plain.data.as_strided([plain.numel()], [1]).view(torch.uint8)
+
+
+def _places_in(data: bytearray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    start = 0
+    for tensor in tensors:
+        if tensor.nbytes:
+            yield tensor, torch.frombuffer(data, dtype=torch.uint8, count=tensor.nbytes, offset=start)
+            start += tensor.nbytes
 
 
 class Staging:
@@ -157,5 +187,5 @@ class Staging:
                 copy.record_stream(torch.cuda.current_stream(copy.device))
         for targets, result in zip(self._sparse, [each for each in results if isinstance(each, Tensor)], strict=True):
             for tensor in targets:
-                _replace_sparse(tensor, result)
+                replace_sparse(tensor, result)
         self._copies, self._sparse = [], ()
