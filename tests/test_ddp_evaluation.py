@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import logging.handlers
+import os
 import time
 
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bucketline import DistributedDataParallel
-from ranks import assert_same_on_all_ranks, cases_on_ranks, on_ranks
+from ranks import assert_same_on_all_ranks, cases_on_ranks, free_port, on_ranks, run_ranks
 from reference import batch, net_loss
 
 MODES = (torch.no_grad, torch.inference_mode)
@@ -77,6 +79,30 @@ def test_rank_0_alone_on_gloo(me):
     evaluate_on_rank_0_between_epochs(me)
 
 
+def test_a_snapshot_in_a_tcp_store_that_ends_with_rank_0():
+    def job(me):
+        dist.init_process_group("bucketline", f"tcp://127.0.0.1:{port}", rank=me.rank, world_size=me.size)
+        logging.getLogger("bucketline").addHandler(log := logging.handlers.BufferingHandler(10))
+        model = Drifting()
+        model.register_buffer("longer_than_a_value", torch.arange(2_500_000.0) + me.rank)
+        wrapped = DistributedDataParallel(model, init_sync=False)
+        with torch.no_grad():
+            rank_0_first(me, lambda: wrapped(batch(0, 0)))
+        assert model.longer_than_a_value.equal(torch.arange(2_500_000.0))
+        train(wrapped, me.rank, [0])
+        dist.barrier()
+        if me.rank == 0:
+            os._exit(0)
+        with pytest.raises(dist.DistError):
+            dist.group.WORLD.get_group_store().wait(["a key that never comes"])
+        with torch.no_grad():
+            assert wrapped.eval()(batch(0, 0)).equal(model(batch(0, 0)))
+        assert any("its own buffers" in record.getMessage() for record in log.buffer)
+
+    port = free_port()
+    run_ranks(job, backend=None, dies=[0])
+
+
 @cases_on_ranks()
 class TestEvaluation:
     def test_rank_0_alone(me):
@@ -85,7 +111,7 @@ class TestEvaluation:
     def test_all_ranks_get_what_pytorchs_wrapper_gives_whoever_comes_first(me):
         for order, mode, training in itertools.product((rank_0_first, rank_0_last), MODES, (False, True)):
             ours, theirs = DistributedDataParallel(Drifting()), nn.parallel.DistributedDataParallel(Drifting())
-            # Both then sum the ranks' gradients with the same bits.
+            # Under one hook, both sum the ranks' gradients with the same bits.
             for model in (ours, theirs):
                 model.register_comm_hook(None, dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook)
             for epoch in range(2):
@@ -100,10 +126,9 @@ class TestEvaluation:
                 torch.testing.assert_close(result, expected, rtol=0, atol=0)
                 assert_same_state(ours, theirs)
 
-    def test_buffers_longer_than_a_value_in_the_store_and_of_any_kind(me):
+    def test_a_snapshot_holds_buffers_of_any_kind(me):
         def buffers(rank):
             return {
-                "long": torch.arange(2_500_000.0) + rank,
                 "strided": torch.full((3, 4), rank == 0).t(),
                 "empty": torch.ones(0, 2),
                 "sparse": torch.eye(4)[: rank + 1].sum(0).to_sparse(),

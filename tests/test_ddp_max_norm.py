@@ -6,6 +6,7 @@ import gc
 import itertools
 import pickle
 
+import pytest
 import torch
 from torch import nn
 
@@ -113,6 +114,13 @@ class TestMaxNorm:
         with torch.no_grad():
             pair.look_up([1])
         pair.step()
+        pair.train(steps=1)
+
+    def test_a_lookup_that_raises_after_it_has_rescaled_rows(me):
+        pair = Pair(me, table())
+        for model in [pair.reference, pair.wrapped][: 1 + (me.rank == 1)]:
+            with pytest.raises(IndexError):
+                model(torch.tensor([*range(50), ROWS]))
         pair.train(steps=1)
 
     def test_one_table_under_two_limits_stays_equal(me):

@@ -107,6 +107,12 @@ class _Table:
         if len(self._uncounted) > _MOST_UNCOUNTED:
             self._count()
 
+    def after_failed_lookup(self, limit: _Limit, ids: Tensor | None) -> None:
+        """Any of its rows may have been rescaled before a bad one was met, so they are sent as they are."""
+        rows = len(self.weight)
+        self.after_lookup(limit, None if ids is None else ids[(ids >= -rows) & (ids < rows)] % rows)
+        self._uncounted.append(torch.tensor(True))
+
     def _note_writes(self) -> None:
         """Looks for an optimizer's step or a loaded checkpoint since the last lookup. Not all change the version."""
         if self._last_seen:
@@ -185,20 +191,21 @@ def _before_lookup(layer: nn.Module, _: Any) -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _after_lookup(layer: _Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+def _after_lookup(layer: _Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     ids = (args[0] if args else kwargs["input"]) if _shows_rows(layer) else None
     if ids is not None and ids.is_nested:
         ids = ids.values()
     if layer.max_norm is not None:
         for table in _WATCHERS.get(layer, ()):
-            table.after_lookup((float(layer.max_norm), float(layer.norm_type)), ids)
+            note = table.after_failed_lookup if output is None else table.after_lookup
+            note((float(layer.max_norm), float(layer.norm_type)), ids)
 
 
 def _watch(layer: _Layer, table: _Table) -> None:
     _WATCHERS.setdefault(layer, []).append(table)
     if _after_lookup not in layer._forward_hooks.values():
         layer.register_forward_pre_hook(_before_lookup)
-        layer.register_forward_hook(_after_lookup, with_kwargs=True)
+        layer.register_forward_hook(_after_lookup, with_kwargs=True, always_call=True)
 
 
 def _stop_watching(layer: _Layer, table: _Table) -> None:
@@ -208,6 +215,7 @@ def _stop_watching(layer: _Layer, table: _Table) -> None:
             for key in [key for key, hook in hooks.items() if hook in (_before_lookup, _after_lookup)]:
                 del hooks[key]
                 layer._forward_hooks_with_kwargs.pop(key, None)
+                layer._forward_hooks_always_called.pop(key, None)
 
 
 class Lookups:
