@@ -197,7 +197,8 @@ class Reducer:
         try:
             self._begin(True, self._forecaster.of_running_backward(self._gives_way()) if self._forecaster else None)
         except dist.DistBackendError as error:
-            raise_if_buffers_differ(self.native, error)
+            if self._native is not None:
+                raise_if_buffers_differ(self._native, error)
             raise
 
     def _gives_way(self) -> bool:
