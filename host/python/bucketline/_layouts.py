@@ -1,5 +1,6 @@
 """Says how the ranks' lists of tensors differ. A layout has each tensor's description under its name."""
 
+import re
 from collections.abc import Collection, Mapping
 from itertools import zip_longest
 
@@ -45,10 +46,10 @@ def check_layout(what: str, first: Layout, other: Layout, rank: int, unset: Coll
 
 
 def raise_if_buffers_differ(native: _native.Reducer, error: Exception) -> None:
-    """A device whose broadcast was in vain knows only that a rank has left. The channel may know why."""
-    if "broadcast of buffers" in str(error) and "left the group" in str(error):
+    """A device whose broadcast was in vain knows only that a rank has stopped. The channel may know why."""
+    if re.search("broadcast of buffers.*(left the group|gave up)", str(error)):
         try:
-            # With a rank gone this cannot wait, and a channel that has failed repeats its first error.
+            # After that this cannot wait, and a channel that has failed repeats its first error.
             native.gather("broadcast of buffers", "")
         except dist.DistBackendError as first:
             if "the ranks disagree" in str(first):
