@@ -12,7 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 from bucketline import DistributedDataParallel
-from ranks import assert_same_on_all_ranks, cases_on_ranks
+from ranks import assert_same_on_all_ranks, cases_on_ranks, on_ranks
 from reference import ONE_EACH, Branches, Tagger, batch, net_loss, small_net, tagger_loss, wide_net
 
 
@@ -104,6 +104,23 @@ class TestJoin:
                     net_loss(wrapped, me.rank, number).backward()
         assert [step["step"] for step in wrapped.timings()] == [0, 1, 3]
 
+    def test_a_sharded_optimizer_steps_a_joined_ranks_shard_with_the_others_gradients(me):
+        for view in (False, True):
+            model = wide_net()
+            reference, wrapped = copy.deepcopy(model), DistributedDataParallel(model, gradient_as_bucket_view=view)
+            ours = ZeroRedundancyOptimizer(wrapped.parameters(), torch.optim.SGD, lr=0.5)
+            with Join([wrapped, ours]):
+                for number in range(1 + 2 * me.rank):
+                    ours.zero_grad()
+                    net_loss(wrapped, me.rank, number).backward()
+                    ours.step()
+            for number in range(2 * me.size - 1):
+                reference.zero_grad()
+                for rank in (rank for rank in range(me.size) if number <= 2 * rank):
+                    (net_loss(reference, rank, number) / me.size).backward()
+                torch.optim.SGD(reference.parameters(), lr=0.5).step()
+            torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
     def test_throwing_on_early_termination(me):
         wrapped = DistributedDataParallel(small_net())
         with pytest.raises(RuntimeError, match="exhausted"), wrapped.join(throw_on_early_termination=True):
@@ -116,3 +133,17 @@ class TestJoin:
         with wrapped.join(enable=False):
             net_loss(wrapped, me.rank, 0).backward()
         assert_same_on_all_ranks(parameter.grad for parameter in wrapped.parameters())
+
+
+@on_ranks(3)
+def test_a_sharded_optimizer_does_not_apply_scaled_gradients_on_a_joined_rank(me):
+    wrapped, scaler = DistributedDataParallel(small_net()), torch.amp.GradScaler("cpu")
+    optimizer = ZeroRedundancyOptimizer(wrapped.parameters(), torch.optim.SGD, lr=0.5)
+    with (
+        pytest.raises(RuntimeError, match="has not unscaled" if me.rank == 0 else "rank [012]"),
+        Join([wrapped, optimizer]),
+    ):
+        for number in range(2 if me.rank else 1):
+            scaler.scale(net_loss(wrapped, me.rank, number)).backward()
+            scaler.step(optimizer)
+            scaler.update()

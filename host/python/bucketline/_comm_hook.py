@@ -93,11 +93,9 @@ class CommHook:
         return is_pytorchs and not isinstance(self._state, PostLocalSGDState)
 
     @torch.no_grad()
-    def reduce(
-        self, joined: bool, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]], factor: float
-    ) -> None:
+    def reduce(self, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]], factor: float) -> None:
         members = [self._declared[position] for position, _ in usage]
-        gradients = [self._declared[position].tensor.grad if used and not joined else None for position, used in usage]
+        gradients = [self._declared[position].tensor.grad if used else None for position, used in usage]
         buffer = _rows(members[0], gradients[0]) if sparse else torch.cat([*map(_flatten, members, gradients)])
         if factor != 1:
             buffer *= factor
@@ -109,5 +107,5 @@ class CommHook:
         if not isinstance(result, Tensor) or result.numel() != buffer.numel():
             raise RuntimeError(f"the hook's future for bucket {index} must hold a tensor of {buffer.numel()} elements")
         for member, (_, used), part in zip(members, usage, _split(result, members), strict=True):
-            if used and not joined:
+            if used:
                 _store(member, part)

@@ -1,6 +1,5 @@
 """What becomes of a step whose gradients are infinite or NaN."""
 
-import gc
 import logging
 import weakref
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._loss_scale import find_scalers
 
 Action = Literal["report", "skip", "raise"]
 
@@ -28,15 +28,6 @@ def checked_action(given: object) -> Action:
     raise ValueError(f"on_nonfinite must be 'report', 'skip' or 'raise', not {given!r}")
 
 
-def _find_pytorchs_scaler() -> "weakref.ref[torch.amp.GradScaler] | None":
-    """It gives no sign of itself. This search takes a tenth of a second or so, which a rare event can afford."""
-    for each in gc.get_objects():
-        is_pytorchs = issubclass(type(each), torch.amp.GradScaler) and not hasattr(each, "_scale_in_use")
-        if is_pytorchs and getattr(each, "_enabled", False):
-            return weakref.ref(each)
-    return None
-
-
 class NonFiniteHandler:
     def __init__(self, action: Action) -> None:
         self._action = action
@@ -45,18 +36,18 @@ class NonFiniteHandler:
         self._in_a_row = 0
 
     def handle(
-        self, findings: Sequence[NonFinite], native: _native.Reducer, parameters: Sequence[Tensor] | None
+        self, findings: Sequence[NonFinite], native: _native.Reducer, parameters: Sequence[Tensor], has_joined: bool
     ) -> None:
-        """A rank that has run out of input has no `parameters` to clear, and nobody there could catch an error."""
         for finding in filter(self._is_unhandled, findings):
             # Once the weights are NaN every step has a finding, so only the 1st, 10th, 100th... is told.
             if str(self._in_a_row).rstrip("0") == "1":
                 self._warn(finding, native)
             if self._action != "report":
                 native.note_skipped()
-                for parameter in parameters or ():
+                for parameter in parameters:
                     parameter.grad = None
-            if self._action == "raise" and parameters is not None:
+            # Nobody could catch an error on a rank that has run out of input.
+            if self._action == "raise" and not has_joined:
                 raise RuntimeError(finding.text)
 
     def _is_unhandled(self, finding: NonFinite) -> bool:
@@ -78,5 +69,7 @@ class NonFiniteHandler:
 
     def _has_pytorchs_scaler(self) -> bool:
         if self._in_a_row == 1 and not (self._scaler and self._scaler()):
-            self._scaler = _find_pytorchs_scaler()
+            # Our own tells each step its scale.
+            theirs = (each for each in find_scalers() if not hasattr(each, "_scale_in_use"))
+            self._scaler = next(map(weakref.ref, theirs), None)
         return self._scaler is not None

@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import functools
 import json
-import math
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,19 +13,17 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _backend, _cuda, _loss_scale, _native, _profiler
+from . import _backend, _cuda, _native
 from ._backward import BackwardWatch, in_backward, output_nodes, will_reach
 from ._carrier import choose_carrier
 from ._comm_hook import CommHook
 from ._declared import Declared, memory_orders
-from ._earlier_totals import EarlierTotals
-from ._forecast import Forecaster
 from ._gradient_hooks import GradientHooks
 from ._meeting import Meeting
-from ._nonfinite import NonFinite, NonFiniteHandler
 from ._plan import Plan, parse_plan
 from ._policy import Policy
 from ._settings import Settings
+from ._steps import Steps
 from ._unreduced import Tracker
 
 
@@ -95,35 +92,25 @@ class Reducer:
         self._settings = settings
         self._may_sync = may_sync
         self._tracker = tracker
-        self._totals = EarlierTotals(declared)
-        # Whether a policy was chosen, or can be over HTTP.
-        self._may_sum = False
+        self.steps = Steps(declared, settings, tracker)
         self._native: _native.Reducer | None = None
         self._parameters = [each.tensor for each in declared]
         self.devices: list[_cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
         self._hooks = GradientHooks(self._parameters)
         self._watch = BackwardWatch(self)
-        self._forecaster = Forecaster(self._parameters, settings) if self.devices else None
-        self._comm_hook: CommHook | None = None
-        self._post_backward_futures: list[torch.futures.Future[Any]] = []
         self._outputs_are_watched = False
         self._is_manual = False
         self._awaits_finalizing = False
-        self._has_stepped = False
-        self._is_shadowing = False
         self._is_armed = False
         self._is_off = False
         self._checks_replicas = settings.check_replicas and group.size() > 1
-        self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
-        self._next_weight = 1.0
-        self._has_weight = True
         self.has_forward = False
         if self._checks_replicas:
             _sample_after_optimizers()
         this = weakref.proxy(self)
         self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
         weakref.finalize(self, self._hooks.remove)
-        weakref.finalize(self, self._totals.remove_hooks)
+        weakref.finalize(self, self.steps.totals.remove_hooks)
         for other in self._others():
             # A forward of an earlier wrapper whose backward never came must not claim this one's.
             if other._is_armed and self._shares_parameters_with(other):
@@ -140,7 +127,7 @@ class Reducer:
             native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
             # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
             may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
-            name, self._may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
+            name, self.steps.may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
             self._tracker.connect(self._group, name, meeting.timeout_s)
             native.set_armed(self._is_armed)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
@@ -175,19 +162,20 @@ class Reducer:
         self._hooks.keep_attached()
         if torch.is_grad_enabled() and not in_backward():
             self._begin_batch(is_counted=self._may_sync())
-        if self._forecaster:
-            self._forecaster.forward_began()
+        if self.steps.forecaster:
+            self.steps.forecaster.forward_began()
 
     def _begin_batch(self, is_counted: bool) -> None:
         self.has_forward = True
         if self._native is not None:
+            self.steps.abandon_join()
             self._native.note_forward(is_counted)
             if self._checks_replicas:
                 self._native.sample_weights(False)
 
     def prepare_for_backward(self, outputs: object) -> None:
-        if self._forecaster:
-            self._forecaster.forward_ended()
+        if self.steps.forecaster:
+            self.steps.forecaster.forward_ended()
         # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
         nodes = output_nodes(outputs)
         for node in nodes:
@@ -239,8 +227,8 @@ class Reducer:
                     "two wrapped models in this backward share a parameter, which one would read while the other "
                     "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
                 )
-        weight, self._next_weight = self._next_weight, 1.0
-        self._begin(weight, brings_gradients=weight > 0)
+        is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
+        self.steps.begin_backward(self.native, is_shared, bool(self.devices) and self._gives_way())
 
     def _gives_way(self) -> bool:
         """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
@@ -252,23 +240,11 @@ class Reducer:
         if self._is_manual:
             self._awaits_finalizing = True
         else:
-            self._finish(joined=False)
+            self._finish()
 
     def backward_failed(self) -> None:
         self._arm(False)
         self.native.abandon()
-
-    def shadow_step(self, counts: bool) -> None:
-        """The step of a rank that has run out of input. Its own gradients stay as they are."""
-        # A hook divides by the number of all ranks, whatever `join` is told.
-        self._begin(float(counts or self._comm_hook is not None), brings_gradients=False)
-        self._is_shadowing = True
-        self._finish(joined=True)
-
-    def set_weight(self, weight: float) -> None:
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"a rank's weight must be finite and not negative, but is {weight}")
-        self._next_weight = weight
 
     def offer_to_skip(self) -> None:
         """Comes first in skipping a batch, whose backward may have raised."""
@@ -282,67 +258,33 @@ class Reducer:
         """The step of a rank that drops its batch. It receives the other ranks' mean."""
         self._begin_batch(is_counted=False)
         self._arm(False)
-        self._next_weight = 1.0
-        self._begin(0.0, brings_gradients=False)
-        self._finish(joined=False)
-
-    def _begin(self, weight: float, brings_gradients: bool) -> None:
-        self._tracker.step_began()
-        self._totals.take_out(is_skipping=not brings_gradients)
-        if self._settings.in_place and not brings_gradients and not self._is_shadowing:
-            # The buckets are about to be filled with zeros.
-            for parameter in self._parameters:
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-        self._is_shadowing, forecast = False, None
-        if forecaster := self._forecaster:
-            forecast = (
-                forecaster.of_running_backward(self._gives_way()) if brings_gradients else forecaster.of_idle_rank()
-            )
-        is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
-        loss_scale = _loss_scale.of_step(self, self._parameters)
-        self._has_weight = weight > 0
-        self.native.begin(weight, self._comm_hook is not None, loss_scale, is_shared, forecast)
-
-    def _finish(self, joined: bool) -> None:
         self.has_forward = False
-        for index in () if self._has_weight or joined else self.native.unreduced():
-            self._parameters[index].grad = None
-        hook = functools.partial(self._comm_hook.reduce, joined) if self._comm_hook else None
-        with _profiler.event("reduce", self._settings.model_name):
-            findings = self.native.finish(joined, hook)
-        self._has_stepped = True
-        self._totals.put_back()
-        self._tracker.step_finished()
-        self._follow_sums()
-        while self._post_backward_futures:
-            self._post_backward_futures.pop().wait()
-        if findings:
-            self._nonfinite.handle([*map(NonFinite._make, findings)], self.native, None if joined else self._parameters)
+        self.steps.skip(self.native)
 
-    def _follow_sums(self) -> None:
-        if self._has_stepped and self._may_sum:
-            self._totals.follow(self.native)
+    def _finish(self) -> None:
+        self.has_forward = False
+        self.steps.finish(self.native)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
         """Returns the settings as they are afterwards."""
-        if self._comm_hook is not None:
+        if self.steps.comm_hook is not None:
             raise RuntimeError("this model has a communication hook, which freezes its plan")
         self.native.set_policy(bucketing, reduction)
         before = self._settings
         self._settings = dataclasses.replace(
             before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
         )
-        self._may_sum |= self.plan().reduction != "mean"
-        self._follow_sums()
+        self.steps.may_sum |= self.plan().reduction != "mean"
+        self.steps.follow_sums(self.native)
         return self._settings
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
-        if self._comm_hook is not None:
+        if self.steps.comm_hook is not None:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once")
         if self._settings.reduction_was_chosen or (self._native and self.plan().reduction != "mean"):
             raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
-        self._comm_hook = CommHook(hook, state, self._declared)
-        self._checks_replicas &= self._comm_hook.keeps_replicas_equal
+        self.steps.comm_hook = CommHook(hook, state, self._declared)
+        self._checks_replicas &= self.steps.comm_hook.keeps_replicas_equal
         if self._native is not None:
             self._native.freeze_plan()
 
@@ -350,10 +292,10 @@ class Reducer:
 
     def _rebuild_buckets(self) -> bool:
         """Plans change by themselves. The answer tells the wrapper that the buckets now follow the arrival order."""
-        return self._has_stepped
+        return self.steps.finished > 0
 
     def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
-        self._post_backward_futures.extend(futures)
+        self.steps.futures.extend(futures)
 
     def _set_manual_finalization_required(self, required: bool) -> None:
         self._check_reducer_finalized()
@@ -369,7 +311,7 @@ class Reducer:
                 "finalize_backward() must follow a synchronised backward, with require_manual_backward_finalization set"
             )
         self._awaits_finalizing = False
-        self._finish(joined=False)
+        self._finish()
 
     def _check_reducer_finalized(self) -> None:
         if self._awaits_finalizing or self._watch.is_running:

@@ -95,6 +95,8 @@ def _judge(optimizer: Optimizer) -> None:
     parameters = _parameters(optimizer)
     held = frozenset(map(id, parameters))
     shares = [(tracker, own) for tracker in TRACKERS.copy() if (own := tracker.share_of(held))]
+    for tracker, _ in shares:
+        tracker.refuse_scaled_step_after_joining()
     doubts = [tracker.doubts(own) for tracker, own in shares]
     if any(doubts) and optimizer not in _known_to_reduce:
         # Where wrappers share a parameter, one that has reduced it is enough. Otherwise the latest one compares it.

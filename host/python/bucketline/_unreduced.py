@@ -14,6 +14,7 @@ from ._backward import will_return
 from ._comparison import Comparisons, Difference, Outcome
 from ._declared import Declared
 from ._fingerprint import fingerprint, is_all_zero
+from ._loss_scale import find_scalers
 
 # How long a rank waits for the others to compare. Before any training they are often far apart, and it is unlikely
 # that one means to go on alone.
@@ -62,6 +63,7 @@ class Tracker:
         self._comparisons: Comparisons | None = None
         self._first_wait_s = _FIRST_WAIT_S
         self._has_trained = False
+        self._has_sought_scaler = False
         # The parameters that a step has reduced and no optimizer has updated since.
         self._fresh: frozenset[int] = frozenset()
         # What has happened since the last step.
@@ -117,6 +119,16 @@ class Tracker:
         """Those that are this wrapper's. If that is all of its own, the calls below tell so by identity, at no cost."""
         return self.parameters if parameters >= self.parameters else parameters & self.parameters
 
+    def refuse_scaled_step_after_joining(self) -> None:
+        """A sharded optimizer steps on a rank that has joined, where no scaler has unscaled the gradients."""
+        if self._has_joined() and not self._has_sought_scaler:
+            if find_scalers():
+                raise RuntimeError(
+                    "an optimizer is stepping on a rank that has run out of input, on gradients that a GradScaler has "
+                    "not unscaled; give all ranks as many batches, with skip_batch() for those that a rank lacks"
+                )
+            self._has_sought_scaler = True
+
     def doubts(self, parameters: frozenset[int]) -> frozenset[int]:
         """Those of `parameters`, which must be this wrapper's, whose gradients may be this rank's own."""
         if self._comparisons is None or self._has_joined():
@@ -165,7 +177,7 @@ class Tracker:
 
     def _has_joined(self) -> bool:
         wrapper = self._wrapper()
-        return wrapper is not None and wrapper._is_in_join and wrapper.reducer._is_shadowing
+        return wrapper is not None and wrapper._is_in_join and wrapper.reducer.steps.has_joined
 
     def _local(self) -> set[int]:
         """The parameters that backward has given a gradient since the last step."""

@@ -28,6 +28,7 @@ pub struct Slot {
     sparse: bool,
     trainable: bool,
     pub delayed: bool,
+    is_compared: bool,
 }
 
 /// A gradient, kept alive.
@@ -86,9 +87,9 @@ impl Slot {
         self.in_memory_order(self.tensor.bind(py))?.call_method0(intern!(py, "is_contiguous"))?.is_truthy()
     }
 
-    /// The parameter's own values, if they are where and as they were declared.
+    /// The parameter's own values, if the ranks compare them and they are where and as they were declared.
     pub fn weights(&self, py: Python<'_>) -> Option<(DType, Held)> {
-        let tensor = self.in_memory_order(self.tensor.bind(py)).ok()?;
+        let tensor = self.in_memory_order(self.tensor.bind(py)).ok().filter(|_| self.is_compared)?;
         match &self.device {
             Some(device) => device.if_plain(&tensor).ok()?.map(|(slice, dtype)| (dtype, Held::DeviceDense(slice))),
             None => Tensor::if_plain(&tensor).ok()?.map(|tensor| (tensor.dtype, Held::Dense(tensor))),

@@ -4,6 +4,7 @@ mod device;
 mod device_group;
 mod dlpack;
 mod errors;
+mod gradient_hook;
 mod gradients;
 mod group;
 mod hand_over;

@@ -160,7 +160,9 @@ impl Replicas {
         let shown = ranks.iter().enumerate().filter_map(|(rank, sampled)| Some((rank, sampled.as_ref()?)));
         let shown: Vec<_> = shown.filter(|(_, sampled)| !sampled.before_forward.is_empty()).collect();
         let Some((_, first)) = shown.first().filter(|_| shown.len() > 1) else { return Ok(()) };
-        if shown.iter().any(|(_, sampled)| sampled.before_forward.len() != first.before_forward.len()) {
+        let blocks_of =
+            |sampled: &Sampled| sampled.before_forward.iter().map(|each| each.parameter).collect::<Vec<_>>();
+        if shown.iter().any(|(_, sampled)| blocks_of(sampled) != blocks_of(first)) {
             return Ok(());
         }
         let mut are_exact = HashMap::new();
@@ -212,7 +214,8 @@ impl Taking {
         let before_forward = self.before_forward.map(|sample| sample.digests()).unwrap_or_default();
         let sums = |digests: &[Digest]| digests.iter().map(|digest| digest.sum).collect::<Vec<_>>();
         let after_optimizer = self.after_optimizer.map(|sample| sums(&sample.digests()));
-        let after_optimizer = after_optimizer.filter(|earlier| *earlier != sums(&before_forward));
+        let after_optimizer = after_optimizer
+            .filter(|earlier| earlier.len() == before_forward.len() && *earlier != sums(&before_forward));
         Sampled { step: self.step, before_forward, after_optimizer }
     }
 }
@@ -221,9 +224,10 @@ impl fmt::Display for Divergence {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { step, parameter, ranks, reference, last_equal } = self;
         let others = reference.map_or("the other ranks".into(), |rank| format!("rank {rank}"));
-        let since = last_equal.map_or("had not been compared since the model was wrapped, before step 0".into(), |step| {
-            format!("were last found equal before step {step}")
-        });
+        let since = last_equal
+            .map_or("had not been compared since the model was wrapped, before step 0".into(), |step| {
+                format!("were last found equal before step {step}")
+            });
         write!(
             formatter,
             "the replicas differ: before step {step}, {parameter} was not the same on {} as on {others}. Those weights \

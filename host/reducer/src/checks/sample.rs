@@ -66,7 +66,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// `weights` has those of each block's parameter. Nothing if some cannot be read now.
+    /// `weights` has those of each block's parameter, unless it is left out. Nothing if some cannot be read now.
     pub fn take(
         blocks: &[Block],
         weights: &[Option<Weights<'_>>],
@@ -75,7 +75,7 @@ impl Sample {
     ) -> Option<Self> {
         let (mut entries, mut runs, mut launch_of) = (Vec::new(), Vec::<Vec<_>>::new(), HashMap::new());
         for (Block { parameter, elements, part }, &weights) in blocks.iter().zip(weights) {
-            let (dtype, values) = weights?;
+            let Some((dtype, values)) = weights else { continue };
             let bytes = elements.start * dtype.size()..elements.end * dtype.size();
             let source = match (values, parameters[*parameter].device) {
                 (Gradient::Dense(values), _) => Source::Cpu(sketch(dtype, values.get(bytes.clone())?)),
@@ -101,7 +101,7 @@ impl Sample {
         self.launches.iter().all(Sketches::are_done)
     }
 
-    /// One for each block, once it is done.
+    /// One for each block that was not left out, once it is done.
     pub fn digests(&self) -> Vec<Digest> {
         let sketch_of = |entry: &Entry| match entry.source {
             Source::Cpu(sketch) => sketch,
