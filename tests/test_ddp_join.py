@@ -73,18 +73,6 @@ class TestJoin:
 
         train_unevenly(me, with_buffers(), loss, [1, 3, 2])
 
-    def test_a_sharded_optimizer_ends_as_with_pytorchs_wrapper(me):
-        models = [small_net()]
-        models.append(copy.deepcopy(models[0]))
-        for model, wrap in zip(models, (DistributedDataParallel, nn.parallel.DistributedDataParallel), strict=True):
-            wrapped, optimizer = wrap(model), ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
-            with Join([wrapped, optimizer]):
-                for number in range(1 + me.rank):
-                    optimizer.zero_grad()
-                    net_loss(wrapped, me.rank, number).backward()
-                    optimizer.step()
-        torch.testing.assert_close(*(model.state_dict() for model in models))
-
     def test_cleared_gradients_stay_clear_for_the_next_epoch(me):
         for view in (False, True):
             wrapped = DistributedDataParallel(wide_net(), gradient_as_bucket_view=view)

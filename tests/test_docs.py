@@ -14,7 +14,7 @@ from ranks import TEST_GUESTS, on_ranks
 from reference import batch, small_net
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Code that other tests run, or that cannot run here.
 ELSEWHERE = {
     "trainers.md": "test_lightning.py and test_accelerate.py run it",
