@@ -21,7 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
-from . import _step_guard
+from . import _allocator, _step_guard
 from ._backward import in_backward
 from ._declared import ReplacementCheck, declare, shared_parameters
 from ._logger import Logger
@@ -176,6 +176,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self._delayed,
             tables_with_max_norm(self.module, self.parameters_to_ignore),
         )
+        _allocator.keep_memory_for(declared)
         _step_guard.install()
         wrapper = weakref.ref(self)
         self.reducer = Reducer(
