@@ -3,6 +3,7 @@
 Run it on an otherwise idle machine.
 """
 
+import gc
 import os
 import re
 import statistics
@@ -77,6 +78,8 @@ def measure(me, make, wrap, warm_up):
         optimizer.step()
         return time.perf_counter() - start
 
+    # A full collection in a forked rank would copy all of its parent's objects, at a time of chance.
+    gc.freeze()
     before, (model, inputs) = own_mib(), make(me)
     wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0)
     for _ in range(warm_up):

@@ -33,3 +33,9 @@ def keep_memory_for(declared: Sequence[Declared]) -> None:
         _kept = max(_kept, min(2 * (total + _LARGEST_IN_HEAP), 2**31 - 1))
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
         mallopt(_M_TRIM_THRESHOLD, _kept)
+
+
+def give_back() -> None:
+    """Returns all free memory once. Under a new plan fewer gradients may be alive at a time."""
+    if _kept and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)

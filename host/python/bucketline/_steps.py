@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _loss_scale, _native, _profiler
+from . import _allocator, _loss_scale, _native, _profiler
 from ._comm_hook import CommHook
 from ._declared import Declared
 from ._earlier_totals import EarlierTotals
@@ -27,6 +27,7 @@ class Steps:
         self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
         self._next_weight = 1.0
         self._has_weight = True
+        self._plan_version = 0
         # Those of a rank that has run out of input, while it is given the other ranks' results.
         self._own_gradients: list[Tensor | None] | None = None
         self.forecaster = Forecaster(self._parameters, settings) if any(each.device for each in declared) else None
@@ -95,6 +96,9 @@ class Steps:
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def _begin(self, native: _native.Reducer, weight: float, is_shared: bool = False, gives_way: bool = False) -> None:
+        if self._plan_version != native.plan_version:
+            self._plan_version = native.plan_version
+            _allocator.give_back()
         self._has_weight, forecast = weight > 0, None
         if self.forecaster:
             is_idle = self.has_joined or not self._has_weight

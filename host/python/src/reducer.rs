@@ -282,6 +282,11 @@ impl Reducer {
         blocking(py, || self.lane.run(|channel| Ok(channel.collectives())))
     }
 
+    #[getter]
+    fn plan_version(&self) -> u64 {
+        self.monitor.plan().version
+    }
+
     fn plan_json(&self) -> PyResult<String> {
         serde_json::to_string(&self.monitor.plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
