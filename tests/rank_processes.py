@@ -36,6 +36,10 @@ class Answer:
     error: str | None = None
 
 
+# What a rank must do before it forms a group of NCCL's, which may set its device up at once.
+BEFORE_GROUP = []
+
+
 def _serve(function, me, backend, timeout, pipe, stacks):
     faulthandler.register(DUMP_STACKS, stacks.open("w"))
     torch.set_num_threads(1)
@@ -45,6 +49,8 @@ def _serve(function, me, backend, timeout, pipe, stacks):
             arguments = pipe.recv()
             try:
                 if backend is not None:
+                    for prepare in BEFORE_GROUP if backend == "nccl" else ():
+                        prepare(me)
                     limit, store = datetime.timedelta(seconds=timeout), f"file://{me.folder}/store"
                     dist.init_process_group(backend, init_method=store, rank=me.rank, world_size=me.size, timeout=limit)
                     backend = None

@@ -1,6 +1,7 @@
 """Gradients that are infinite or NaN are traced, and then reported, skipped or raised."""
 
 import contextlib
+import gc
 import json
 import logging
 
@@ -106,10 +107,11 @@ def test_by_default_it_is_logged_and_published_without_a_flood(me, tmp_path):
 @pytest.mark.parametrize("scaler_class", ["bucketline", "pytorch"])
 @on_ranks(3)
 def test_a_loss_scaler_is_left_to_handle_it(me, scaler_class):
-    for action in ("report", "skip", "raise"):
+    for action in ("raise", "report", "skip"):
         wrapped = bucketline.DistributedDataParallel(wide_net(), on_nonfinite=action)
         optimizer = torch.optim.SGD(wrapped.parameters(), 0.1)
         scaler = (bucketline if scaler_class == "bucketline" else torch.amp).GradScaler("cpu", init_scale=8.0)
+        gc.freeze() if action == "raise" else None
         with logged() as lines:
             for step in range(4):
                 optimizer.zero_grad()

@@ -65,14 +65,6 @@ class TestDifferences:
                 if (me.rank, step) != (1, 2):
                     optimizer.step()
 
-    def test_clipping_by_a_ranks_own_value_without_an_optimizer(me):
-        wrapped = bucketline.DistributedDataParallel(small_net())
-        with pytest.raises(RuntimeError, match=r"before step 1, .* on rank 0 and rank 2 as on rank 1"):
-            for step in range(3):
-                loss_of(wrapped, me.rank, step).backward()
-                for weight in wrapped.parameters():
-                    weight.data -= weight.grad / (1 + me.rank)
-
     def test_momentum_after_join(me):
         wrapped = bucketline.DistributedDataParallel(small_net())
         optimizer = torch.optim.SGD(wrapped.parameters(), 0.1, momentum=0.9)
@@ -89,8 +81,21 @@ class TestDifferences:
                 wrapped.module[2].weight.data[place] += damage
             with pytest.raises(RuntimeError, match=r"2\.weight was not the same on rank 1 "):
                 for _ in range(100):
-                    wrapped.zero_grad()
                     wrapped(batch(0, 0)).sum().backward()
+                    # So that the damage does not spread.
+                    optimizer.zero_grad()
+                    optimizer.step()
+
+    def test_a_damaged_element_with_two_backwards_for_each_forward(me):
+        for row in (0, 5, 10, 15):
+            wrapped, optimizer = wrap(large_net(), lr=0)
+            wrapped.module[2].weight.data[row * 2 + 30, 0] += me.rank == 1
+            with pytest.raises(RuntimeError, match=r"2\.weight was not the same on rank 1 "):
+                for _ in range(100):
+                    loss = wrapped(batch(0, 0)).sum()
+                    loss.backward(retain_graph=True)
+                    loss.backward()
+                    optimizer.step()
 
     def test_a_large_table_whose_rate_differs(me):
         table = nn.Embedding(2_000_000, 4, sparse=True)
@@ -148,6 +153,19 @@ class TestNoAlarm:
             everyone = [torch.empty_like(model[2].weight) for _ in range(me.size)]
             dist.all_gather(everyone, model[2].weight.detach())
             assert not everyone[0].equal(everyone[1])
+
+    def test_such_weights_where_the_optimizer_does_not_step_after_every_backward(me):
+        wrapped, optimizer = wrap(small_net())
+        weight = wrapped.module[2].bias.data
+        for step in range(9):
+            kept = weight.clone()
+            weight += me.rank
+            loss_of(wrapped, me.rank, step).backward()
+            weight.copy_(kept)
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_trained(wrapped, 9)
 
     def test_weights_that_are_averaged_after_each_optimizer_step(me):
         wrapped, optimizer = wrap(small_net(), lr=0.1 * (1 + me.rank))
@@ -214,3 +232,13 @@ def test_the_check_is_turned_off_by_its_argument_or_the_environment(me):
     os.environ["BUCKETLINE_CHECK_REPLICAS"] = "never"
     with pytest.raises(ValueError, match="BUCKETLINE_CHECK_REPLICAS must be 1 or 0, not 'never'"):
         differ()
+
+
+@on_ranks(3)
+def test_clipping_by_a_ranks_own_value_without_an_optimizer(me):
+    wrapped = bucketline.DistributedDataParallel(small_net())
+    with pytest.raises(RuntimeError, match=r"before step 1, .* on rank 0 and rank 2 as on rank 1"):
+        for step in range(3):
+            loss_of(wrapped, me.rank, step).backward()
+            for weight in wrapped.parameters():
+                weight.data -= weight.grad / (1 + me.rank)

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import bucketline
 from ranks import TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks
-from reference import ONE_EACH, Custom, Tagger, Twins, batch, net_loss, small_net, tagger_loss, wide_net
+from reference import ONE_EACH, Branches, Custom, Tagger, Twins, batch, net_loss, small_net, tagger_loss, wide_net
 
 WEIGHTS = [(1, 9, 30), (5, 5, 5), (200_000, 0, 70_000), (0.25, None, 0), (None, None, None), (0, 0, 3)]
 
@@ -77,6 +77,18 @@ class TestWeights:
             tagger_loss(twins.wrapped, me.rank, 0).backward()
             assert all(weight.grad is None for weight in twins.model.parameters())
             twins.train(tagger_loss, steps=1)
+
+    def test_a_parameter_that_only_a_rank_without_weight_uses_keeps_its_earlier_gradient(me):
+        def loss(model, rank, number):
+            return model(batch(rank, number), [0, 1] if number == 0 or rank == 1 else [0])
+
+        for options in [{}, {"gradient_as_bucket_view": True}]:
+            twins = Twins(me, Branches(nn.Linear(6, 3), nn.Linear(6, 3)), **options).train(loss, steps=1)
+            earlier = twins.model.layers[1].weight.grad.clone()
+            twins.wrapped.set_weight(me.rank != 1)
+            loss(twins.wrapped, me.rank, 1).backward()
+            torch.testing.assert_close(twins.model.layers[1].weight.grad, earlier)
+            assert_same_on_all_ranks(weight.grad for weight in twins.model.parameters())
 
     def test_a_bad_one_is_refused(me):
         wrapped = bucketline.DistributedDataParallel(small_net())
@@ -170,6 +182,26 @@ class TestSkips:
                 twins.wrapped.skip_batch() if is_skipped else net_loss(twins.wrapped, me.rank, step).backward()
                 optimizer.step()
         assert_same_on_all_ranks(twins.model.parameters())
+
+    def test_after_an_earlier_forward_that_is_not_this_batchs(me):
+        twins = fragile_twins(me)
+        with twins.wrapped.join():
+            with twins.wrapped.no_sync():
+                net_loss(twins.wrapped, me.rank, 0).backward()
+            drop_a_batch(twins, "before", [1])
+        twins.wrapped.eval()(batch(0, 0))
+        twins.wrapped.train()
+        drop_a_batch(twins, "before", [1])
+
+    def test_the_first_batch_under_a_scaler(me):
+        for scaler_class in (torch.amp.GradScaler, bucketline.GradScaler):
+            wrapped, scaler = bucketline.DistributedDataParallel(small_net()), scaler_class("cpu")
+            optimizer, before = torch.optim.SGD(wrapped.parameters(), 0.1), wrapped.module[0].bias.clone()
+            wrapped.skip_batch() if me.rank == 1 else scaler.scale(net_loss(wrapped, me.rank, 0)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            assert_same_on_all_ranks(wrapped.parameters())
+            assert 0 < (wrapped.module[0].bias - before).abs().max() < 1
 
     def test_a_sum_leaves_the_rank_out(me):
         model = nn.Linear(1, 1, bias=False)

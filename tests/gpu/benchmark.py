@@ -1,5 +1,6 @@
 """Kernels, steps and collectives on real GPUs, each beside its peer. `run` starts it."""
 
+import math
 import os
 import statistics
 import sys
@@ -33,7 +34,7 @@ def report(line):
 
 def row(size, title, rounds):
     ours, theirs = (statistics.median(figures) for figures in zip(*rounds, strict=True))
-    ratios = sorted(peer / own for own, peer in rounds)
+    ratios = sorted(peer / own if own else math.inf for own, peer in rounds)
     spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
     return f"{size:>5} {ours:>9.2f} {theirs:>9.2f}  {spread:<22} {title}"
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import _cuda
+from rank_processes import BEFORE_GROUP
 from ranks import cases_on_ranks, on_ranks
 
 CARDS = int(os.environ.get("BUCKETLINE_TEST_CARDS", "0"))
@@ -62,6 +63,9 @@ def claim(me):
     torch.cuda.set_device(me.rank % CARDS)
     torch.backends.cudnn.allow_tf32 = False
     return None
+
+
+BEFORE_GROUP.append(claim)
 
 
 @contextlib.contextmanager

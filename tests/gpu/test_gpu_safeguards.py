@@ -62,7 +62,13 @@ class TestSafeguards:
                 assert_near(results, weighted_mean(me, step, weights, dtype), 8 * torch.finfo(dtype).eps)
                 assert_same_on_all_cards(results)
 
-    def test_a_large_weight_that_f16_views_cannot_take_raises(me):
+    def test_a_jump_in_the_weights_does_not_overflow_f16(me):
+        wrapped, large = wrap([(8,)], torch.float16, on_nonfinite="raise"), [torch.full((8,), 20000.0).half()]
+        for weight in (1, 100, 300, 1500, 3, 4096, 1):
+            wrapped.set_weight(weight * (1 + me.rank))
+            assert_near(reduced(wrapped, large), large, 4e-3)
+
+    def test_a_late_weight_that_f16_views_cannot_take_raises(me):
         wrapped = wrap(dtype=torch.float16, gradient_as_bucket_view=True)
         gradients = dense(0, 0, dtype=torch.float16)
         reduced(wrapped, gradients)

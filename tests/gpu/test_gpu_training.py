@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
+from bucketline import _cuda
 from ranks import TEST_GUESTS
 from reference import ONE_EACH, Custom, Tagger, assert_gradients_match, batch, small_net, tokens
 
@@ -245,6 +246,10 @@ def test_beside_pytorchs_nccl_group_with_sync_batch_norm_and_unused_parameters(m
         return Custom(run, first=nn.Linear(6, 6), norm=nn.SyncBatchNorm(6), branches=branches).to(DEVICE)
 
     with on_card(me):
+        (count,) = _cuda.nccl_counters()
+        before = count()
+        dist.all_reduce(torch.ones(1, device=DEVICE))
+        assert count() == before + 1
         ours = bucketline.DistributedDataParallel(make(), bucket_cap_mb=ONE_EACH)
         stock = nn.parallel.DistributedDataParallel(make(), find_unused_parameters=True)
         for step in range(5):

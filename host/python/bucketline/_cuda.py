@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -38,12 +39,20 @@ def _device(ordinal: int) -> Device:
 
 
 def nccl_counters() -> list[Callable[[], int]]:
-    """For each of PyTorch's NCCL groups, what gives the number of its collectives so far."""
-    cuda = torch.device("cuda")
-    backends: list[Any] = [
-        group._get_backend(cuda) for group in dist.distributed_c10d._world.pg_map if cuda in group._device_types
-    ]
-    return [backend._get_sequence_number_for_group for backend in backends if backend.name() == "nccl"]
+    """For each of PyTorch's groups whose kernels wait for other ranks, what gives its number of collectives so far."""
+    cuda, groups = torch.device("cuda"), dist.distributed_c10d._world.pg_map
+    backends = [group._get_backend(cuda) for group in groups if cuda in group._device_types]
+    return [_counter_of(backend) for backend in backends if backend.name() != "gloo"]
+
+
+def _counter_of(backend: Any) -> Callable[[], int]:
+    counter: Callable[[], int] = backend._get_sequence_number_for_group
+    try:
+        counter()
+    except RuntimeError:
+        # One that keeps no count may have made a collective at any time.
+        return itertools.count().__next__
+    return counter
 
 
 def future_on(device: Device) -> Future[Any]:

@@ -74,6 +74,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     reducer: Reducer  # type: ignore[assignment]
     _join_hook: "weakref.ref[object] | None" = None
+    _was_training = True
     _divide_by_initial_world_size: bool
 
     def __init__(
@@ -133,8 +134,10 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         optimizer as they do.
         """
         self.reducer.offer_to_skip()
-        if not self.reducer.has_forward:
+        # A forward in the other mode was an evaluation's, and not this batch's.
+        if not (self.reducer.has_forward and self._was_training == self.module.training):
             self._match_forward()
+        self.reducer.has_forward = False
         self.require_forward_param_sync = self.require_backward_grad_sync
         if self.require_backward_grad_sync:
             self.reducer.skip_step()
@@ -252,6 +255,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     @torch.compiler.disable
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self.reducer.before_forward()
+        if torch.is_grad_enabled() and self._was_training != self.module.training:
+            self._was_training = self.module.training
         if in_backward():
             # A checkpoint is repeating this forward. Its collectives would fall among the step's, or start another.
             return self._on_own_device(inputs, kwargs)
@@ -275,7 +280,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self._replacement_check.run()
             self.reducer.prepare_for_backward(output)
         elif torch.is_grad_enabled():
-            self.reducer.skip_next_backward()
+            self.reducer.skip_next_backward(output)
         return output
 
     def _end_forward(self) -> None:

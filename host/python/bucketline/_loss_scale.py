@@ -4,7 +4,6 @@ It is that of the scaled loss which the backward pass runs through. A model that
 cached gradients, has no such loss. It shows when a scaler unscales its gradients, and follows that scaler from then on.
 """
 
-import gc
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,12 +78,6 @@ def find_misjudged(scaler: Scaler, unscaled: Sequence[Tensor]) -> list[Tensor]:
             model.scaler = weakref.ref(scaler)
             misjudged += model.parameters
     return misjudged
-
-
-def find_scalers() -> list[torch.amp.GradScaler]:
-    """All that are enabled. PyTorch's gives no sign of itself, and this search is too slow for every step."""
-    scalers = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
-    return [scaler for scaler in scalers if getattr(scaler, "_enabled", False)]
 
 
 def remember(scale: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._loss_scale import find_scalers
+from ._instances import find_scalers
 
 Action = Literal["report", "skip", "raise"]
 

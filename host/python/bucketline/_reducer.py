@@ -184,13 +184,18 @@ class Reducer:
         self._arm(True)
         self._hooks.keep_last()
 
-    def skip_next_backward(self) -> None:
+    def skip_next_backward(self, outputs: object) -> None:
         """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
         self._tracker.local_forward_ended()
+        for node in output_nodes(outputs):
+            node.register_prehook(self._local_backward_began)
         if self._outputs_are_watched and not self._watch.is_running:
             self._arm(False)
 
     # Backward
+
+    def _local_backward_began(self, _: Any) -> None:
+        self.has_forward = False
 
     def _output_reached(self, _: Any) -> None:
         if not torch.autograd._is_checkpoint_valid():

@@ -13,6 +13,7 @@ from ._comm_hook import CommHook
 from ._declared import Declared
 from ._earlier_totals import EarlierTotals
 from ._forecast import Forecaster
+from ._instances import start_scalers
 from ._layouts import raise_if_buffers_differ
 from ._nonfinite import NonFinite, NonFiniteHandler
 from ._settings import Settings
@@ -59,6 +60,8 @@ class Steps:
 
     def skip(self, native: _native.Reducer) -> None:
         """The step of a rank that drops its batch."""
+        if not self.finished:
+            start_scalers()
         self._next_weight = 1.0
         self._tracker.step_began()
         self.totals.take_out(is_skipping=True)

@@ -14,7 +14,7 @@ from ._backward import will_return
 from ._comparison import Comparisons, Difference, Outcome
 from ._declared import Declared
 from ._fingerprint import fingerprint, is_all_zero
-from ._loss_scale import find_scalers
+from ._instances import find_scalers
 
 # How long a rank waits for the others to compare. Before any training they are often far apart, and it is unlikely
 # that one means to go on alone.

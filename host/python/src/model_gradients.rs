@@ -19,6 +19,11 @@ pub struct ModelGradients<'a> {
 }
 
 impl Gradients for ModelGradients<'_> {
+    fn has_optimizer(&self) -> bool {
+        let ask = |py: Python<'_>| py.import("bucketline._instances")?.call_method0("has_optimizer")?.is_truthy();
+        Python::attach(ask).unwrap_or(false)
+    }
+
     fn has_joined(&self) -> bool {
         self.slots.is_none()
     }

@@ -38,9 +38,9 @@ pub enum Error {
         /// Where it arrived again.
         rank: usize,
     },
-    /// The ranks have begun to give weights, and f16 gradients that were summed in place may have overflowed by them.
+    /// The ranks have begun to give weights, and f16 gradients that were summed in place could not be scaled by them.
     #[error(
-        "step {step}: f16 gradients that are views of their buckets cannot take on a large weight in the middle of a \
+        "step {step}: f16 gradients that are views of their buckets cannot take on a weight in the middle of a \
          run; call set_weight from the first step on"
     )]
     WeightInPlace {

@@ -48,6 +48,11 @@ pub trait Gradients {
     /// Calls `visit` for each of `parameters` in turn. With `densify`, a sparse gradient is shown as a dense one.
     fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> Result<()>;
 
+    /// Whether the trainer has an optimizer that shows its steps, though it may have made none yet. It may be slow.
+    fn has_optimizer(&self) -> bool {
+        false
+    }
+
     /// Whether this rank has run out of input or skips its batch, and takes part with no gradient.
     fn has_joined(&self) -> bool {
         false

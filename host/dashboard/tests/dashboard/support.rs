@@ -51,7 +51,7 @@ pub fn plan(version: u64) -> PlanRecord {
         bytes: 4096,
         dtype: DType::F32,
         layout: Layout::Sparse,
-        recipe: Recipe::default(),
+        recipe: Recipe { accumulate_f32: Some(true), ..Recipe::default() },
         tail: false,
     };
     PlanRecord { version, bucketing: "size-cap".into(), reduction: "mean".into(), buckets: vec![bucket] }

@@ -8,5 +8,5 @@ mod schedule;
 
 pub use forwards::Forwards;
 pub use nonfinite::{NonFinite, NonFiniteWatch, Sighting};
-pub use replicas::{Divergence, Replicas, Sampled};
+pub use replicas::{Divergence, Replicas, Samples};
 pub use sample::{Moment, Weights};

@@ -23,10 +23,21 @@ const RECENT_VALUES: usize = 256;
 /// A host is never this many steps ahead of its device.
 const MOST_WAITING: usize = 64;
 
+/// What one rank says of its weights at a close.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Samples {
+    /// Those that are complete and have not been sent.
+    complete: Vec<Sampled>,
+    /// Whether this step's blocks can be judged, so that the next step takes others.
+    is_turn_over: bool,
+}
+
 /// One rank's weights before one step.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Sampled {
+struct Sampled {
     step: u64,
+    /// Whether an optimizer has made a step since the last backward.
+    follows_optimizer: bool,
     /// Empty if the rank has not shown its weights, as when it has run out of input.
     before_forward: Vec<Digest>,
     /// The same blocks' sums, unless they are equal to those.
@@ -64,6 +75,8 @@ struct History {
 pub struct Replicas {
     trained: Vec<usize>,
     schedule: Schedule,
+    turn: u64,
+    has_optimizer: bool,
     blocks: Vec<Block>,
     taking: Taking,
     unread: VecDeque<Taking>,
@@ -93,7 +106,7 @@ impl Replicas {
             let start = *indices.get((step as usize).checked_rem(table.count)?)? as usize * width;
             Some(Block { parameter, elements: start..start + width.min(RECENT_VALUES), part: Part::RecentRows })
         };
-        self.blocks = self.schedule.blocks(step);
+        self.blocks = self.schedule.blocks(self.turn);
         self.blocks.extend(tables.filter_map(recent_row).take(RECENT_TABLES));
         self.taking = Taking { step, ..Taking::default() };
     }
@@ -107,6 +120,7 @@ impl Replicas {
         if moment == Moment::BeforeForward {
             taking.has_begun = true;
         } else {
+            self.has_optimizer = true;
             (taking.optimizers, taking.after_optimizer) = (taking.optimizers.saturating_add(1), None);
             if taking.optimizers > MOST_OPTIMIZERS {
                 return Vec::new();
@@ -129,31 +143,49 @@ impl Replicas {
         }
     }
 
-    /// Ends the sampling for `step`. Returns this rank's samples that are complete and have not been sent.
-    pub fn report(&mut self, step: u64) -> Vec<Sampled> {
+    /// Ends the sampling for `step`.
+    pub fn report(&mut self, step: u64) -> Samples {
         let taken = std::mem::replace(&mut self.taking, Taking { has_begun: true, ..Taking::default() });
         // After a step that failed, the ranks may hold blocks of different steps.
-        self.unread.push_back(if taken.step == step { taken } else { Taking { step, ..Taking::default() } });
+        let taken = if taken.step == step { taken } else { Taking { step, ..Taking::default() } };
+        let is_turn_over = taken.before_forward.is_some() && (taken.optimizers > 0 || !self.has_optimizer);
+        self.unread.push_back(taken);
         let is_done =
             |taking: &mut Taking| taking.before_forward.iter().chain(&taking.after_optimizer).all(Sample::is_done);
-        std::iter::from_fn(|| self.unread.pop_front_if(is_done)).map(Taking::read).collect()
+        let complete = std::iter::from_fn(|| self.unread.pop_front_if(is_done)).map(Taking::read).collect();
+        Samples { complete, is_turn_over }
     }
 
     /// Takes in each rank's report, and judges the steps that are complete with them.
     pub fn judge<'a>(
         &mut self,
-        reports: impl ExactSizeIterator<Item = &'a [Sampled]>,
+        reports: impl ExactSizeIterator<Item = &'a Samples> + Clone,
         parameters: &[Parameter],
+        has_optimizer: impl Fn() -> bool,
     ) -> Result<(), Divergence> {
+        self.turn += u64::from(reports.clone().any(|report| report.is_turn_over));
         let size = reports.len();
-        for (rank, sampled) in reports.enumerate().flat_map(|(rank, all)| all.iter().map(move |one| (rank, one))) {
+        for (rank, sampled) in
+            reports.enumerate().flat_map(|(rank, all)| all.complete.iter().map(move |one| (rank, one)))
+        {
             self.waiting.entry(sampled.step).or_insert_with(|| vec![None; size])[rank] = Some(sampled.clone());
         }
         let complete: Vec<_> = self.waiting.extract_if(.., |_, ranks| ranks.iter().all(Option::is_some)).collect();
         while self.waiting.len() > MOST_WAITING {
             self.waiting.pop_first();
         }
-        complete.into_iter().try_for_each(|(step, ranks)| self.judge_step(step, &ranks, parameters))
+        for (step, ranks) in complete {
+            let Err(divergence) = self.judge_step(step, &ranks, parameters) else { continue };
+            // Where an optimizer has let its turn pass, one moment alone may show weights that are only moved aside.
+            if !ranks.iter().flatten().any(|sampled| sampled.follows_optimizer) {
+                self.has_optimizer = self.has_optimizer || has_optimizer();
+                if self.has_optimizer {
+                    continue;
+                }
+            }
+            return Err(divergence);
+        }
+        Ok(())
     }
 
     fn judge_step(&mut self, step: u64, ranks: &[Option<Sampled>], parameters: &[Parameter]) -> Result<(), Divergence> {
@@ -216,7 +248,7 @@ impl Taking {
         let after_optimizer = self.after_optimizer.map(|sample| sums(&sample.digests()));
         let after_optimizer = after_optimizer
             .filter(|earlier| earlier.len() == before_forward.len() && *earlier != sums(&before_forward));
-        Sampled { step: self.step, before_forward, after_optimizer }
+        Sampled { step: self.step, follows_optimizer: self.optimizers > 0, before_forward, after_optimizer }
     }
 }
 

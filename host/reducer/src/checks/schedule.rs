@@ -71,8 +71,8 @@ impl Cycle {
         Self { parameters, steps: end.div_ceil(share), share }
     }
 
-    fn add_blocks(&self, step: u64, part: fn(usize) -> Part, blocks: &mut Vec<Block>) {
-        let Some(number) = (step as usize).checked_rem(self.steps) else { return };
+    fn add_blocks(&self, turn: u64, part: fn(usize) -> Part, blocks: &mut Vec<Block>) {
+        let Some(number) = (turn as usize).checked_rem(self.steps) else { return };
         let (start, end) = (number * self.share, (number + 1) * self.share);
         let longest = self.share.div_ceil(BLOCKS).max(LEAST_VALUES);
         let first = self.parameters.partition_point(|(_, places)| places.end <= start);
@@ -108,11 +108,11 @@ impl Schedule {
         }
     }
 
-    pub fn blocks(&self, step: u64) -> Vec<Block> {
+    pub fn blocks(&self, turn: u64) -> Vec<Block> {
         let fixed = |&(parameter, len): &(usize, usize)| Block { parameter, elements: 0..len, part: Part::Fixed };
         let mut blocks = self.fixed.iter().map(fixed).collect();
-        self.dense.add_blocks(step, Part::Dense, &mut blocks);
-        self.tables.add_blocks(step, Part::Tables, &mut blocks);
+        self.dense.add_blocks(turn, Part::Dense, &mut blocks);
+        self.tables.add_blocks(turn, Part::Tables, &mut blocks);
         blocks
     }
 }

@@ -34,6 +34,7 @@ impl Reducer {
         let waited = if self.pool.buffers.in_place { step.await_launched() } else { Ok(()) };
         let (report, backward_us) = (Report { abandoned: true, ..Report::default() }, step.context.now_us());
         let launched = step.withhold();
+        self.forwards.take();
         let held_back = self.devices.hold_back(step.context.devices.iter().map(|device| device.stream));
         let (number, may_skip, (skip, skipped)) = (step.context.step, self.can_repeat_step(), channel());
         let goes_on = self.lane.submit(move |channel| {

@@ -1,5 +1,6 @@
 //! From the end of backward to the results: the close, the tail, and what follows for the plan.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -16,8 +17,10 @@ use crate::{
     Error, Event, Fallback, FaultRecord, Forecast, Gradients, Hook, NonFinite, RankTiming, Reduced, Result, StepRecord,
 };
 
-/// With the greatest weight outside this range of the usual one, f16 may have overflowed or lost its small values.
-const F16_WEIGHTS: RangeInclusive<f64> = 0.125..=8.0;
+/// With the greatest weight outside this range of the unit, f16 was not scaled in full, or has lost its small values.
+const F16_WEIGHTS: RangeInclusive<f64> = 1.0 / 32.0..=1.0;
+/// The next step's unit is this many times the greatest weight.
+const HEADROOM: f64 = 4.0;
 
 /// A step after its close.
 struct Ending {
@@ -29,6 +32,8 @@ struct Ending {
     marks: Vec<Option<Marks>>,
     /// Parameters still to be reduced, in order.
     strays: Vec<usize>,
+    /// Those of them that only need what the other ranks hold, since some rank has dropped its copy.
+    dropped: Vec<usize>,
     shares: Shares,
     /// Of the custom guest.
     fault: Option<FaultRecord>,
@@ -108,8 +113,8 @@ impl Reducer {
             return self.end_step(gradients, hook, streams);
         }
         let shares = Shares::of(reports.iter().map(|report| report.weight));
-        let strays = self.judge(&context, &reports, shares, hook.is_some())?;
-        context.usual_weight = shares.mean;
+        let mut strays = self.judge(&context, &reports, shares, hook.is_some(), gradients)?;
+        context.unit_weight = shares.greatest;
         let (mut reduced, mut marks) = (Vec::new(), Vec::new());
         for (index, outcome) in outcomes.into_iter().enumerate() {
             let outcome = outcome?;
@@ -117,10 +122,19 @@ impl Reducer {
             reduced.extend(outcome.reduced);
             marks.push(outcome.marks);
         }
+        let mut dropped: Vec<usize> = reports.iter().flat_map(|report| &report.dropped).copied().collect();
+        if !dropped.is_empty() {
+            let has_result: HashSet<usize> = reduced.iter().map(|(parameter, _)| *parameter).collect();
+            dropped.retain(|parameter| !has_result.contains(parameter));
+            strays.extend(&dropped);
+            strays.sort_unstable();
+            strays.dedup();
+        }
         let (timings, (custom, news)): (_, (_, Vec<_>)) =
             reports.into_iter().map(|r| (r.timing, (r.custom, r.news))).unzip();
         let (fault, plan_version) = (self.judge_guest(&context, custom), self.planner.version());
-        let mut ending = Ending { context, arrivals, plan_version, timings, marks, strays, shares, fault, reduced };
+        let mut ending =
+            Ending { context, arrivals, plan_version, timings, marks, strays, dropped, shares, fault, reduced };
 
         let is_hooked = hook.is_some();
         let outcome = if !ending.strays.is_empty() || ending.fault.is_some() || is_hooked {
@@ -159,20 +173,29 @@ impl Reducer {
     }
 
     /// Draws from a close's `reports` what all ranks do. Returns the parameters, in order, that are still to be reduced.
-    fn judge(&mut self, context: &Context, reports: &[Report], shares: Shares, is_hooked: bool) -> Result<Vec<usize>> {
+    fn judge(
+        &mut self,
+        context: &Context,
+        reports: &[Report],
+        shares: Shares,
+        is_hooked: bool,
+        trainer: &dyn Gradients,
+    ) -> Result<Vec<usize>> {
         let parameters = &self.planner.known.parameters;
-        let is_out_of_range = !F16_WEIGHTS.contains(&(shares.greatest / context.usual_weight));
+        let is_out_of_range = shares.ranks > 0 && !F16_WEIGHTS.contains(&(shares.greatest / context.unit_weight));
         let misweighted = self.plan.in_f16_on_devices().take_while(|_| is_out_of_range && !is_hooked).collect();
         let in_place = if is_hooked { &[][..] } else { &self.in_place_buckets };
         let strays = verdict(context.step, reports, parameters, in_place, misweighted);
         if !matches!(strays, Err(Error::Abandoned { .. })) {
             self.overlap.learn(reports.iter().map(|report| &report.order));
             self.forwards.compare(context.step, reports.iter().map(|report| report.forwards));
-            let samples = reports.iter().map(|report| &report.samples[..]);
-            self.replicas.judge(samples, parameters).map_err(Error::ReplicasDiffer)?;
+            let samples = reports.iter().map(|report| &report.samples);
+            self.replicas.judge(samples, parameters, || trainer.has_optimizer()).map_err(Error::ReplicasDiffer)?;
             self.nonfinite = NonFinite::of(reports.iter().map(|report| &report.nonfinite[..]), parameters);
-            if shares.ranks > 0 && (shares.mean != 1.0 || self.usual_weight.is_some()) {
-                self.usual_weight.replace(shares.mean).is_none().then(|| self.choose_in_place_buckets());
+            let are_ones = shares.are_equal && shares.greatest == 1.0;
+            if shares.ranks > 0 && (!are_ones || self.unit_weight.is_some()) {
+                let unit = if are_ones { 1.0 } else { (HEADROOM * shares.greatest).min(f64::MAX) };
+                self.unit_weight.replace(unit).is_none().then(|| self.choose_in_place_buckets());
             }
         }
         strays
@@ -193,7 +216,8 @@ impl Reducer {
         if self.devices.in_place {
             self.devices.surplus = Surplus::InUse;
         }
-        let touched = self.touched.clone();
+        let mut touched = self.touched.clone();
+        ending.dropped.iter().for_each(|&parameter| touched[parameter] = true);
         let mut tail = Tail { channel, context: ending.context.clone(), gradients, touched: &touched };
         let mut timing = ending.timings[self.lane.rank()].clone();
         loop {

@@ -76,8 +76,8 @@ pub struct Reducer {
     acts_on_nonfinite: bool,
     may_skip: bool,
     failed: Option<Failed>,
-    /// The mean of the ranks' weights in the last step, once some step has had other weights than 1.
-    usual_weight: Option<f64>,
+    /// The next step's [`Context::unit_weight`], once some step has had other weights than 1.
+    unit_weight: Option<f64>,
     /// Marks the parameters that have had a gradient since the last finished step.
     touched: Vec<bool>,
     /// For each parameter, the most times that its gradient has arrived in one backward.
@@ -132,7 +132,7 @@ impl Reducer {
             acts_on_nonfinite,
             may_skip,
             failed: None,
-            usual_weight: None,
+            unit_weight: None,
             touched: vec![false; count],
             expected: vec![1; count],
             next_step: 0,
@@ -235,7 +235,7 @@ impl Reducer {
             started,
             interval_us,
             weight,
-            usual_weight: self.usual_weight.unwrap_or(1.0),
+            unit_weight: self.unit_weight.unwrap_or(1.0),
             loss_scale,
             custom: None,
             threads: self.threads,
@@ -342,7 +342,7 @@ impl Reducer {
 
     fn choose_in_place_buckets(&mut self) {
         let chosen =
-            if self.devices.in_place { self.plan.in_place_buckets(self.usual_weight.is_some()) } else { Vec::new() };
+            if self.devices.in_place { self.plan.in_place_buckets(self.unit_weight.is_some()) } else { Vec::new() };
         if *chosen != *self.in_place_buckets {
             self.in_place_buckets = chosen.into();
         }

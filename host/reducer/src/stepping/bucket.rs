@@ -189,7 +189,7 @@ impl Filling {
     ) -> collectives::Result<Outcome> {
         let Load::Device(load) = self.load else { return Err(not_launched()) };
         let members: Vec<_> = self.bucket.members.iter().filter(|member| is_used(member.parameter)).collect();
-        let (results, marks) = load.results(members.iter().copied(), shares, context.usual_weight)?;
+        let (results, marks) = load.results(members.iter().copied(), shares, context.unit_weight)?;
         let reduced = members.iter().map(|member| member.parameter).zip(results).collect();
         Ok(Outcome { timing: self.timing, marks: Some(marks), segment: None, reduced })
     }

@@ -4,7 +4,7 @@ use bucketline_collectives::name_ranks;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::OrderReport;
-use crate::checks::{Sampled, Sighting};
+use crate::checks::{Samples, Sighting};
 use crate::custom::CustomReport;
 use crate::planning::PlanNews;
 use crate::timekeeper::Reading;
@@ -24,9 +24,11 @@ pub struct Report {
     /// Parameters, in order, for which it put no new gradient into a bucket that a device has been given.
     pub unused: Vec<usize>,
     pub weight: f64,
+    /// With weight 0, the parameters whose gradients it has dropped, together with what those held before.
+    pub dropped: Vec<usize>,
     /// How many synchronised forwards it has made since the last step, if it brings a batch.
     pub forwards: Option<u32>,
-    pub samples: Vec<Sampled>,
+    pub samples: Samples,
     pub nonfinite: Vec<Sighting>,
     pub order: OrderReport,
     pub timing: RankTiming,

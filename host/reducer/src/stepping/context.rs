@@ -17,7 +17,7 @@ pub struct Context {
     /// This rank's in the mean.
     pub weight: f64,
     /// A device is given a bucket before the ranks' weights are known, and multiplies it by its own over this one.
-    pub usual_weight: f64,
+    pub unit_weight: f64,
     pub loss_scale: Option<f32>,
     /// Given if the plan has custom recipes.
     pub custom: Option<Arc<CustomStep>>,

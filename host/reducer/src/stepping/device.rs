@@ -16,7 +16,7 @@ use super::dense::reduce_by_guest;
 use super::shares::Shares;
 use super::usage::{Note, Usage};
 use crate::plan::{Bucket, Member};
-use crate::{BucketTiming, Layout, Parameter, Reduced};
+use crate::{BucketTiming, DType, Layout, Parameter, Reduced};
 
 /// One device in one step.
 #[derive(Clone)]
@@ -131,7 +131,11 @@ impl DeviceLoad {
     pub fn launch(&mut self, bucket: &Bucket, name: &str, context: &Context) -> Result<u64> {
         let Cargo::Dense(held) = &self.cargo else { return Err(not_launched()) };
         let DeviceStep { gpu, overflows, .. } = &self.device;
-        let passage = Passage { weight: context.weight / context.usual_weight, ..bucket.passage(self.in_place) };
+        let mut passage = Passage { weight: context.weight / context.unit_weight, ..bucket.passage(self.in_place) };
+        if passage.wire == DType::F16 {
+            // With more it could overflow, so the bucket will be summed again.
+            passage.weight = passage.weight.min(1.0);
+        }
         let parcel = gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflows)?;
         let bytes_sent = parcel.bytes_sent;
         self.cargo = Cargo::Launched(parcel);
@@ -164,7 +168,7 @@ impl DeviceLoad {
     ) -> Result<(Usage, Vec<Reduced>, Marks)> {
         let DeviceStep { gpu, origin, overflows, .. } = &self.device;
         let usage = Usage::agreed(&channel.gather_messages(call, note)?);
-        let (weight, mut unit) = (usage.shares.factor(note.weight), context.usual_weight);
+        let (weight, mut unit) = (usage.shares.factor(note.weight), context.unit_weight);
         match &self.cargo {
             Cargo::Launched(_) => {}
             Cargo::Dense(held) => {

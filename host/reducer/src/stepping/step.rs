@@ -210,6 +210,7 @@ impl Step {
             again: all().filter(|&at| self.progress[at].fate == Fate::ArrivedAgain).collect(),
             unused,
             weight: self.context.weight,
+            dropped: all().filter(|&at| self.context.weight == 0.0 && touched[at]).collect(),
             timing: RankTiming {
                 interval_us: self.context.interval_us,
                 longest_gap,
