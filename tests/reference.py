@@ -67,6 +67,16 @@ class Custom(nn.Module):
         return self.function(self, *inputs)
 
 
+class Raises(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, _):
+        raise ArithmeticError("in backward")
+
+
 def inner(model):
     """The model itself, wrapped or not."""
     return getattr(model, "module", model)

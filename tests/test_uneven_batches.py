@@ -10,7 +10,19 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import bucketline
 from ranks import TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks
-from reference import ONE_EACH, Branches, Custom, Tagger, Twins, batch, net_loss, small_net, tagger_loss, wide_net
+from reference import (
+    ONE_EACH,
+    Branches,
+    Custom,
+    Raises,
+    Tagger,
+    Twins,
+    batch,
+    net_loss,
+    small_net,
+    tagger_loss,
+    wide_net,
+)
 
 WEIGHTS = [(1, 9, 30), (5, 5, 5), (200_000, 0, 70_000), (0.25, None, 0), (None, None, None), (0, 0, 3)]
 
@@ -100,20 +112,10 @@ class TestWeights:
                 wrapped.set_weight(weight)
 
 
-class Raises(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, _):
-        raise MemoryError
-
-
 def fragile(model, x, fails_in=None):
     hidden = model.norm(model.first(x))
     if fails_in == "forward":
-        raise MemoryError
+        raise ArithmeticError
     return model.last(Raises.apply(hidden) if fails_in == "backward" else hidden)
 
 
@@ -127,7 +129,7 @@ def drop_a_batch(twins, when, ranks):
     if twins.me.rank not in ranks:
         net_loss(twins.wrapped, twins.me.rank, twins.batches).backward()
     else:
-        with contextlib.suppress(MemoryError):
+        with contextlib.suppress(ArithmeticError):
             output = None if when == "before" else twins.wrapped(batch(0, 0), when)
             if when == "backward":
                 output.sum().backward()
@@ -154,7 +156,7 @@ class TestSkips:
 
     def test_too_late_after_a_backward_that_raised_it_fails_as_on_the_other_ranks(me):
         twins = fragile_twins(me).train(net_loss)
-        with pytest.raises(MemoryError if me.rank == 1 else RuntimeError):
+        with pytest.raises(ArithmeticError if me.rank == 1 else RuntimeError):
             twins.wrapped(batch(0, 0), "backward" if me.rank == 1 else None).sum().backward()
         dist.barrier()
         if me.rank == 1:

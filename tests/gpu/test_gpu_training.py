@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import bucketline
 from bucketline import _cuda
 from ranks import TEST_GUESTS
-from reference import ONE_EACH, Custom, Tagger, assert_gradients_match, batch, small_net, tokens
+from reference import ONE_EACH, Custom, Raises, Tagger, assert_gradients_match, batch, small_net, tokens
 
 
 def like(model, tensor):
@@ -193,16 +193,6 @@ class TestTraining:
         steps = wrapped.timings()
         assert [step["loss_scale"] for step in steps] == [1024, 1024, 512]
         assert [step["ranks"][-1]["overflowed"] for step in steps] == [False, True, False]
-
-
-class Raises(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, _):
-        raise ArithmeticError("in backward")
 
 
 @cases_on_cards(SEVERAL)

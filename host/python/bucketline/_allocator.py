@@ -36,6 +36,6 @@ def keep_memory_for(declared: Sequence[Declared]) -> None:
 
 
 def give_back() -> None:
-    """Returns all free memory once. Under a new plan fewer gradients may be alive at a time."""
+    """Returns all free memory once. A new plan may need less, and early steps leave holes that no gradient fits."""
     if _kept and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         malloc_trim(0)

@@ -19,6 +19,8 @@ from ._nonfinite import NonFinite, NonFiniteHandler
 from ._settings import Settings
 from ._unreduced import Tracker
 
+_FIRST_STEP_TO_TRIM = 32
+
 
 class Steps:
     def __init__(self, declared: Sequence[Declared], settings: Settings, tracker: Tracker) -> None:
@@ -99,7 +101,8 @@ class Steps:
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def _begin(self, native: _native.Reducer, weight: float, is_shared: bool = False, gives_way: bool = False) -> None:
-        if self._plan_version != native.plan_version:
+        is_due = self.finished >= _FIRST_STEP_TO_TRIM and self.finished.bit_count() == 1
+        if is_due or self._plan_version != native.plan_version:
             self._plan_version = native.plan_version
             _allocator.give_back()
         self._has_weight, forecast = weight > 0, None
