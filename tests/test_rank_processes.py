@@ -34,7 +34,8 @@ class TestCases:
 def test_a_hang_is_named_with_all_stacks_and_the_other_cases_still_run(tmp_path):
     (tmp_path / "test_planted.py").write_text(PLANTED)
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-v"]
+    # Where CI is set, pytest's closing summary would repeat each failure's whole text.
+    command = [sys.executable, "-m", "pytest", "-v", "-rN"]
     report = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     outcomes = re.findall(r"::test_(\w+)\[3-ranks\] (PASSED|FAILED)", report)
     assert outcomes == [("before", "PASSED"), ("planted", "FAILED"), ("after", "PASSED")]
