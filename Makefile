@@ -5,6 +5,7 @@ PYTHON ?= python3
 VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+BENCHMARK := PYTHON="$(BIN)/python" tests/benchmarks/run
 # One profile and one feature set for the wheel and the tests, so that wasmtime is compiled once.
 CARGO_SELECTION := --release --workspace --locked
 
@@ -43,20 +44,20 @@ lint: venv test-tools
 # Whole training runs. They take minutes and download a model, so they are not part of `test`.
 compare: install test-tools
 	$(INSTALL) --group compare
-	"$(BIN)/python" tests/compare_real_models.py
-	"$(BIN)/python" tests/compare_reductions.py
+	$(BENCHMARK) real_models
+	$(BENCHMARK) reductions
 
 benchmark: install test-tools
 	"$(BIN)/bucketline" bench
-	"$(BIN)/python" tests/benchmark_growth.py
-	"$(BIN)/python" tests/benchmark_auto.py
-	"$(BIN)/python" tests/benchmark_safeguards.py
-	"$(BIN)/python" tests/benchmark_swaps.py
-	"$(BIN)/python" tests/benchmark_dashboard.py
-	"$(BIN)/python" tests/benchmark_page.py
+	$(BENCHMARK) growth
+	$(BENCHMARK) auto
+	$(BENCHMARK) safeguards
+	$(BENCHMARK) swaps
+	$(BENCHMARK) dashboard
+	$(BENCHMARK) page
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels
-	"$(BIN)/python" tests/benchmark_hosts.py
-	"$(BIN)/python" tests/benchmark_auto.py --rate 1gbit
+	$(BENCHMARK) between_hosts
+	$(BENCHMARK) auto --rate 1gbit
 
 check-install: install
 	tests/check_install

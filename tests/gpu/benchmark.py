@@ -8,11 +8,11 @@ import sys
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 import pytest
+
 from card import CARDS, SEVERAL
 from measure_collectives import small_collectives, sparse_all_reduce
 from measure_kernels import kernels
 from measure_steps import bucket_costs, memory, steps
-
 from ranks import run_ranks
 
 # Each part is a function of a rank, which gives a title's rounds as pairs of our figure and the peer's.

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bucketline import _cuda
+from bucketline._support import cuda
 from rank_processes import BEFORE_GROUP
 from ranks import cases_on_ranks, on_ranks
 
@@ -42,10 +42,10 @@ class StandIn:
         self.library.stand_in_fault.restype = ctypes.c_char_p
         self.library.stand_in_count.restype = ctypes.c_uint64
         self.stream = 0
-        device = _cuda.Device(torch.device("cpu"), 0, lambda: self.stream)
-        _cuda.device_of = lambda tensor: None if hasattr(tensor, "stays_on_cpu") else device
-        _cuda.future_on = lambda _: torch.futures.Future()
-        _cuda.side_stream = lambda _: contextlib.nullcontext()
+        device = cuda.Device(torch.device("cpu"), 0, lambda: self.stream)
+        cuda.device_of = lambda tensor: None if hasattr(tensor, "stays_on_cpu") else device
+        cuda.future_on = lambda _: torch.futures.Future()
+        cuda.side_stream = lambda _: contextlib.nullcontext()
 
     def count(self, what):
         return self.library.stand_in_count(what.encode())

@@ -1,10 +1,10 @@
 """A model whose gradients are exactly what a test gives it."""
 
 import torch
-from card import DEVICE, bytes_of, keep_on_cpu
 from torch import nn
 
 import bucketline
+from card import DEVICE, bytes_of, keep_on_cpu
 from ranks import TEST_GUESTS, seeded
 
 # Around the edges of a 16-byte group and of a block's tile, and more pieces than one launch takes.

@@ -4,9 +4,9 @@ import functools
 
 import torch
 import torch.distributed as dist
+
 from card import DEVICE, claim
 from measure import in_turns, seconds
-
 from ranks import seeded
 
 TABLE, LOOKUPS = (1_000_000, 64), (1_000, 50_000)

@@ -4,10 +4,10 @@ import functools
 
 import torch
 import torch.distributed as dist
+
 from card import DEVICE, claim
 from given import recipe, wrap
 from measure import device_work, in_turns
-
 from ranks import seeded
 
 TENSORS, ELEMENTS = 64, 1 << 20

@@ -4,11 +4,11 @@ import gc
 import statistics
 
 import torch
-from card import CARDS, DEVICE, claim
-from measure import device_work, in_turns, seconds
 from torch import nn
 
 import bucketline
+from card import CARDS, DEVICE, claim
+from measure import device_work, in_turns, seconds
 
 WRAPPERS = (bucketline.DistributedDataParallel, nn.parallel.DistributedDataParallel)
 WIDTH, LAYERS, BATCH = 768, 6, (16, 512)

@@ -5,10 +5,10 @@ import datetime
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, cases_on_cards
-from given import assert_near, exact_mean, rows
 from torch import nn
 
+from card import DEVICE, SEVERAL, cases_on_cards
+from given import assert_near, exact_mean, rows
 from ranks import seeded
 from reference import assert_gradients_match, batch, small_net
 

@@ -4,10 +4,10 @@ import os
 
 import torch
 import torch.distributed as dist
-from card import cases_on_cards, claim, needs_the_stand_in
-from given import Given, reduced
 
 import bucketline
+from card import cases_on_cards, claim, needs_the_stand_in
+from given import Given, reduced
 
 pytestmark = needs_the_stand_in
 

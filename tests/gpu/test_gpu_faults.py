@@ -8,10 +8,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, claim, on_cards
-from given import Given, reduced, rows, wrap
 
 import bucketline
+from card import DEVICE, SEVERAL, claim, on_cards
+from given import Given, reduced, rows, wrap
 
 
 def die():

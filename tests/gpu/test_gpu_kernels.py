@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.distributed as dist
+
 from card import DEVICE, IS_REAL, cases_on_cards
 from given import FLOATS, SHAPES, STRATEGIES, assert_same_bits, dense, recipe, reduced, rows, wrap
 

@@ -1,7 +1,6 @@
 """A device's collective sees the results of those before it, whether or not they have been waited for."""
 
 from card import DEVICE, cases_on_cards
-
 from chains import CHAINS
 
 

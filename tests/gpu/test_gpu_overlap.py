@@ -2,11 +2,11 @@
 
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, cases_on_cards, claim, needs_the_stand_in
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
+from card import DEVICE, SEVERAL, cases_on_cards, claim, needs_the_stand_in
 from reference import ONE_EACH
 
 LAYERS = 6

@@ -2,10 +2,9 @@
 
 import math
 
+from bucketline import Policy
 from card import SEVERAL, cases_on_cards
 from given import assert_near, assert_same_bits, dense, exact_mean, reduced, wrap
-
-from bucketline import Policy
 from ranks import TEST_GUESTS
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+
 from card import assert_same_on_all_cards, cases_on_cards
 from given import (
     FLOATS,

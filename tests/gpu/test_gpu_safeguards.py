@@ -5,11 +5,11 @@ import logging
 import pytest
 import torch
 import torch.distributed as dist
-from card import SEVERAL, assert_same_on_all_cards, cases_on_cards
-from given import FEW_SHAPES, FLOATS, assert_near, dense, exact_mean, reduced, rows, wrap
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import bucketline
+from card import SEVERAL, assert_same_on_all_cards, cases_on_cards
+from given import FEW_SHAPES, FLOATS, assert_near, dense, exact_mean, reduced, rows, wrap
 
 TABLE = (20, 4)
 

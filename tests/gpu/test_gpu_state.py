@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, claim, on_cards
 from torch import nn
 
 import bucketline
+from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, claim, on_cards
 from ranks import seeded
 from reference import batch
 from subclasses import Quantised

@@ -11,10 +11,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from card import cases_on_cards, claim, needs_the_stand_in
-from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
 
 import bucketline
+from card import cases_on_cards, claim, needs_the_stand_in
+from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
 from ranks import on_ranks
 
 pytestmark = needs_the_stand_in

@@ -7,14 +7,14 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, keep_on_cpu, needs_a_card, on_card, on_cards
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
-from bucketline import _cuda
+from bucketline._support import cuda
+from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, keep_on_cpu, needs_a_card, on_card, on_cards
 from ranks import TEST_GUESTS
 from reference import ONE_EACH, Custom, Raises, Tagger, assert_gradients_match, batch, small_net, tokens
 
@@ -236,7 +236,7 @@ def test_beside_pytorchs_nccl_group_with_sync_batch_norm_and_unused_parameters(m
         return Custom(run, first=nn.Linear(6, 6), norm=nn.SyncBatchNorm(6), branches=branches).to(DEVICE)
 
     with on_card(me):
-        (count,) = _cuda.nccl_counters()
+        (count,) = cuda.nccl_counters()
         before = count()
         dist.all_reduce(torch.ones(1, device=DEVICE))
         assert count() == before + 1

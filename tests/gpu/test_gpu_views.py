@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from card import SEVERAL, assert_same_on_all_cards, cases_on_cards, claim, needs_the_stand_in
 from given import FEW_SHAPES, FLOATS, assert_near, dense, exact_mean, recipe, reduced, rows, wrap
 

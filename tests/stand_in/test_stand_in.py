@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+
 from stand_in_calls import (
     Communicator,
     Device,

@@ -49,7 +49,7 @@ fn cannot_start(error: StartError) -> String {
 /// Gives a new model the next number, whether it is shown or not. Returns the page's address if it is.
 pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
     let number = MODELS.fetch_add(1, Ordering::Relaxed);
-    let lookout = reducer.lookout();
-    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?, move || lookout.sightings());
+    let observer = reducer.observer();
+    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?, move || observer.observations());
     dashboard.map(Dashboard::url)
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use bucketline_collectives::{Call, Channel, Lane, MAX_RANKS, Membership, Network, Store};
+use bucketline_collectives::{Call, Channel, ChannelQueue, MAX_RANKS, Membership, Network, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,7 +14,7 @@ use crate::{Element, Error, compiler};
 
 /// This process's handle on the ranks of a job. Each rank must be a process of its own. Dropping it leaves the group.
 pub struct Group {
-    lane: Lane,
+    queue: ChannelQueue,
     member: Membership,
     network: Network,
     store: Box<dyn Store + Send + Sync>,
@@ -62,7 +62,7 @@ impl Group {
             }
         };
         let member = Membership { rank, size, timeout };
-        let group = Self { lane: open_lane(&network, &*store, "group", member)?, member, network, store };
+        let group = Self { queue: open_queue(&network, &*store, "group", member)?, member, network, store };
         // The ranks keep their connections. None returns before the port is free, or its next group could meet there.
         drop(server);
         group.gather("forming the group", &()).map(|_| group)
@@ -83,16 +83,16 @@ impl Group {
     pub fn broadcast<T: Element>(&self, values: &mut [T]) -> Result<(), Error> {
         let call = Call { name: "broadcast", about: dtype_of::<T>().name() };
         let buffers = &mut [bytemuck::cast_slice_mut(values)];
-        self.lane.run(|channel| channel.broadcast(call, 0, buffers)).map_err(Error::from_collective)
+        self.queue.run(|channel| channel.broadcast(call, 0, buffers)).map_err(Error::from_collective)
     }
 
     pub(crate) fn gather<M: Serialize + DeserializeOwned>(&self, name: &str, message: &M) -> Result<Vec<M>, Error> {
-        gather(&self.lane, name, message)
+        gather(&self.queue, name, message)
     }
 
-    /// A collective call: a lane for one model, which nothing else on the group can collide with.
-    pub(crate) fn model_lane(&self) -> Result<Lane, Error> {
-        open_lane(&self.network, &*self.store, "model", self.member)
+    /// A collective call: a queue for one model, which nothing else on the group can collide with.
+    pub(crate) fn model_queue(&self) -> Result<ChannelQueue, Error> {
+        open_queue(&self.network, &*self.store, "model", self.member)
     }
 }
 
@@ -102,11 +102,11 @@ impl fmt::Debug for Group {
     }
 }
 
-fn open_lane(network: &Network, store: &dyn Store, name: &str, member: Membership) -> Result<Lane, Error> {
-    Channel::connect_over(network, store, name, member).map(Lane::new).map_err(Error::from_collective)
+fn open_queue(network: &Network, store: &dyn Store, name: &str, member: Membership) -> Result<ChannelQueue, Error> {
+    Channel::connect_over(network, store, name, member).map(ChannelQueue::new).map_err(Error::from_collective)
 }
 
 /// Every rank's `message`, in rank order.
-pub fn gather<M: Serialize + DeserializeOwned>(lane: &Lane, name: &str, message: &M) -> Result<Vec<M>, Error> {
-    lane.run(|channel| channel.gather_messages(Call::named(name), message)).map_err(Error::from_collective)
+pub fn gather<M: Serialize + DeserializeOwned>(queue: &ChannelQueue, name: &str, message: &M) -> Result<Vec<M>, Error> {
+    queue.run(|channel| channel.gather_messages(Call::named(name), message)).map_err(Error::from_collective)
 }

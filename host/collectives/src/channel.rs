@@ -13,7 +13,7 @@ use crate::patience::Patience;
 use crate::shm::{Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
 use crate::wait::Wait;
 use crate::whereabouts::{self, describe_gone};
-use crate::{Error, Lookout, MAX_RANKS, Network, Result, Store, meeting};
+use crate::{Error, MAX_RANKS, Network, RankObserver, Result, Store, meeting};
 
 /// One process's place in a group.
 #[derive(Clone, Copy, Debug)]
@@ -158,8 +158,8 @@ impl Channel {
     }
 
     /// A way for other threads to see where the ranks are.
-    pub fn lookout(&self) -> Lookout {
-        Lookout::new(self.board())
+    pub fn observer(&self) -> RankObserver {
+        RankObserver::new(self.board())
     }
 
     /// Returns once every rank has called it.

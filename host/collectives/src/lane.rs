@@ -36,14 +36,14 @@ struct Shared {
 
 /// A channel with a queue. Its progress thread starts with the first background job and sleeps when there is none.
 /// Dropping the lane leaves the group once the queued jobs are done.
-pub struct Lane {
+pub struct ChannelQueue {
     shared: Arc<Shared>,
     board: Arc<Board>,
     cancelled: Arc<AtomicBool>,
     activity: Arc<Activity>,
 }
 
-impl Lane {
+impl ChannelQueue {
     /// Takes over `channel`.
     pub fn new(mut channel: Channel) -> Self {
         // With no mailbox, nobody will call again.
@@ -162,7 +162,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for ChannelQueue {
     fn drop(&mut self) {
         self.close();
     }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, Lookout, RankState, Result, Sighting, name_ranks};
+use bucketline_collectives::{Error, RankObservation, RankObserver, RankState, Result, name_ranks};
 
 /// A rank that has left or given up may have done its part first, so a collective gets this long to finish.
 const GRACE: Duration = Duration::from_secs(5);
@@ -12,15 +12,15 @@ const TIME_TO_NAME: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(50);
 
 /// The error for a `symptom` on the device, with the rank that caused it if that can be seen.
-pub fn explain(lookout: &Lookout, name: &str, symptom: &str) -> Error {
+pub fn explain(observer: &RankObserver, name: &str, symptom: &str) -> Error {
     let noticed = Instant::now();
     let cause = loop {
-        let sightings = lookout.sightings();
-        if let Some(cause) = the_dead(&sightings) {
+        let observations = observer.observations();
+        if let Some(cause) = the_dead(&observations) {
             break cause;
         }
         if noticed.elapsed() >= TIME_TO_NAME {
-            break the_absent(&sightings).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
+            break the_absent(&observations).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
         }
         thread::sleep(TICK);
     };
@@ -28,29 +28,30 @@ pub fn explain(lookout: &Lookout, name: &str, symptom: &str) -> Error {
 }
 
 /// Fails if work that has `waited` so long is not to be expected any more.
-pub fn judge(lookout: &Lookout, name: &str, waited: Duration, timeout: Duration) -> Result<()> {
-    let sightings = lookout.sightings();
+pub fn judge(observer: &RankObserver, name: &str, waited: Duration, timeout: Duration) -> Result<()> {
+    let observations = observer.observations();
     let late = || {
-        let stalest = sightings.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
+        let stalest = observations.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
         let hint = stalest.map(|(rank, last)| format!("; rank {rank} has been silent longest, since {}", last.place));
         format!("the devices did not finish it within {} s{}", timeout.as_secs_f32(), hint.unwrap_or_default())
     };
-    let cause = the_dead(&sightings)
-        .or_else(|| the_absent(&sightings).filter(|_| waited >= GRACE))
+    let cause = the_dead(&observations)
+        .or_else(|| the_absent(&observations).filter(|_| waited >= GRACE))
         .or_else(|| (waited >= timeout).then(late));
     cause.map_or(Ok(()), |cause| Err(Error::Peer { call: name.into(), cause }))
 }
 
-fn those_in(sightings: &[Sighting], state: RankState, fate: &str) -> Option<String> {
-    let ranks: Vec<usize> = (0..sightings.len()).filter(|&rank| sightings[rank].state == state).collect();
+fn those_in(observations: &[RankObservation], state: RankState, fate: &str) -> Option<String> {
+    let ranks: Vec<usize> = (0..observations.len()).filter(|&rank| observations[rank].state == state).collect();
     (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
 }
 
-fn the_dead(sightings: &[Sighting]) -> Option<String> {
-    those_in(sightings, RankState::Dead, "died; look for the cause in the output there")
+fn the_dead(observations: &[RankObservation]) -> Option<String> {
+    those_in(observations, RankState::Dead, "died; look for the cause in the output there")
 }
 
-fn the_absent(sightings: &[Sighting]) -> Option<String> {
-    those_in(sightings, RankState::Left, "exited or left the group")
-        .or_else(|| those_in(sightings, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there"))
+fn the_absent(observations: &[RankObservation]) -> Option<String> {
+    those_in(observations, RankState::Left, "exited or left the group").or_else(|| {
+        those_in(observations, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there")
+    })
 }

@@ -31,14 +31,14 @@ fn connect_anew(channel: &mut Channel, context: &'static Context) -> Result<Arc<
     let (rank, size) = (channel.rank(), channel.size());
     let id = if rank == 0 { context.enter(nccl::unique_id).flatten() } else { Ok(Vec::new()) };
     let id = from_all(channel, &id.map_err(|error| error.to_string()))?.swap_remove(0);
-    let (lookout, timeout, start) = (channel.lookout(), channel.timeout(), Instant::now());
+    let (observer, timeout, start) = (channel.observer(), channel.timeout(), Instant::now());
     // NCCL cannot be made to give up here, so if a rank is lost the thread is left behind.
     let meet = || {
         let meeting = Pending::spawn(move || Communicator::connect(context, id, rank, size))?;
         while !meeting.wait(TICK)? {
-            blame::judge(&lookout, NAME, start.elapsed(), timeout)?;
+            blame::judge(&observer, NAME, start.elapsed(), timeout)?;
         }
-        meeting.take()?.map_err(|error| blame::explain(&lookout, NAME, &error.to_string()))
+        meeting.take()?.map_err(|error| blame::explain(&observer, NAME, &error.to_string()))
     };
     meet().map(Arc::new).map_err(|error| channel.fail(error))
 }

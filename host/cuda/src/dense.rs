@@ -85,7 +85,7 @@ impl Buffer {
 }
 
 /// A packed bucket. Its memory belongs to the communication stream.
-pub struct Parcel {
+pub struct PackedBucket {
     buffer: Buffer,
     passage: Passage,
     /// The number of ranks that it has been divided by, or 1; none if the values are a final result.
@@ -108,13 +108,13 @@ impl Gpu {
         parts: &[Part<'_>],
         memory: Option<&DeviceSlice>,
         overflows: &Words,
-    ) -> Result<Parcel> {
+    ) -> Result<PackedBucket> {
         // An f16 sum may overflow where its mean does not, and a sum in place gets no later pass. A pre-divided one
         // would lose its small values.
         let divides_first = (passage.wire == DType::F16 && !passage.is_summed_in_order()) || passage.in_place;
         let ranks = if divides_first && passage.is_mean && passage.predivide == 1.0 { self.size } else { 1 };
-        let mut parcel = self.pack(passage, parts, memory, ranks, overflows)?;
-        parcel.all_reduce(self, name, ranks).map(|()| parcel)
+        let mut packed_bucket = self.pack(passage, parts, memory, ranks, overflows)?;
+        packed_bucket.all_reduce(self, name, ranks).map(|()| packed_bucket)
     }
 
     /// Packs a bucket likewise, waits for the device, and shows the bucket to `reduce`. If that does not say that it
@@ -126,12 +126,14 @@ impl Gpu {
         parts: &[Part<'_>],
         overflows: &Words,
         reduce: impl FnOnce(&mut [u8]) -> Result<bool>,
-    ) -> Result<Parcel> {
-        let (mut parcel, mut is_done) = (self.pack(passage, parts, None, 1, overflows)?, false);
+    ) -> Result<PackedBucket> {
+        let (mut packed_bucket, mut is_done) = (self.pack(passage, parts, None, 1, overflows)?, false);
         let start = self.stream.timed_mark()?;
-        self.on_host(&self.stream, parcel.buffer.span(), |values| reduce(values).inspect(|&done| is_done = done))?;
-        parcel.stretch = Stretch { start, end: self.stream.timed_mark()? };
-        if is_done { Ok(parcel) } else { parcel.all_reduce(self, name, 1).map(|()| parcel) }
+        self.on_host(&self.stream, packed_bucket.buffer.span(), |values| {
+            reduce(values).inspect(|&done| is_done = done)
+        })?;
+        packed_bucket.stretch = Stretch { start, end: self.stream.timed_mark()? };
+        if is_done { Ok(packed_bucket) } else { packed_bucket.all_reduce(self, name, 1).map(|()| packed_bucket) }
     }
 
     /// The values are divided by `ranks`.
@@ -142,7 +144,7 @@ impl Gpu {
         memory: Option<&DeviceSlice>,
         ranks: usize,
         overflows: &Words,
-    ) -> Result<Parcel> {
+    ) -> Result<PackedBucket> {
         let len = parts.last().map_or(0, |part| passage.on_wire(&part.bytes).end);
         if memory.is_some_and(|memory| memory.bytes() != len || !passage.in_place) {
             return Err(Error::Internal("a bucket does not fit the memory that it was given".into()));
@@ -177,7 +179,7 @@ impl Gpu {
         others.iter().try_for_each(|other| other.wait_for(&packed))?;
         buffer.move_to(&self.stream, &packed)?;
         let stretch = Stretch { start: packed.clone(), end: packed.clone() };
-        Ok(Parcel { buffer, passage, divided_by: None, packed, stretch, bytes_sent: 0 })
+        Ok(PackedBucket { buffer, passage, divided_by: None, packed, stretch, bytes_sent: 0 })
     }
 
     /// A stream to read `slices` on, and the other streams that some of them are ready on.
@@ -218,7 +220,7 @@ impl Gpu {
     }
 }
 
-impl Parcel {
+impl PackedBucket {
     /// Queues its sum over the ranks. Packing has divided it by `divided_by`.
     fn all_reduce(&mut self, gpu: &Gpu, name: &str, divided_by: usize) -> Result<()> {
         let Passage { wire, predivide, is_mean, .. } = self.passage;

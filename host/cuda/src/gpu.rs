@@ -86,7 +86,7 @@ impl Gpu {
         let communicator = connect(channel, prepare())?;
         let start = || {
             let stream = Stream::new(communicator.context)?;
-            let watchdog = Watchdog::start(communicator, channel.lookout(), channel.timeout())?;
+            let watchdog = Watchdog::start(communicator, channel.observer(), channel.timeout())?;
             Ok(Self { rank, size, ordinal, stream, watchdog, queued: Mutex::default(), staging: Mutex::default() })
         };
         start().map_err(|error| channel.fail(error))

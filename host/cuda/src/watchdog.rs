@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, Lookout, Result, check_interrupt, name_ranks};
+use bucketline_collectives::{Error, RankObserver, Result, check_interrupt, name_ranks};
 use parking_lot::Mutex;
 
 use crate::blame;
@@ -40,17 +40,17 @@ pub struct Watchdog {
     /// Is set before any rank's communicator is aborted.
     pub aborted: Flag,
     pub timeout: Mutex<Duration>,
-    lookout: Lookout,
+    observer: RankObserver,
     unfinished: Mutex<VecDeque<Watched>>,
     failure: OnceLock<Error>,
 }
 
 impl Watchdog {
     /// Its thread ends when it fails or is dropped.
-    pub fn start(communicator: Arc<Communicator>, lookout: Lookout, timeout: Duration) -> Result<Arc<Self>> {
+    pub fn start(communicator: Arc<Communicator>, observer: RankObserver, timeout: Duration) -> Result<Arc<Self>> {
         let (aborted, communicator) = (Flag::new(communicator.context)?, Mutex::new(Some(communicator)));
         let (timeout, unfinished, failure) = (Mutex::new(timeout), Mutex::default(), OnceLock::new());
-        let watchdog = Arc::new(Self { communicator, aborted, timeout, lookout, unfinished, failure });
+        let watchdog = Arc::new(Self { communicator, aborted, timeout, observer, unfinished, failure });
         let weak = Arc::downgrade(&watchdog);
         let thread = thread::Builder::new().name("bucketline-nccl".into()).spawn(move || keep_watch(&weak));
         thread.map_err(|error| Error::System(format!("could not start the watchdog's thread: {error}")))?;
@@ -96,7 +96,7 @@ impl Watchdog {
     pub fn check(&self) -> Result<()> {
         if self.aborted.is_set() && self.failure.get().is_none() {
             let name = self.name_of_the_running();
-            let ranks = Some(self.lookout.aborters()).filter(|ranks| !ranks.is_empty());
+            let ranks = Some(self.observer.aborters()).filter(|ranks| !ranks.is_empty());
             let symptom =
                 format!("it was aborted on {}", ranks.map_or("another rank".into(), |ranks| name_ranks(&ranks)));
             self.fail_aloud(self.explain(&name, &symptom));
@@ -112,7 +112,7 @@ impl Watchdog {
 
     /// The error for a `symptom` in the collective of that `name`.
     pub fn explain(&self, name: &str, symptom: &str) -> Error {
-        self.failure.get().cloned().unwrap_or_else(|| blame::explain(&self.lookout, name, symptom))
+        self.failure.get().cloned().unwrap_or_else(|| blame::explain(&self.observer, name, symptom))
     }
 
     /// Aborts the communicator, and returns the first cause of that.
@@ -124,7 +124,7 @@ impl Watchdog {
             let is_news = !self.aborted.is_set();
             if !matches!(first, Error::Closed) || !is_idle {
                 self.aborted.set();
-                is_news.then(|| self.lookout.announce_abort());
+                is_news.then(|| self.observer.announce_abort());
             }
             if !is_idle && communicator.size > 1 {
                 thread::sleep(NOTICE);
@@ -161,7 +161,7 @@ impl Watchdog {
     }
 
     fn look(&self) -> Result<()> {
-        if !self.lookout.aborters().is_empty() {
+        if !self.observer.aborters().is_empty() {
             self.aborted.set();
             return self.check();
         }
@@ -177,7 +177,7 @@ impl Watchdog {
         };
         self.communicator()?.is_ready().map_err(|error| self.explain(&name, &error.to_string()))?;
         let timeout = *self.timeout.lock();
-        blame::judge(&self.lookout, &name, waited, timeout)
+        blame::judge(&self.observer, &name, waited, timeout)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Library, Monitor, Sighting, Steering};
+use bucketline_reducer::{Library, Monitor, RankObservation, Steering};
 
 use crate::fork::ProcessBound;
 use crate::models::Models;
@@ -63,7 +63,7 @@ impl Dashboard {
         name: &str,
         monitor: &Arc<Monitor>,
         steering: &Arc<dyn Steering>,
-        look: impl Fn() -> Vec<Sighting> + Send + Sync + 'static,
+        look: impl Fn() -> Vec<RankObservation> + Send + Sync + 'static,
     ) {
         self.models.add(number, name, monitor, steering, Arc::new(look));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use bucketline_reducer::{Monitor, Sighting, Steering};
+use bucketline_reducer::{Monitor, RankObservation, Steering};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -15,7 +15,7 @@ use crate::live::Live;
 
 const MAX_ENDED_LISTED: usize = 16;
 
-type Look = Arc<dyn Fn() -> Vec<Sighting> + Send + Sync>;
+type Look = Arc<dyn Fn() -> Vec<RankObservation> + Send + Sync>;
 
 /// The models by number. No live one is kept alive by being here.
 #[derive(Default)]

@@ -7,9 +7,11 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from . import _after_import, _compiler, _missing
 from ._native import __version__
 from ._policy import Policy
+from ._support import after_import as _after_import
+from ._support import compiler as _compiler
+from ._support import missing as _missing
 
 __all__ = [
     "DistributedDataParallel",
@@ -41,10 +43,10 @@ else:
 # NCCL asks for this where a device has two communicators, as a wrapper's and PyTorch's are. It reads it only once.
 _os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 _compiler.register()
-_after_import.run("torch", lambda _: _importlib.import_module("._backend", __name__).register())
+_after_import.run("torch", lambda _: _importlib.import_module("._backend.registry", __name__).register())
 _after_import.run(
     "torch.distributed.checkpoint.state_dict",
-    lambda module: _importlib.import_module("._masters_by_name", __name__).adapt(module),
+    lambda module: _importlib.import_module("._masters.by_name", __name__).adapt(module),
 )
 # What this package does in Python, PyTorch does in C++. `torch.compile` must call it as it is, and not trace it.
 _after_import.run("torch._dynamo.trace_rules", lambda rules: rules.add(__name__))

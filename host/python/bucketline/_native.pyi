@@ -4,12 +4,12 @@ from typing import Any, TypeAlias, type_check_only
 
 from torch import Tensor
 
-from ._cuda import Device
-from ._declared import Declared
-from ._forecast import Forecast
-from ._meeting import Meeting
+from ._backend.rendezvous import Rendezvous
+from ._ddp.declared import Declared
+from ._ddp.forecast import Forecast
+from ._ddp.settings import Settings
 from ._policy import Policy
-from ._settings import Settings
+from ._support.cuda import Device
 
 __version__: str
 
@@ -52,7 +52,7 @@ class DeviceGroup(_Collectives):
     def wait_for_all(self) -> None: ...
 
 class Group(_Collectives):
-    def __init__(self, meeting: Meeting) -> None: ...
+    def __init__(self, meeting: Rendezvous) -> None: ...
     def on_device(self, device: Device) -> DeviceGroup: ...
     def barrier(self, request: _Request) -> Work | None: ...
     def send(self, peer: int, tag: int, tensor: Tensor) -> Work: ...
@@ -61,7 +61,7 @@ class Group(_Collectives):
 class Reducer:
     def __init__(
         self,
-        meeting: Meeting,
+        meeting: Rendezvous,
         slots: Sequence[Declared],
         devices: Sequence[Device],
         settings: Settings,

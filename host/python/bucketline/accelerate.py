@@ -5,15 +5,15 @@ import inspect
 import warnings
 from typing import Any
 
-from ._missing import needs
+from ._support.missing import needs
 
 with needs(__name__, "accelerate", "'bucketline[accelerate]'"):
     from accelerate import Accelerator
 
 from torch import nn
 
-from ._ddp import DistributedDataParallel
-from ._spelling import did_you_mean
+from ._ddp.wrapper import DistributedDataParallel
+from ._support.spelling import did_you_mean
 
 __all__ = ["enable"]
 

@@ -1,11 +1,11 @@
 """A strategy for `lightning.pytorch`. For the package `pytorch_lightning`, see `bucketline.pytorch_lightning`."""
 
-from ._missing import needs
+from ._support.missing import needs
 
 with needs(__name__, "lightning", "'bucketline[lightning]'"):
     from lightning.pytorch import strategies
 
-from ._strategy import WrapsWithBucketline
+from ._ddp.strategy import WrapsWithBucketline
 
 __all__ = ["DDPStrategy"]
 

@@ -1,11 +1,11 @@
 """The strategy of `bucketline.lightning`, for the package `pytorch_lightning`."""
 
-from ._missing import needs
+from ._support.missing import needs
 
 with needs(__name__, "pytorch_lightning", "pytorch-lightning"):
     from pytorch_lightning import strategies
 
-from ._strategy import WrapsWithBucketline
+from ._ddp.strategy import WrapsWithBucketline
 
 __all__ = ["DDPStrategy"]
 

@@ -76,7 +76,7 @@ impl Device {
         shape: &[usize],
         strides: &[usize],
     ) -> PyResult<Bound<'py, PyAny>> {
-        let empty = py.import(intern!(py, "bucketline._tensors"))?.getattr(intern!(py, "empty_on"))?;
+        let empty = py.import(intern!(py, "bucketline._backend.tensors"))?.getattr(intern!(py, "empty_on"))?;
         empty.call1((&self.torch_device, dtype.name(), shape, strides))
     }
 

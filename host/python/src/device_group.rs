@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bucketline::internal::collectives::{self, Channel, Lane, Pending};
+use bucketline::internal::collectives::{self, Channel, ChannelQueue, Pending};
 use bucketline::internal::cuda::{Collective, DeviceTable, Event, Gpu, Leaving};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -32,16 +32,16 @@ pub fn count_device_collectives() -> u64 {
 /// Has the methods of `Group` that take tensors, and returns what they do.
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct DeviceGroup {
-    lane: Arc<Lane>,
+    queue: Arc<ChannelQueue>,
     gpu: Arc<Gpu>,
     device: Arc<Device>,
 }
 
 impl DeviceGroup {
     /// A collective call.
-    pub fn connect(py: Python<'_>, lane: &Arc<Lane>, device: Device) -> PyResult<Self> {
-        let gpu = blocking(py, || lane.run(|channel| Gpu::connect(channel, device.ordinal)))?;
-        Ok(Self { lane: Arc::clone(lane), gpu: Arc::new(gpu), device: Arc::new(device) })
+    pub fn connect(py: Python<'_>, queue: &Arc<ChannelQueue>, device: Device) -> PyResult<Self> {
+        let gpu = blocking(py, || queue.run(|channel| Gpu::connect(channel, device.ordinal)))?;
+        Ok(Self { queue: Arc::clone(queue), gpu: Arc::new(gpu), device: Arc::new(device) })
     }
 
     fn start(&self, py: Python<'_>, request: Request, collective: Collective) -> PyResult<Py<PyAny>> {
@@ -55,13 +55,13 @@ impl DeviceGroup {
                 agree(channel)?;
                 collective.launch(gpu, &name).map_err(|error| channel.fail(error))
             };
-            blocking(py, || self.lane.run(launch))?;
+            blocking(py, || self.queue.run(launch))?;
             return Ok(py.None());
         }
         // By the time that a difference shows, the devices are out of step.
         let agree = move |channel: &mut Channel| agree(channel).map_err(|error| channel.fail(error));
         let (agreed, done) = blocking(py, || {
-            let agreed = self.lane.submit(agree)?;
+            let agreed = self.queue.submit(agree)?;
             match collective.launch_in_background(gpu, &name) {
                 Ok(done) => Ok((agreed, done)),
                 Err(error) if agreed.is_done() => agreed.take().and(Err(error)),
@@ -76,7 +76,7 @@ impl DeviceGroup {
 #[pymethods]
 impl DeviceGroup {
     fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, tensor: Tensor<'_>) -> PyResult<Py<PyAny>> {
-        let (op, (data, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&tensor)?);
+        let (op, (data, dtype)) = (op_named(op, self.queue.size())?, self.device.plain(&tensor)?);
         self.start(py, request, Collective::AllReduce { op, dtype, data })
     }
 
@@ -88,13 +88,13 @@ impl DeviceGroup {
         op: &str,
         tensor: Tensor<'py>,
     ) -> PyResult<Tensor<'py>> {
-        let (op, table) = (op_named(op, self.lane.size())?, self.device.coo(&tensor)?);
+        let (op, table) = (op_named(op, self.queue.size())?, self.device.coo(&tensor)?);
         COLLECTIVES.fetch_add(1, Relaxed);
         let job = request.job(|channel, call| {
             let own = DeviceTable { name: "the tensor", entries: &table, weight: 1.0, overflow: None };
             self.gpu.all_reduce_sparse((channel, call), (op, None), &[own])
         })?;
-        let (mut results, _) = blocking(py, || self.lane.run(job))?;
+        let (mut results, _) = blocking(py, || self.queue.run(job))?;
         self.device.sparse_tensor(py, results.remove(0), table.dtype, &table.shape)
     }
 
@@ -106,7 +106,7 @@ impl DeviceGroup {
         root: usize,
         tensor: Tensor<'_>,
     ) -> PyResult<Py<PyAny>> {
-        let (op, (data, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&tensor)?);
+        let (op, (data, dtype)) = (op_named(op, self.queue.size())?, self.device.plain(&tensor)?);
         self.start(py, request, Collective::Reduce { op, dtype, root, data })
     }
 
@@ -118,7 +118,7 @@ impl DeviceGroup {
         inputs: Vec<Tensor<'_>>,
         output: Tensor<'_>,
     ) -> PyResult<Py<PyAny>> {
-        let (op, (output, dtype)) = (op_named(op, self.lane.size())?, self.device.plain(&output)?);
+        let (op, (output, dtype)) = (op_named(op, self.queue.size())?, self.device.plain(&output)?);
         self.start(
             py,
             request,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketline::internal::collectives::{self, Call, Channel, Lane, Mailbox};
+use bucketline::internal::collectives::{self, Call, Channel, ChannelQueue, Mailbox};
 use bucketline::internal::kernels::{DType, Reduction};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ use crate::device_group::DeviceGroup;
 use crate::errors::IntoException;
 use crate::request::{Request, op_named};
 use crate::sparse::SparseParts;
-use crate::store::Meeting;
+use crate::store::Rendezvous;
 use crate::tensor::Tensor;
 use crate::waiting::{PARTING_GRACE, blocking, duration};
 use crate::work::{Output, Progress, Work};
@@ -22,21 +22,21 @@ use crate::work::{Output, Progress, Work};
 /// Each collective returns its result, or a `Work` if it runs in the background.
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Group {
-    lane: Arc<Lane>,
+    queue: Arc<ChannelQueue>,
     mailbox: Mailbox,
 }
 
 #[pymethods]
 impl Group {
     #[new]
-    fn new(py: Python<'_>, meeting: Meeting) -> PyResult<Self> {
-        let (lane, mailbox) = Mailbox::beside(meeting.connect(py, "group")?);
-        Ok(Self { lane: Arc::new(lane), mailbox })
+    fn new(py: Python<'_>, meeting: Rendezvous) -> PyResult<Self> {
+        let (queue, mailbox) = Mailbox::beside(meeting.connect(py, "group")?);
+        Ok(Self { queue: Arc::new(queue), mailbox })
     }
 
     /// A collective call. The result takes the tensors of `device`.
     fn on_device(&self, py: Python<'_>, device: Device) -> PyResult<DeviceGroup> {
-        DeviceGroup::connect(py, &self.lane, device)
+        DeviceGroup::connect(py, &self.queue, device)
     }
 
     fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, mut tensor: Tensor) -> PyResult<Py<PyAny>> {
@@ -51,7 +51,7 @@ impl Group {
         op: &str,
         tensor: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        let (op, parts) = (op_named(op, self.lane.size())?, SparseParts::of(tensor)?);
+        let (op, parts) = (op_named(op, self.queue.size())?, SparseParts::of(tensor)?);
         self.start(py, request, move |channel, call| {
             Ok(Output::Sparse(channel.all_reduce_coo(call, op, &parts.coo())?, parts.coo().dtype, parts.shape))
         })
@@ -122,7 +122,7 @@ impl Group {
     fn set_timeout(&self, py: Python<'_>, timeout_s: f64) -> PyResult<()> {
         let timeout = duration(timeout_s)?;
         self.mailbox.set_timeout(timeout);
-        blocking(py, || self.lane.submit(move |channel| Ok(channel.set_timeout(timeout))).map(drop))
+        blocking(py, || self.queue.submit(move |channel| Ok(channel.set_timeout(timeout))).map(drop))
     }
 
     /// Leaves the group, after a short grace for background work unless `at_once`.
@@ -130,14 +130,14 @@ impl Group {
         py.detach(|| {
             let grace = if at_once { Duration::ZERO } else { PARTING_GRACE };
             self.mailbox.close(grace);
-            self.lane.shut_down(grace);
+            self.queue.shut_down(grace);
         });
     }
 }
 
 impl Group {
     fn reduction(&self, py: Python<'_>, op: &str, dtype: DType) -> PyResult<Reduction> {
-        Reduction::new(op_named(op, self.lane.size())?, dtype)
+        Reduction::new(op_named(op, self.queue.size())?, dtype)
             .map_err(|error| collectives::Error::from(error).into_exception(py))
     }
 
@@ -149,10 +149,10 @@ impl Group {
     ) -> PyResult<Py<PyAny>> {
         let (is_background, job) = (request.is_background, request.job(collective)?);
         if is_background {
-            let pending = self.lane.submit(job).map_err(|error| error.into_exception(py))?;
+            let pending = self.queue.submit(job).map_err(|error| error.into_exception(py))?;
             Work(Progress::Collective(pending)).into_py_any(py)
         } else {
-            blocking(py, || self.lane.run(job))?.into_object(py)
+            blocking(py, || self.queue.run(job))?.into_object(py)
         }
     }
 

@@ -20,7 +20,8 @@ pub struct ModelGradients<'a> {
 
 impl Gradients for ModelGradients<'_> {
     fn has_optimizer(&self) -> bool {
-        let ask = |py: Python<'_>| py.import("bucketline._instances")?.call_method0("has_optimizer")?.is_truthy();
+        let ask =
+            |py: Python<'_>| py.import("bucketline._support.instances")?.call_method0("has_optimizer")?.is_truthy();
         Python::attach(ask).unwrap_or(false)
     }
 

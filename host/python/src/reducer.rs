@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bucketline::internal::collectives::Lane;
+use bucketline::internal::collectives::ChannelQueue;
 use bucketline::internal::cuda::{Gpu, Leaving};
 use bucketline::internal::reducer::{self, Buffers, Hook, Moment, Monitor, Setup, StepOptions};
 use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
@@ -21,7 +21,7 @@ use crate::hand_over::hand_over;
 use crate::handling;
 use crate::model_gradients::{ModelGradients, PythonHook};
 use crate::policies::{Policy, selection};
-use crate::store::Meeting;
+use crate::store::Rendezvous;
 use crate::tensor::Tensor;
 use crate::views::Views;
 use crate::waiting::{PARTING_GRACE, blocking};
@@ -55,7 +55,7 @@ struct Forecast {
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Reducer {
     shared: Arc<Shared>,
-    lane: Arc<Lane>,
+    queue: Arc<ChannelQueue>,
     gpus: Vec<Arc<Gpu>>,
     monitor: Arc<Monitor>,
     recorder: Option<Recorder>,
@@ -68,13 +68,13 @@ impl Reducer {
     #[new]
     fn new(
         py: Python<'_>,
-        meeting: Meeting,
+        meeting: Rendezvous,
         slots: Vec<Slot>,
         devices: Vec<Device>,
         settings: Settings,
         on_task: Py<PyAny>,
     ) -> PyResult<Self> {
-        let lane = Arc::new(Lane::new(meeting.connect(py, "model")?));
+        let queue = Arc::new(ChannelQueue::new(meeting.connect(py, "model")?));
         let ordinals: Vec<usize> = devices.iter().map(|device| device.ordinal).collect();
         let parameters: Vec<_> = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
         let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
@@ -88,7 +88,7 @@ impl Reducer {
             recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
             selection(Some(&settings.bucketing), Some(&settings.reduction))
         };
-        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&lane), setup, library(), set_up))?;
+        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&queue), setup, library(), set_up))?;
         let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
         recorder.iter().for_each(|recorder| recorder.follow(&monitor));
         let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
@@ -113,7 +113,7 @@ impl Reducer {
                 task: NO_TASK.into(),
                 on_task,
             }),
-            lane,
+            queue,
             gpus,
             monitor,
             recorder,
@@ -279,7 +279,7 @@ impl Reducer {
 
     /// How many collectives this model has made on the CPU, once those that are queued are done.
     fn count_exchanges(&self, py: Python<'_>) -> PyResult<u64> {
-        blocking(py, || self.lane.run(|channel| Ok(channel.collectives())))
+        blocking(py, || self.queue.run(|channel| Ok(channel.collectives())))
     }
 
     #[getter]
@@ -304,7 +304,7 @@ impl Reducer {
         self.shared.state.try_lock().iter_mut().for_each(|state| state.reducer.decline_to_skip());
         py.detach(|| {
             self.gpus.iter().for_each(|gpu| gpu.shut_down(Leaving::Alone));
-            self.lane.shut_down(PARTING_GRACE);
+            self.queue.shut_down(PARTING_GRACE);
         });
         self.recorder.as_ref().map_or(Ok(()), |recorder| {
             py.detach(|| recorder.close());

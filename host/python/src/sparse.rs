@@ -71,5 +71,5 @@ pub fn assemble<'py>(
     shape: &[usize],
 ) -> PyResult<Bound<'py, PyAny>> {
     static ASSEMBLE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    ASSEMBLE.import(values.py(), "bucketline._tensors", "coalesced_tensor")?.call1((indices, values, shape))
+    ASSEMBLE.import(values.py(), "bucketline._backend.tensors", "coalesced_tensor")?.call1((indices, values, shape))
 }

@@ -31,9 +31,9 @@ impl Carrier for TorchCarrier {
     }
 }
 
-/// The fields of the package's `Meeting`.
+/// The fields of the package's `Rendezvous`.
 #[derive(FromPyObject)]
-pub struct Meeting {
+pub struct Rendezvous {
     store: Py<PyAny>,
     server: Option<Server>,
     rank: usize,
@@ -42,7 +42,7 @@ pub struct Meeting {
     carrier: Option<Py<PyAny>>,
 }
 
-impl Meeting {
+impl Rendezvous {
     pub fn connect(self, py: Python<'_>, name: &str) -> PyResult<Channel> {
         let member = Membership { rank: self.rank, size: self.size, timeout: duration(self.timeout_s)? };
         let carrier = self.carrier.map(|carrier| Arc::new(TorchCarrier(carrier)) as Arc<dyn Carrier>);

@@ -34,8 +34,10 @@ pub fn show_threads() {
     set_threads(Threads {
         current: || during_wait(|py| py.import("threading")?.call_method0("get_ident")?.extract()).unwrap_or_default(),
         find_active: |waiting| {
-            during_wait(|py| py.import("bucketline._threads")?.call_method1("find_active", (waiting,))?.extract())
-                .unwrap_or_else(|| Some("unknown".into()))
+            during_wait(|py| {
+                py.import("bucketline._support.threads")?.call_method1("find_active", (waiting,))?.extract()
+            })
+            .unwrap_or_else(|| Some("unknown".into()))
         },
     });
 }

@@ -23,7 +23,7 @@ mod stepping;
 mod swaps;
 mod timekeeper;
 
-pub use bucketline_collectives::{Lookout, RankState, Sighting, SparseStrategy};
+pub use bucketline_collectives::{RankObservation, RankObserver, RankState, SparseStrategy};
 pub use bucketline_kernels::DType;
 pub use checks::{Divergence, Moment, NonFinite, Weights};
 pub use error::{Error, Result};

@@ -96,12 +96,12 @@ impl<'a> ReducerBuilder<'a> {
     pub fn build(self) -> Result<Reducer, Error> {
         let cannot_build = |fault| Error::Invalid(format!("cannot build the reducer: {fault}"));
         let own = Declared::new(self.parameters.clone()).and_then(|declared| Ok((declared, self.open_outlets()?)));
-        // This is also where a dead rank is noticed at once. In the meeting for the lane it would only be late.
+        // This is also where a dead rank is noticed at once. In the meeting for the queue it would only be late.
         let lines = own.as_ref().map(|(declared, _)| declared.describe()).map_err(String::clone);
         check_same(self.group.gather("building a reducer", &lines)?).map_err(cannot_build)?;
         let (declared, Outlets { dashboard, recorder }) = own.map_err(cannot_build)?;
 
-        let lane = Arc::new(self.group.model_lane()?);
+        let queue = Arc::new(self.group.model_queue()?);
         let buffers = Buffers { in_place: false, retained: true };
         let setup = Setup {
             parameters: self.parameters,
@@ -112,10 +112,10 @@ impl<'a> ReducerBuilder<'a> {
         };
         let choose =
             || Ok(Selection { bucketing: Some(self.bucketing.select()?), reduction: Some(self.reduction.select()?) });
-        let inner = reducer::Reducer::new(Arc::clone(&lane), setup, library(), choose).map_err(Error::from_reducer)?;
+        let inner = reducer::Reducer::new(Arc::clone(&queue), setup, library(), choose).map_err(Error::from_reducer)?;
         recorder.iter().for_each(|recorder| recorder.follow(inner.monitor()));
         let dashboard_url = enrol_model(dashboard.as_deref(), &self.name, &inner);
-        Ok(Reducer { inner, lane, declared, recorder, dashboard_url })
+        Ok(Reducer { inner, queue, declared, recorder, dashboard_url })
     }
 
     fn open_outlets(&self) -> Result<Outlets, String> {

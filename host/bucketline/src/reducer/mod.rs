@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketline_collectives::Lane;
+use bucketline_collectives::ChannelQueue;
 use bucketline_dashboard::Recorder;
 use bucketline_reducer::{self as reducer, Selection};
 
@@ -31,7 +31,7 @@ const PARTING_GRACE: Duration = Duration::from_secs(2);
 /// reducers nor needs the [`Group`] to stay.
 pub struct Reducer {
     inner: reducer::Reducer,
-    lane: Arc<Lane>,
+    queue: Arc<ChannelQueue>,
     declared: Declared,
     recorder: Option<Recorder>,
     dashboard_url: Option<String>,
@@ -92,7 +92,7 @@ impl Reducer {
 
 impl Drop for Reducer {
     fn drop(&mut self) {
-        self.lane.shut_down(PARTING_GRACE);
+        self.queue.shut_down(PARTING_GRACE);
     }
 }
 

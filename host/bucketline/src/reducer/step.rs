@@ -109,7 +109,7 @@ impl<'a> Step<'a> {
     fn check_all_can_take(&self, results: &[Option<Reduced>]) -> Result<(), Error> {
         let left_out = results.iter().zip(&self.held).position(|(result, held)| result.is_some() && held.is_none());
         let left_out = left_out.map(|position| self.reducer.declared.parameters[position].name.clone());
-        let ranks = gather(&self.reducer.lane, "finishing a step", &(left_out, self.loss_scale))?;
+        let ranks = gather(&self.reducer.queue, "finishing a step", &(left_out, self.loss_scale))?;
         let show = |scale: Option<f32>| scale.map_or("none".into(), |scale| scale.to_string());
         let fault = |(rank, (left_out, scale)): (usize, &(Option<String>, Option<f32>))| match left_out {
             Some(name) => Some(format!(

@@ -22,7 +22,7 @@ use crate::patience::{Patience, SLICE};
 use crate::pending::{Promise, contain, promise};
 use crate::shm::{Board, open_rings};
 use crate::whereabouts::describe_late;
-use crate::{Channel, Error, Lane, Pending, Result};
+use crate::{Channel, ChannelQueue, Error, Pending, Result};
 
 /// The memory that a message is read from or written to, owned until it is done.
 pub trait Payload: Send {
@@ -111,10 +111,10 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
-    pub fn beside(mut channel: Channel) -> (Lane, Self) {
+    pub fn beside(mut channel: Channel) -> (ChannelQueue, Self) {
         let (board, timeout) = (Arc::clone(channel.board()), Mutex::new(channel.timeout()));
         let (thread, switchboard) = (Mutex::new(Thread::Unstarted), Mutex::new(channel.switchboard.take()));
-        (Lane::new(channel), Self { board, timeout, thread, stop: Arc::default(), switchboard })
+        (ChannelQueue::new(channel), Self { board, timeout, thread, stop: Arc::default(), switchboard })
     }
 
     /// Starts sending to `peer`. It ends once `payload` is no longer needed, which may be before it is received.

@@ -35,7 +35,7 @@ impl Drop for Memory {
     }
 }
 
-/// See [`Lane::trim`](crate::Lane::trim).
+/// See [`ChannelQueue::trim`](crate::ChannelQueue::trim).
 pub fn trim(board: &Board) {
     if !board.is_inherited() {
         board.arena.trim(&board.file);

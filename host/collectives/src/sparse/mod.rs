@@ -13,7 +13,7 @@ use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows, Sorted};
 use serde::{Deserialize, Serialize};
 
 use self::census::{Agreed, Claim, Table};
-pub use self::elsewhere::Census;
+pub use self::elsewhere::TableCounts;
 use self::own::{Own, Unsummed};
 use crate::{Call, Channel, Result};
 

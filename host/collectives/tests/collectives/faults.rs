@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bucketline_collectives::{Call, Error, Lane, Result, interruptible};
+use bucketline_collectives::{Call, ChannelQueue, Error, Result, interruptible};
 use bucketline_kernels::{DType, Op, Reduction};
 
 use crate::support::{CALL, SLOT_BYTES, assert_fails, channels, on_ranks};
@@ -45,7 +45,7 @@ fn an_interrupt_ends_a_wait() {
 #[test]
 fn a_panic_becomes_an_error_on_every_rank() {
     for in_background in [false, true] {
-        let lanes: Vec<_> = channels(2).into_iter().map(Lane::new).collect();
+        let lanes: Vec<_> = channels(2).into_iter().map(ChannelQueue::new).collect();
         let job = |_: &mut _| -> Result<()> { panic!("on purpose") };
         let outcome = if in_background { lanes[0].submit(job).unwrap().take() } else { lanes[0].run(job) };
         assert_fails(outcome, "internal error in bucketline, please report it: on purpose");
@@ -55,7 +55,7 @@ fn a_panic_becomes_an_error_on_every_rank() {
 
 #[test]
 fn shutting_down_ends_the_work_that_waits() {
-    let lanes: Vec<_> = channels(2).into_iter().map(Lane::new).collect();
+    let lanes: Vec<_> = channels(2).into_iter().map(ChannelQueue::new).collect();
     let waiting = lanes[0].submit(|channel| channel.barrier(CALL)).unwrap();
     lanes[0].shut_down(Duration::ZERO);
     assert_fails(waiting.take(), "shut down");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bucketline_collectives::{Backing, Channel, Coalesced, Lane, SharedPlan, SparseStrategy};
+use bucketline_collectives::{Backing, Channel, ChannelQueue, Coalesced, SharedPlan, SparseStrategy};
 use bucketline_kernels::{Coo, DType, Op, Reduction};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -56,7 +56,7 @@ proptest! {
         cuts.sort_unstable();
         let parts: Vec<_> = cuts.windows(2).map(|pair| pair[0]..pair[1]).collect();
 
-        let lanes: Vec<_> = channels_on(&hosts).into_iter().map(Lane::new).collect();
+        let lanes: Vec<_> = channels_on(&hosts).into_iter().map(ChannelQueue::new).collect();
         in_parallel(&lanes, |rank, lane| lane.run(|channel| {
             let (own, root) = (&inputs[rank], seed % size);
             let mut data = own.clone();

@@ -94,10 +94,10 @@ fn a_slow_carrier_still_brings_the_last_bytes_of_a_host_that_has_left() {
 }
 
 #[test]
-fn a_lookout_sees_who_waits_for_whom_on_other_hosts() {
+fn an_observer_sees_who_waits_for_whom_on_other_hosts() {
     let mut ranks = channels_on(&[0, 1, 2]);
-    let lookout = ranks[0].lookout();
-    let state_of = |rank: usize| lookout.sightings()[rank].state;
+    let observer = ranks[0].observer();
+    let state_of = |rank: usize| observer.observations()[rank].state;
     let (mut last, mut early) = (ranks.remove(2), ranks.remove(1));
     thread::scope(|scope| {
         scope.spawn(|| early.barrier(Call::named("lunch")).unwrap());

@@ -1,6 +1,6 @@
 //! Dense reductions against an f64 reference.
 
-use bucketline_collectives::{Backing, Lane, SharedPlan};
+use bucketline_collectives::{Backing, ChannelQueue, SharedPlan};
 use bucketline_kernels::{DType, Op, Reduction};
 use proptest::prelude::*;
 
@@ -80,7 +80,7 @@ proptest! {
         let mut cuts = cuts.map(|cut| cut % (case.counts[0] + 1) * case.dtype.size());
         cuts.sort_unstable();
         let ranges = [cuts[0]..cuts[1], cuts[2]..cuts[3]];
-        let lanes: Vec<_> = channels(case.size).into_iter().map(Lane::new).collect();
+        let lanes: Vec<_> = channels(case.size).into_iter().map(ChannelQueue::new).collect();
         in_parallel(&lanes, |rank, lane| {
             let (mut expected, mut reduced) = (case.input(rank, 0), case.input(rank, 0));
             lane.run(|channel| channel.all_reduce(CALL, case.reduction(), &mut reduced)).unwrap();

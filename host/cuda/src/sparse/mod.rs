@@ -95,7 +95,7 @@ impl Gpu {
             Coalesced::elsewhere(table.dtype, &table.shape, table.sparse_dims, count)
         };
         let claims: Vec<Coalesced> = tables.iter().zip(&coalesced).map(claim).collect();
-        let (chosen, censuses) = channel.take_census(call, op, &claims)?;
+        let (chosen, censuses) = channel.exchange_counts(call, op, &claims)?;
         let strategy = strategy.unwrap_or(chosen);
 
         let reduce = || -> Result<_> {

@@ -1,7 +1,7 @@
 //! The three ways for rows to travel. Each ends with the host having seen its collectives finish, so an aborted one
 //! is an error and never a result.
 
-use bucketline_collectives::{Call, Census, Channel, Error, Result, SparseStrategy};
+use bucketline_collectives::{Call, Channel, Error, Result, SparseStrategy, TableCounts};
 use bucketline_kernels::{DType, Op};
 
 use super::coalesce::key_limit;
@@ -17,7 +17,7 @@ pub struct Job<'a> {
     pub gpu: &'a Gpu,
     pub channel: &'a mut Channel,
     pub call: Call<'a>,
-    pub census: &'a Census,
+    pub census: &'a TableCounts,
     /// The last sum, from the accumulator type to the tensor's.
     pub sum: RowSum<'a>,
     pub bytes_sent: u64,

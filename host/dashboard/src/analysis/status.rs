@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bucketline_collectives::name_ranks;
-use bucketline_reducer::{RankState, Sighting};
+use bucketline_reducer::{RankObservation, RankState};
 use serde::Serialize;
 
 use super::words::{capitalised, duration};
@@ -27,47 +27,47 @@ struct RankStatus {
 }
 
 impl Status {
-    /// `sightings` has one for each rank, or none if no job is running.
-    pub(crate) fn of(sightings: &[Sighting]) -> Self {
+    /// `observations` has one for each rank, or none if no job is running.
+    pub(crate) fn of(observations: &[RankObservation]) -> Self {
         let named = |state| {
-            let ranks = Vec::from_iter((0..sightings.len()).filter(|&rank| sightings[rank].state == state));
+            let ranks = Vec::from_iter((0..observations.len()).filter(|&rank| observations[rank].state == state));
             (!ranks.is_empty()).then(|| name_ranks(&ranks))
         };
         let failures = [
             named(RankState::Dead).map(|ranks| format!("{ranks} died or cannot be reached.")),
             named(RankState::GaveUp).map(|ranks| format!("{ranks} gave up after a timeout, an interrupt or an error.")),
         ];
-        let mut sentences = Vec::from_iter(failures.into_iter().flatten().chain(long_wait(sightings)));
+        let mut sentences = Vec::from_iter(failures.into_iter().flatten().chain(long_wait(observations)));
         let stalled = !sentences.is_empty();
         sentences.extend(named(RankState::Left).map(|ranks| format!("{ranks} left the group.")));
         if sentences.is_empty() {
-            sentences.push(if sightings.is_empty() { "no job is running." } else { "no rank is held up." }.into());
+            sentences.push(if observations.is_empty() { "no job is running." } else { "no rank is held up." }.into());
         }
-        let rank = |(rank, Sighting { state, place, since, .. }): (usize, &Sighting)| RankStatus {
+        let rank = |(rank, RankObservation { state, place, since, .. }): (usize, &RankObservation)| RankStatus {
             rank,
             state: *state,
             place: place.clone(),
             since_us: since.as_micros() as u64,
         };
         let text = Vec::from_iter(sentences.into_iter().map(capitalised)).join(" ");
-        Self { stalled, text, ranks: sightings.iter().enumerate().map(rank).collect() }
+        Self { stalled, text, ranks: observations.iter().enumerate().map(rank).collect() }
     }
 }
 
-fn long_wait(sightings: &[Sighting]) -> Option<String> {
+fn long_wait(observations: &[RankObservation]) -> Option<String> {
     let (waiting, others): (Vec<_>, Vec<_>) =
-        (0..sightings.len()).partition(|&rank| sightings[rank].state == RankState::Waiting);
-    let longest = waiting.iter().map(|&rank| &sightings[rank]).max_by_key(|sighting| sighting.since);
-    let longest = longest.filter(|sighting| sighting.since >= STALLED_AFTER)?;
+        (0..observations.len()).partition(|&rank| observations[rank].state == RankState::Waiting);
+    let longest = waiting.iter().map(|&rank| &observations[rank]).max_by_key(|observation| observation.since);
+    let longest = longest.filter(|observation| observation.since >= STALLED_AFTER)?;
     let (verb, time) = (if waiting.len() == 1 { "has" } else { "have" }, duration(longest.since.as_micros() as f64));
     let wait = format!("{} {verb} waited {time}", name_ranks(&waiting));
     let place = &longest.place;
     let Some(&first) = others.first() else {
-        let elsewhere = sightings.iter().enumerate().find(|(_, sighting)| sighting.place != *place);
+        let elsewhere = observations.iter().enumerate().find(|(_, observation)| observation.place != *place);
         let elsewhere = elsewhere.map(|(rank, other)| format!(", but rank {rank} in {}", other.place));
         return Some(format!("{wait} for each other: some in {place}{}.", elsewhere.unwrap_or_default()));
     };
-    let last_seen = Some(&sightings[first].place).filter(|place| !place.is_empty());
+    let last_seen = Some(&observations[first].place).filter(|place| !place.is_empty());
     let last_seen = last_seen.map(|place| format!(" Rank {first} was last in {place}.")).unwrap_or_default();
     Some(format!("{wait} for {} in {place}.{last_seen}", name_ranks(&others)))
 }
@@ -76,15 +76,18 @@ fn long_wait(sightings: &[Sighting]) -> Option<String> {
 mod tests {
     use std::time::Duration;
 
+    use bucketline_reducer::RankObservation;
     use bucketline_reducer::RankState::{self, Dead, Left, Waiting, Working};
-    use bucketline_reducer::Sighting;
 
     use super::Status;
 
     fn status(ranks: &[(RankState, &str, u64)]) -> (bool, String) {
-        let sighting =
-            |&(state, place, s): &(_, &str, _)| Sighting { state, place: place.into(), since: Duration::from_secs(s) };
-        let status = Status::of(&Vec::from_iter(ranks.iter().map(sighting)));
+        let observation = |&(state, place, s): &(_, &str, _)| RankObservation {
+            state,
+            place: place.into(),
+            since: Duration::from_secs(s),
+        };
+        let status = Status::of(&Vec::from_iter(ranks.iter().map(observation)));
         (status.stalled, status.text)
     }
 

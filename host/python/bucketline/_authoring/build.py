@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .._command import UserError
+from .._support.command import UserError
 from .build_python import build_python
 from .build_rust import build_rust
 from .text import say, size

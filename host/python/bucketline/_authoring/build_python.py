@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .._command import UserError
+from .._support.command import UserError
 from .layout import PYTHON_SDK, WIT
 
 _WORLD_OF_BASE = {"Bucketing": "bucketing", "Reduction": "reduction"}

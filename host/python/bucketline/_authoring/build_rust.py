@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from .._command import UserError
+from .._support.command import UserError
 from .layout import RUST_WORKSPACE
 
 

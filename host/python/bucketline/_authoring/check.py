@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from .. import _native
-from .._command import UserError
+from .._support.command import UserError
 from .config import read_config
 from .samples import read_model
 from .text import compact, config_keys, counted, say, say_table, size

@@ -9,7 +9,7 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
-from .._command import UserError
+from .._support.command import UserError
 from .config import parse_json
 
 DEFAULT_ADDRESS = "127.0.0.1:7070"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._command import Subparsers, add_command, seconds, whole_number
+from .._support.command import Subparsers, add_command, seconds, whole_number
 from . import build, check, new, push
 from .client import DEFAULT_ADDRESS
 from .samples import SAMPLES

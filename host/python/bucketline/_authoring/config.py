@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .._command import UserError
+from .._support.command import UserError
 
 _LONGEST_FILE = 1 << 20
 

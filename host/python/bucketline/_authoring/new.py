@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from .._command import UserError
+from .._support.command import UserError
 from .layout import KIT, RUST_WORKSPACE, TEMPLATES
 from .text import say
 

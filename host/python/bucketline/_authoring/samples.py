@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._command import UserError
-from .._spelling import did_you_mean
+from .._support.command import UserError
+from .._support.spelling import did_you_mean
 from .config import parse_json
 
 Parameter = dict[str, Any]

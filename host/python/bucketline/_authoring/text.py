@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._command import printable
+from .._support.command import printable
 
 
 def say(text: str = "") -> None:

@@ -5,8 +5,8 @@ import os
 import sys
 import textwrap
 
-from .._command import Subparsers, UserError, add_command, seconds, whole_number
 from .._launch import MAX_RANKS, Task, cores_for_each, import_torch, launch
+from .._support.command import Subparsers, UserError, add_command, seconds, whole_number
 from .catalogue import WORK, Settings, choose
 
 _MAX_ROUNDS = 1000

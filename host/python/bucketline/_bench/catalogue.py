@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._command import UserError
-from .._spelling import did_you_mean
+from .._support.command import UserError
+from .._support.spelling import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any, TextIO
 import torch
 import torch.distributed as dist
 
-from .. import _backend, _native
-from .._command import UserError
+from .. import _native
+from .._backend import registry
+from .._support.command import UserError
 from . import report
 from .all_reduce import Groups, dense_peers, sparse_peers
 from .catalogue import WORK, Dense, Settings, Sparse
@@ -38,7 +39,7 @@ def run(settings: Settings) -> None:
     if settings.device == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
-    _backend.register()
+    registry.register()
     backends = [OURS, "nccl", "gloo"] if device.type == "cuda" else [OURS, "gloo"]
     groups: dict[str, Any] = {backend: dist.new_group(backend=backend) for backend in backends}
     clock, setup = Clock(device, settings.turn_s), _setup(settings, device)

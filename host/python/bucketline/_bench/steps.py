@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as Stock
 
-from .._ddp import DistributedDataParallel
+from .._ddp.wrapper import DistributedDataParallel
 from .all_reduce import Groups
 from .data import seeded
 from .models import Model

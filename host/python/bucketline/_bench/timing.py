@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from .._command import UserError
+from .._support.command import UserError
 
 OURS = "bucketline"
 

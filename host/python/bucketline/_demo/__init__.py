@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from .._command import Subparsers, add_command, whole_number
 from .._launch import MAX_RANKS, Task, cores_for_each, launch
+from .._support.command import Subparsers, add_command, whole_number
 from . import text
 from .job import Job
 

@@ -7,8 +7,8 @@ from statistics import fmean, median
 import torch
 import torch.distributed as dist
 
-from .._command import UserError
-from .._ddp import DistributedDataParallel
+from .._ddp.wrapper import DistributedDataParallel
+from .._support.command import UserError
 from .job import Job
 
 _MAX_STEPS_A_LINE = 50

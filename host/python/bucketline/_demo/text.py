@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._command import UserError
+from .._support.command import UserError
 
 MAX_MIB = 8
 MAX_VOCABULARY = 4000

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._command import UserError
-from .._ddp import DistributedDataParallel
+from .._ddp.wrapper import DistributedDataParallel
 from .._policy import Policy
+from .._support.command import UserError
 from .job import Job
 from .model import NextWord, batches, schedules
 from .report import Report

@@ -3,7 +3,7 @@
 import os
 import warnings
 
-from .._missing import needs
+from .._support.missing import needs
 from .folder import Task
 
 MAX_RANKS = 64

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from .._backend import register
-from .._command import UserError
+from .._backend.registry import register
+from .._support.command import UserError
 from .folder import load_task, report_failure
 
 

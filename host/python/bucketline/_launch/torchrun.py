@@ -11,7 +11,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from .._command import UserError
+from .._support.command import UserError
 from .folder import Task, first_failure, save_script, save_task
 
 
@@ -44,7 +44,7 @@ def run(command: str, task: Task, ranks: int) -> int:
 
 
 def _torchrun_arguments(folder: Path, ranks: int) -> list[str]:
-    # `--standalone` would open a TCP store on every interface. Meeting through files needs no port at all.
+    # `--standalone` would open a TCP store on every interface. Rendezvous through files needs no port at all.
     return [
         "--nnodes=1",
         f"--nproc-per-node={ranks}",

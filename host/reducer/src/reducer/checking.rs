@@ -12,7 +12,7 @@ use crate::{Event, LogLevel, LogRecord, Result};
 impl Reducer {
     /// The parameters whose weights [`Self::sample`] wants at this `moment`, in order and with repeats.
     pub fn wanted_weights(&mut self, moment: Moment) -> Vec<usize> {
-        if self.lane.size() > 1 { self.replicas.wanted(moment) } else { Vec::new() }
+        if self.queue.size() > 1 { self.replicas.wanted(moment) } else { Vec::new() }
     }
 
     /// Takes the `weights` that were wanted, for the ranks to compare. One that cannot be read is left out.
@@ -71,7 +71,7 @@ impl Reducer {
         let (name, parameters) = (format!("step {}, verdict", context.step), &self.planner.known.parameters);
         let own = (self.nonfinite_watch.take()?, context.loss_scale.is_some());
         let all =
-            self.lane.run(|channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))?;
+            self.queue.run(|channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))?;
         self.nonfinite.extend(NonFinite::of(all.iter().map(|(sightings, _)| &sightings[..]), parameters));
         // The results have the same bits on all ranks.
         if let (true, Some(&at)) = (self.nonfinite.is_empty(), context.findings.lock().results.iter().min()) {

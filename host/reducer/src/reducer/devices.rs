@@ -86,8 +86,8 @@ impl Reducer {
         let compare = move |channel: &mut Channel| {
             in_step(channel, |channel| channel.barrier(Call { name: &call, about: &about }))
         };
-        if is_as_before { self.lane.submit(compare).map(drop) } else { self.lane.run(compare) }?;
-        gpu.broadcast(&name, root, tensors).or_else(|error| self.lane.run(|channel| Err(channel.fail(error))))?;
+        if is_as_before { self.queue.submit(compare).map(drop) } else { self.queue.run(compare) }?;
+        gpu.broadcast(&name, root, tensors).or_else(|error| self.queue.run(|channel| Err(channel.fail(error))))?;
         Ok(())
     }
 }

@@ -37,7 +37,7 @@ impl Reducer {
         self.forwards.take();
         let held_back = self.devices.hold_back(step.context.devices.iter().map(|device| device.stream));
         let (number, may_skip, (skip, skipped)) = (step.context.step, self.can_repeat_step(), channel());
-        let goes_on = self.lane.submit(move |channel| {
+        let goes_on = self.queue.submit(move |channel| {
             launched.map_err(|error| channel.fail(error))?;
             step.close(channel, report, backward_us)?;
             vote(channel, number, may_skip && skipped.recv_timeout(TIME_TO_SKIP).is_ok())
@@ -51,7 +51,7 @@ impl Reducer {
     pub fn offer_to_skip(&mut self) -> Result<()> {
         let Some(Failed { step, skip, goes_on }) = self.failed.take() else { return Ok(()) };
         let _too_late = skip.send(());
-        if goes_on.take()? { Ok(()) } else { Err(Error::Abandoned { step, ranks: name_ranks(&[self.lane.rank()]) }) }
+        if goes_on.take()? { Ok(()) } else { Err(Error::Abandoned { step, ranks: name_ranks(&[self.queue.rank()]) }) }
     }
 
     /// Says that this rank goes on without skipping, so that the others need not wait.
@@ -62,7 +62,7 @@ impl Reducer {
     /// A collective call, on a rank whose own backward ended well.
     pub(super) fn is_repeated(&self, step: u64) -> bool {
         // If the rank has exited since, that it raised is still the cause.
-        self.lane.run(|channel| vote(channel, step, self.can_repeat_step())).unwrap_or(false)
+        self.queue.run(|channel| vote(channel, step, self.can_repeat_step())).unwrap_or(false)
     }
 
     fn can_repeat_step(&self) -> bool {

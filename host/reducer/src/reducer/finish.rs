@@ -57,7 +57,7 @@ impl Reducer {
         let confirm = |reducer: &Self| {
             let name = format!("step {}, confirmation", reducer.next_step - 1);
             let confirmed = reducer.gpus().iter().try_for_each(|gpu| gpu.confirm(&name));
-            confirmed.or_else(|error| reducer.lane.run(|channel| Err(channel.fail(error))))
+            confirmed.or_else(|error| reducer.queue.run(|channel| Err(channel.fail(error))))
         };
         let results = self.end_step(gradients, hook, streams).and_then(|results| Ok(confirm(self).map(|()| results)?));
         let held_back = self.devices.hold_back(streams.iter().copied());
@@ -103,7 +103,7 @@ impl Reducer {
             nonfinite: self.nonfinite_watch.take().unwrap_or_default(),
             ..of_buckets
         };
-        let Closed { outcomes, reports } = self.lane.run(|channel| step.close(channel, report, backward_us))?;
+        let Closed { outcomes, reports } = self.queue.run(|channel| step.close(channel, report, backward_us))?;
         let completed = self.timekeeper.complete(reports.iter().map(|report| &report.readings[..]));
         completed.into_iter().for_each(|record| self.publish(record));
         if reports.iter().any(|report| report.abandoned) && self.is_repeated(context.step) {
@@ -219,7 +219,7 @@ impl Reducer {
         let mut touched = self.touched.clone();
         ending.dropped.iter().for_each(|&parameter| touched[parameter] = true);
         let mut tail = Tail { channel, context: ending.context.clone(), gradients, touched: &touched };
-        let mut timing = ending.timings[self.lane.rank()].clone();
+        let mut timing = ending.timings[self.queue.rank()].clone();
         loop {
             if let Some(fault) = ending.fault.take() {
                 self.take_guest_out(tail.channel, ending, fault)?;
@@ -258,7 +258,7 @@ impl Reducer {
                 (tail.run_hook(hook, &self.plan, &used, ending.shares)?, Vec::new())
             } else {
                 let plan = (&*self.plan, &self.planner.known.parameters[..]);
-                tail.reduce_used(&used, plan, (&mut self.pool, &self.lane), &mut ending.reduced)?.into_iter().unzip()
+                tail.reduce_used(&used, plan, (&mut self.pool, &self.queue), &mut ending.reduced)?.into_iter().unzip()
             };
             if is_whole {
                 (timing.buckets, ending.marks) = (buckets, marks);
@@ -294,6 +294,6 @@ impl Reducer {
     }
 
     fn judge_guest(&self, context: &Context, reports: Vec<CustomReport>) -> Option<FaultRecord> {
-        context.custom.as_ref()?.verdict(reports, (self.lane.rank() == 0).then_some(&self.planner.journal))
+        context.custom.as_ref()?.verdict(reports, (self.queue.rank() == 0).then_some(&self.planner.journal))
     }
 }

@@ -8,7 +8,7 @@ mod finish;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Lookout};
+use bucketline_collectives::{self as collectives, Call, Channel, ChannelQueue, Lease, RankObserver};
 use bucketline_cuda::{DeviceSlice, StreamId};
 
 use self::devices::Devices;
@@ -59,7 +59,7 @@ pub struct StepOptions<'a> {
 
 /// Reduces a model's gradients over the ranks.
 pub struct Reducer {
-    lane: Arc<Lane>,
+    queue: Arc<ChannelQueue>,
     planner: Planner,
     plan: Arc<Plan>,
     pool: Pool,
@@ -84,7 +84,7 @@ pub struct Reducer {
     expected: Vec<u32>,
     next_step: u64,
     last_started: Option<Instant>,
-    lookout: Lookout,
+    observer: RankObserver,
     threads: usize,
     /// Whether a step may hold its last bucket until backward ends. Among several hosts, overlap is worth more.
     may_hold: bool,
@@ -94,10 +94,10 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// A collective call. The lane must be this reducer's alone. `choose` is called on rank 0 only, and must give
+    /// A collective call. The queue must be this reducer's alone. `choose` is called on rank 0 only, and must give
     /// both policies; its failure, or theirs, is raised on every rank.
     pub fn new(
-        lane: Arc<Lane>,
+        queue: Arc<ChannelQueue>,
         Setup { parameters, buffers, ordinals, acts_on_nonfinite, may_skip }: Setup,
         library: Arc<dyn Library>,
         choose: impl FnOnce() -> Result<Selection, String>,
@@ -108,15 +108,15 @@ impl Reducer {
             (name.clone(), format!("{dtype}{shape:?}{place}"))
         };
         let described = parameters.iter().map(describe).collect();
-        let planner = lane.run(|channel| {
+        let planner = queue.run(|channel| {
             Ok(check_same(channel, "parameters", described).and_then(|()| Planner::new(channel, parameters, library)))
         })??;
-        let (lookout, threads, hosts) =
-            lane.run(|channel| Ok((channel.lookout(), channel.threads(), channel.hosts())))?;
-        let devices = lane.run(|channel| Devices::connect(channel, &ordinals, buffers.in_place))?;
-        let overlap = Overlap::new(!ordinals.is_empty() && lane.size() > 1);
+        let (observer, threads, hosts) =
+            queue.run(|channel| Ok((channel.observer(), channel.threads(), channel.hosts())))?;
+        let devices = queue.run(|channel| Devices::connect(channel, &ordinals, buffers.in_place))?;
+        let overlap = Overlap::new(!ordinals.is_empty() && queue.size() > 1);
         let mut reducer = Self {
-            lane,
+            queue,
             planner,
             plan: Arc::default(),
             pool: Pool::new(buffers),
@@ -137,7 +137,7 @@ impl Reducer {
             expected: vec![1; count],
             next_step: 0,
             last_started: None,
-            lookout,
+            observer,
             threads,
             may_hold: hosts == 1 && !buffers.in_place,
             step: None,
@@ -158,8 +158,8 @@ impl Reducer {
     }
 
     /// Where each rank is now.
-    pub fn lookout(&self) -> Lookout {
-        self.lookout.clone()
+    pub fn observer(&self) -> RankObserver {
+        self.observer.clone()
     }
 
     /// On rank 0, the way for other threads to swap policies.
@@ -183,13 +183,13 @@ impl Reducer {
 
     /// Checks that all ranks have the same `entries`, each a name and a description, such as a model's buffers.
     pub fn check_same(&self, what: &str, entries: Vec<(String, String)>) -> Result<()> {
-        self.lane.run(|channel| Ok(check_same(channel, what, entries)))?
+        self.queue.run(|channel| Ok(check_same(channel, what, entries)))?
     }
 
     /// Every rank's `message`, between steps.
     pub fn gather(&self, what: &str, message: &str) -> Result<Vec<String>> {
         let (name, own) = (format!("step {}, {what}", self.next_step), message.to_owned());
-        Ok(self.lane.run(|channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))?)
+        Ok(self.queue.run(|channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))?)
     }
 
     /// The parameters that have had a gradient since the last finished step.
@@ -200,7 +200,9 @@ impl Reducer {
     /// Copies `root`'s `buffers` to every rank, between steps.
     pub fn broadcast(&self, what: &str, root: usize, buffers: &mut [&mut [u8]]) -> Result<()> {
         let name = format!("step {}, broadcast of {what}", self.next_step);
-        Ok(self.lane.run(|channel| in_step(channel, |channel| channel.broadcast(Call::named(&name), root, buffers)))?)
+        Ok(self
+            .queue
+            .run(|channel| in_step(channel, |channel| channel.broadcast(Call::named(&name), root, buffers)))?)
     }
 
     /// Notes that `parameter` has a new gradient, which the next finished step must reduce, without reading it now.
@@ -246,15 +248,17 @@ impl Reducer {
         self.follow_guest(&mut context);
         let plan = if hooked { Arc::default() } else { Arc::clone(&self.plan) };
         let filling = |(index, bucket): (usize, &Arc<Bucket>)| {
-            Filling::new(bucket, &self.planner.known.parameters, &context, || self.pool.take(index, bucket, &self.lane))
+            Filling::new(bucket, &self.planner.known.parameters, &context, || {
+                self.pool.take(index, bucket, &self.queue)
+            })
         };
         let mut buckets: Vec<_> = plan.buckets.iter().enumerate().map(filling).collect::<Result<_>>()?;
         for (bucket, memory) in self.in_place_buckets.iter().zip(memories).filter(|_| !hooked) {
             buckets[bucket.index].place_in(memory);
         }
-        self.lane.trim();
+        self.queue.trim();
         let count = self.touched.len();
-        let overlap = self.overlap.begin(&self.lane, self.next_step, count, forecast)?;
+        let overlap = self.overlap.begin(&self.queue, self.next_step, count, forecast)?;
         self.unreached.fill(false);
         forecast.unreached.iter().for_each(|&parameter| self.unreached[parameter] = true);
         self.step = Some(Step::new(context, overlap, plan, buckets, count, self.may_hold));
@@ -314,12 +318,12 @@ impl Reducer {
     /// Launches the buckets that are full. On a device that can wait for other ranks, while NCCL connects to them.
     /// Returns the parameters whose new gradients have been packed on a device.
     pub fn launch_due(&mut self) -> Result<Vec<usize>> {
-        self.step.as_mut().map_or(Ok(Vec::new()), |step| step.launch_due(&self.lane))
+        self.step.as_mut().map_or(Ok(Vec::new()), |step| step.launch_due(&self.queue))
     }
 
     /// Runs work that mixes collectives with calls that can fail on one rank alone.
     fn on_the_channel<T>(&mut self, work: impl FnOnce(&mut Self, &mut Channel) -> Result<T>) -> Result<T> {
-        Arc::clone(&self.lane).run(|channel| {
+        Arc::clone(&self.queue).run(|channel| {
             Ok(work(self, channel).inspect_err(|error| {
                 if !error.leaves_ranks_in_step() {
                     channel.fail(collectives::Error::System(error.to_string()));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Error, Result};
 use bucketline_cuda::{
-    DeviceCoo, DeviceSlice, DeviceTable, Event, Gpu, Parcel, Part, Passage, StreamId, Stretch, Words,
+    DeviceCoo, DeviceSlice, DeviceTable, Event, Gpu, PackedBucket, Part, Passage, StreamId, Stretch, Words,
 };
 
 use super::context::Context;
@@ -59,7 +59,7 @@ pub struct Marks {
 enum Cargo {
     /// The trainer's gradients themselves, until they are packed.
     Dense(Vec<Option<DeviceSlice>>),
-    Launched(Parcel),
+    Launched(PackedBucket),
     Sparse(Vec<DeviceCoo>),
 }
 
@@ -136,9 +136,10 @@ impl DeviceLoad {
             // With more it could overflow, so the bucket will be summed again.
             passage.weight = passage.weight.min(1.0);
         }
-        let parcel = gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflows)?;
-        let bytes_sent = parcel.bytes_sent;
-        self.cargo = Cargo::Launched(parcel);
+        let packed_bucket =
+            gpu.all_reduce_bucket(name, passage, &parts(bucket, held), self.memory.as_ref(), overflows)?;
+        let bytes_sent = packed_bucket.bytes_sent;
+        self.cargo = Cargo::Launched(packed_bucket);
         Ok(bytes_sent)
     }
 
@@ -149,10 +150,10 @@ impl DeviceLoad {
         shares: Shares,
         unit: f64,
     ) -> Result<(Vec<Reduced>, Marks)> {
-        let Cargo::Launched(parcel) = self.cargo else { return Err(not_launched()) };
-        let (ready, stretch) = (Some(parcel.packed.clone()), parcel.stretch.clone());
+        let Cargo::Launched(packed_bucket) = self.cargo else { return Err(not_launched()) };
+        let (ready, stretch) = (Some(packed_bucket.packed.clone()), packed_bucket.stretch.clone());
         let portions =
-            parcel.into_portions(members.map(|member| member.range.clone()), shares.ranks, unit / shares.mean);
+            packed_bucket.into_portions(members.map(|member| member.range.clone()), shares.ranks, unit / shares.mean);
         let marks = Marks { origin: self.device.origin, first: self.first, ready, stretch };
         Ok((portions.into_iter().map(Reduced::DeviceDense).collect(), marks))
     }
@@ -177,11 +178,11 @@ impl DeviceLoad {
                 let by_guest = |values: &mut [u8]| {
                     Ok(usage.positions.is_empty() || reduce_by_guest(channel, call, (bucket, values), &usage, context)?)
                 };
-                let parcel = gpu
+                let packed_bucket = gpu
                     .reduce_bucket_on_host(call.name, passage, &parts(bucket, held), overflows, by_guest)
                     .map_err(|error| channel.fail(error))?;
-                timing.bytes_sent = parcel.bytes_sent;
-                self.cargo = Cargo::Launched(parcel);
+                timing.bytes_sent = packed_bucket.bytes_sent;
+                self.cargo = Cargo::Launched(packed_bucket);
             }
             Cargo::Sparse(tables) => {
                 let names: Vec<_> =

@@ -7,7 +7,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bucketline_collectives::{Call, Lane, Pending, Result};
+use bucketline_collectives::{Call, ChannelQueue, Pending, Result};
 use serde::{Deserialize, Serialize};
 
 use super::in_step::in_step;
@@ -72,9 +72,15 @@ impl Overlap {
         Self { mode: if has_peers { Mode::Trial } else { Mode::Free }, is_blind: false }
     }
 
-    pub fn begin(&self, lane: &Lane, step: u64, parameters: usize, forecast: Forecast<'_>) -> Result<StepOverlap> {
+    pub fn begin(
+        &self,
+        queue: &ChannelQueue,
+        step: u64,
+        parameters: usize,
+        forecast: Forecast<'_>,
+    ) -> Result<StepOverlap> {
         let compares = matches!(self.mode, Mode::Trial | Mode::Compared);
-        let holds_all = lane.size() > 1
+        let holds_all = queue.size() > 1
             && match self.mode {
                 Mode::Free => forecast.communicates || forecast.gives_way,
                 Mode::Compared => self.is_blind || forecast.gives_way,
@@ -84,7 +90,7 @@ impl Overlap {
             let is_known = !self.is_blind && !forecast.gives_way;
             let (name, own) =
                 (format!("step {step}, start of backward"), is_known.then(|| forecast.unreached.to_vec()));
-            lane.submit(move |channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))
+            queue.submit(move |channel| in_step(channel, |channel| channel.gather_messages(Call::named(&name), &own)))
         };
         Ok(StepOverlap {
             pending: compares.then(compare).transpose()?,

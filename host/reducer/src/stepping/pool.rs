@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bucketline_collectives::{Backing, Lane, Result, Segment};
+use bucketline_collectives::{Backing, ChannelQueue, Result, Segment};
 
 use crate::plan::Bucket;
 
@@ -33,7 +33,7 @@ impl Pool {
     }
 
     /// A buffer for `bucket`, which is number `index` of the plan.
-    pub fn take(&mut self, index: usize, bucket: &Bucket, lane: &Lane) -> Result<Segment> {
+    pub fn take(&mut self, index: usize, bucket: &Bucket, queue: &ChannelQueue) -> Result<Segment> {
         // A guest may fail, and the gradients must then still be there.
         let may_overwrite = self.buffers.in_place && bucket.recipe.custom.is_none();
         let spare = self.spare.entry(index).or_default();
@@ -46,7 +46,7 @@ impl Pool {
                 *self.outlasted.entry(member.parameter).or_default() += 1;
             }
         }
-        lane.allocate(bucket.bytes, if self.buffers.retained { Backing::AtOnce } else { Backing::OnTouch })
+        queue.allocate(bucket.bytes, if self.buffers.retained { Backing::AtOnce } else { Backing::OnTouch })
     }
 
     /// Whether the trainer keeps the gradients of `parameter` from step to step. As views of their bucket, they would

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Lane, Lease, Pending};
+use bucketline_collectives::{self as collectives, Call, Channel, ChannelQueue, Lease, Pending};
 
 use super::bucket::{Filling, Outcome};
 use super::close::{Report, is_used_anywhere};
@@ -155,13 +155,13 @@ impl Step {
 
     /// Hands the buckets that are due to their device or to the progress thread. Returns the parameters whose new
     /// gradients have been packed on a device.
-    pub fn launch_due(&mut self, lane: &Lane) -> Result<Vec<usize>> {
+    pub fn launch_due(&mut self, queue: &ChannelQueue) -> Result<Vec<usize>> {
         let mut packed = Vec::new();
         while let Some(index) = self.queue()?.front().copied().filter(|_| self.has_bucket_due()) {
             if let Some(filling) = self.buckets[index].take_if(|filling| filling.bucket.device == Device::Cpu) {
                 let context = self.context.clone();
                 let reduce = move |channel: &mut Channel| in_step(channel, |channel| filling.reduce(channel, &context));
-                self.on_thread.push((index, lane.submit(reduce)?));
+                self.on_thread.push((index, queue.submit(reduce)?));
             } else if let Some(filling) = &mut self.buckets[index] {
                 filling.launch(&self.context)?;
                 packed.extend(filling.members_that_are_used(true));
@@ -221,7 +221,7 @@ impl Step {
         }
     }
 
-    /// Reduces the open buckets and exchanges reports. It must run on the lane, which puts it after the launched ones.
+    /// Reduces the open buckets and exchanges reports. It must run on the queue, which puts it after the launched ones.
     pub fn close(mut self, channel: &mut Channel, mut report: Report, backward_us: u64) -> collectives::Result<Closed> {
         let context = self.context;
         let mut outcomes: Vec<_> = self.on_thread.iter().map(|(index, pending)| (*index, pending.take())).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_collectives::{Backing, Call, Channel, Lane};
+use bucketline_collectives::{Backing, Call, Channel, ChannelQueue};
 use bucketline_cuda::DeviceCoo;
 use bucketline_kernels::{Coo, all_finite};
 
@@ -44,7 +44,7 @@ impl Tail<'_> {
         &mut self,
         used: &[(usize, Layout)],
         (plan, parameters): (&Plan, &[Parameter]),
-        (pool, lane): (&mut Pool, &Lane),
+        (pool, queue): (&mut Pool, &ChannelQueue),
         reduced: &mut Vec<(usize, Reduced)>,
     ) -> Result<Vec<(BucketTiming, Option<Marks>)>> {
         let mut timings = Vec::new();
@@ -53,7 +53,7 @@ impl Tail<'_> {
                 let mut group = bucket.parameters();
                 group.retain(|&parameter| used.binary_search(&(parameter, layout)).is_ok());
                 if (group.len(), layout) == (bucket.members.len(), bucket.layout) {
-                    let filling = Filling::new(bucket, parameters, &self.context, || pool.take(index, bucket, lane))?;
+                    let filling = Filling::new(bucket, parameters, &self.context, || pool.take(index, bucket, queue))?;
                     let outcome = self.reduce(filling, parameters)?;
                     pool.give_back(index, outcome.segment);
                     timings.push((outcome.timing, outcome.marks));
@@ -62,7 +62,7 @@ impl Tail<'_> {
                     let recipe = if layout == bucket.layout { bucket.recipe } else { bucket.recipe.lossless() };
                     let part = Arc::new(Bucket::new("tail", &group, layout, recipe, parameters));
                     let filling =
-                        Filling::new(&part, parameters, &self.context, || lane.allocate(part.bytes, Backing::AtOnce))?;
+                        Filling::new(&part, parameters, &self.context, || queue.allocate(part.bytes, Backing::AtOnce))?;
                     reduced.extend(self.reduce(filling, parameters)?.reduced);
                 }
             }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use bucketline_collectives::{Channel, Lane, Membership};
+use bucketline_collectives::{Channel, ChannelQueue, Membership};
 use bucketline_reducer::*;
 use serde_json::{Value, json};
 
@@ -74,10 +74,11 @@ pub fn on_ranks(
                 reduction: selected(reduction.0, recipe(reduction.1)),
             })
         };
-        let (lane, buffers) = (Arc::new(Lane::new(channel.unwrap())), Buffers { in_place: false, retained: true });
+        let (queue, buffers) =
+            (Arc::new(ChannelQueue::new(channel.unwrap())), Buffers { in_place: false, retained: true });
         let parameters = lengths.iter().enumerate().map(parameter).collect();
         let setup = Setup { parameters, buffers, ordinals: Vec::new(), acts_on_nonfinite: false, may_skip: false };
-        let reducer = Reducer::new(lane, setup, Arc::new(FakeLibrary { rank }), choose).unwrap();
+        let reducer = Reducer::new(queue, setup, Arc::new(FakeLibrary { rank }), choose).unwrap();
         let mut me = Rank { rank, reducer };
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&mut me)));
         // A process's locks go with the first of its channels to close, which would make the others look dead.

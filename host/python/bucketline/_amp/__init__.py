@@ -1,0 +1,1 @@
+"""Loss scaling and clipping, for dense and sparse gradients."""

@@ -1,0 +1,1 @@
+"""The wrapper, and what connects autograd to the native reducer."""

@@ -1,0 +1,339 @@
+"""Connects autograd to the native reducer. It stands where PyTorch's wrapper keeps its own reducer."""
+
+import atexit
+import dataclasses
+import functools
+import json
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import _native
+from .._backend import registry
+from .._backend.carrier import choose_carrier
+from .._backend.rendezvous import Rendezvous
+from .._policy import Policy
+from .._support import cuda
+from .backward import BackwardWatch, in_backward, output_nodes, will_reach
+from .comm_hook import CommHook
+from .declared import Declared, memory_orders
+from .gradient_hooks import GradientHooks
+from .plan import Plan, parse_plan
+from .settings import Settings
+from .steps import Steps
+from .unreduced import Tracker
+
+
+def _meet(group: dist.ProcessGroup) -> Rendezvous:
+    """A wrapper has a channel of its own, so it needs only the store and the timeout of `group`."""
+    known = dist.distributed_c10d._world.pg_map.get(group)
+    timeout = dist.distributed_c10d.default_pg_timeout
+    if isinstance(group, registry.ProcessGroup):
+        timeout = group.timeout
+    elif group._device_types:
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        timeout = getattr(options, "_timeout", timeout)
+    if torch.device("cpu") in group._device_types:
+        # A store cannot tell that a rank has died, but the group can.
+        options = dist.BarrierOptions()
+        options.device, options.asyncOp = torch.device("cpu"), False
+        if (work := group.barrier(opts=options)) is not None:
+            work.wait()
+    # The very store that our own group formed in, by which the new channel asks that group who is alive.
+    store = known[1] if known and not isinstance(group, registry.ProcessGroup) else group.get_group_store()
+    return Rendezvous(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
+
+
+_REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_communicators() -> None:
+    for reducer in list(_REDUCERS):
+        if reducer.devices and reducer._native is not None:
+            reducer._native.shut_down()
+    _native.close_spare_communicators()
+
+
+@functools.cache
+def _sample_after_optimizers() -> None:
+    def sample(*_: Any) -> None:
+        for reducer in _REDUCERS:
+            if reducer._checks_replicas and reducer._native is not None:
+                reducer._native.sample_weights(True)
+
+    register_optimizer_step_post_hook(sample)
+
+
+def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
+    """Tells the reducers of `parameters` that the optimizer did not take their last step."""
+    skipped = set(parameters)
+    for reducer in _REDUCERS:
+        if reducer._native is not None and not skipped.isdisjoint(reducer._parameters):
+            reducer._native.note_skipped()
+
+
+class Reducer:
+    """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        declared: Sequence[Declared],
+        settings: Settings,
+        may_sync: Callable[[], bool],
+        tracker: Tracker,
+    ) -> None:
+        self._group = group
+        self._declared = declared
+        self._settings = settings
+        self._may_sync = may_sync
+        self._tracker = tracker
+        self.steps = Steps(declared, settings, tracker)
+        self._native: _native.Reducer | None = None
+        self._parameters = [each.tensor for each in declared]
+        self.devices: list[cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
+        self._hooks = GradientHooks(self._parameters)
+        self._watch = BackwardWatch(self)
+        self._outputs_are_watched = False
+        self._is_manual = False
+        self._awaits_finalizing = False
+        self._is_armed = False
+        self._is_off = False
+        self._checks_replicas = settings.check_replicas and group.size() > 1
+        self.has_forward = False
+        if self._checks_replicas:
+            _sample_after_optimizers()
+        this = weakref.proxy(self)
+        self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
+        weakref.finalize(self, self._hooks.remove)
+        weakref.finalize(self, self.steps.totals.remove_hooks)
+        for other in self._others():
+            # A forward of an earlier wrapper whose backward never came must not claim this one's.
+            if other._is_armed and self._shares_parameters_with(other):
+                other._arm(False)
+        _REDUCERS.add(self)
+
+    @property
+    def native(self) -> _native.Reducer:
+        """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
+        if self._native is None:
+            this, meeting = weakref.proxy(self), _meet(self._group)
+            native = _native.Reducer(meeting, self._declared, self.devices, self._settings, lambda: this._enter())
+            native.check_same("parameters", memory_orders(self._declared))
+            native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
+            # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
+            may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
+            name, self.steps.may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
+            self._tracker.connect(self._group, name, meeting.timeout_s)
+            native.set_armed(self._is_armed)
+            self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
+            weakref.finalize(self, native.shut_down)
+            self._native = native
+        return self._native
+
+    def plan(self) -> Plan:
+        return parse_plan(self.native.plan_json())
+
+    def _arrived_unconnected(self, index: int) -> None:
+        if self._is_armed:
+            self.native.hook(index, True)(self._parameters[index])
+
+    def _arm(self, armed: bool) -> None:
+        self._is_armed = armed and not self._is_off
+        if self._native is not None:
+            self._native.set_armed(self._is_armed)
+
+    def _others(self) -> list["Reducer"]:
+        return [other for other in _REDUCERS if other is not self]
+
+    def _shares_parameters_with(self, other: "Reducer") -> bool:
+        return not set(map(id, self._parameters)).isdisjoint(map(id, other._parameters))
+
+    # Forward
+
+    def before_forward(self) -> None:
+        if self._awaits_finalizing and torch.is_grad_enabled():
+            raise RuntimeError("call finalize_backward() before the next forward")
+        self._watch.fail_if_cut_short()
+        self._hooks.keep_attached()
+        if torch.is_grad_enabled() and not in_backward():
+            self._begin_batch(is_counted=self._may_sync())
+        if self.steps.forecaster:
+            self.steps.forecaster.forward_began()
+
+    def _begin_batch(self, is_counted: bool) -> None:
+        self.has_forward = True
+        if self._native is not None:
+            self.steps.abandon_join()
+            self._native.note_forward(is_counted)
+            if self._checks_replicas:
+                self._native.sample_weights(False)
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        if self.steps.forecaster:
+            self.steps.forecaster.forward_ended()
+        # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
+        nodes = output_nodes(outputs)
+        for node in nodes:
+            node.register_prehook(self._output_reached)
+        self._outputs_are_watched = bool(nodes)
+        self._arm(True)
+        self._hooks.keep_last()
+
+    def skip_next_backward(self, outputs: object) -> None:
+        """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
+        self._tracker.local_forward_ended()
+        for node in output_nodes(outputs):
+            node.register_prehook(self._local_backward_began)
+        if self._outputs_are_watched and not self._watch.is_running:
+            self._arm(False)
+
+    # Backward
+
+    def _local_backward_began(self, _: Any) -> None:
+        self.has_forward = False
+
+    def _output_reached(self, _: Any) -> None:
+        if not torch.autograd._is_checkpoint_valid():
+            self._tracker.autograd_grad_ran()
+        if self._is_off or not (self._is_armed or self._may_sync()):
+            return
+        # This is false under `autograd.grad`, which accumulates nothing and which other ranks need not be running, but
+        # also under `backward(inputs=)`. There, only a gradient's arrival begins the step.
+        if torch.autograd._is_checkpoint_valid():
+            self._enter()
+        elif not self._is_armed:
+            torch.autograd.Variable._execution_engine.queue_callback(self._disarm_unless_running)
+        if not self._is_armed:
+            self._arm(True)
+
+    def _disarm_unless_running(self) -> None:
+        self._arm(self._watch.is_running)
+
+    def _enter(self) -> None:
+        begins = not self._watch.is_running
+        self._watch.enter()
+        # If this backward raises on one rank, each of its models must drop the step, even one not yet reached.
+        for other in self._others() if begins else ():
+            if other._is_armed and other._native and not other._watch.is_running and will_reach(other._parameters):
+                other._watch.enter()
+
+    def backward_began(self) -> None:
+        if self._awaits_finalizing:
+            raise RuntimeError("call finalize_backward() before the next backward")
+        for other in self._others():
+            in_place = self._settings.in_place or other._settings.in_place
+            if in_place and other._watch.is_running and self._shares_parameters_with(other):
+                raise RuntimeError(
+                    "two wrapped models in this backward share a parameter, which one would read while the other "
+                    "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
+                )
+        is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
+        self.steps.begin_backward(self.native, is_shared, bool(self.devices) and self._gives_way())
+
+    def _gives_way(self) -> bool:
+        """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
+        earlier = (other for other in self._others() if other._watch.number < self._watch.number)
+        return any(other._is_armed and not set(other.devices).isdisjoint(self.devices) for other in earlier)
+
+    def backward_ended(self) -> None:
+        self._arm(False)
+        if self._is_manual:
+            self._awaits_finalizing = True
+        else:
+            self._finish()
+
+    def backward_failed(self) -> None:
+        self._arm(False)
+        self.native.abandon()
+
+    def offer_to_skip(self) -> None:
+        """Comes first in skipping a batch, whose backward may have raised."""
+        if in_backward():
+            raise RuntimeError("skip_batch() goes in place of backward, and cannot be called during it")
+        self._watch.fail_if_cut_short()
+        self._check_reducer_finalized()
+        self.native.offer_to_skip()
+
+    def skip_step(self) -> None:
+        """The step of a rank that drops its batch. It receives the other ranks' mean."""
+        self._begin_batch(is_counted=False)
+        self._arm(False)
+        self.has_forward = False
+        self.steps.skip(self.native)
+
+    def _finish(self) -> None:
+        self.has_forward = False
+        self.steps.finish(self.native)
+
+    def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
+        """Returns the settings as they are afterwards."""
+        if self.steps.comm_hook is not None:
+            raise RuntimeError("this model has a communication hook, which freezes its plan")
+        self.native.set_policy(bucketing, reduction)
+        before = self._settings
+        self._settings = dataclasses.replace(
+            before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
+        )
+        self.steps.may_sum |= self.plan().reduction != "mean"
+        self.steps.follow_sums(self.native)
+        return self._settings
+
+    def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
+        if self.steps.comm_hook is not None:
+            raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once")
+        if self._settings.reduction_was_chosen or (self._native and self.plan().reduction != "mean"):
+            raise RuntimeError("a communication hook does the reducing itself, so it cannot go with reduction=")
+        self.steps.comm_hook = CommHook(hook, state, self._declared)
+        self._checks_replicas &= self.steps.comm_hook.keeps_replicas_equal
+        if self._native is not None:
+            self._native.freeze_plan()
+
+    # What PyTorch's wrapper, and trainers built on it, call on a reducer
+
+    def _rebuild_buckets(self) -> bool:
+        """Plans change by themselves. The answer tells the wrapper that the buckets now follow the arrival order."""
+        return self.steps.finished > 0
+
+    def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
+        self.steps.futures.extend(futures)
+
+    def _set_manual_finalization_required(self, required: bool) -> None:
+        self._check_reducer_finalized()
+        self._is_manual = required
+
+    def _should_finalize_after_backward(self) -> bool:
+        """Until backward ends, a gradient may always arrive again."""
+        return True
+
+    def _finalize_backward_manual(self) -> None:
+        if not self._awaits_finalizing:
+            raise RuntimeError(
+                "finalize_backward() must follow a synchronised backward, with require_manual_backward_finalization set"
+            )
+        self._awaits_finalizing = False
+        self._finish()
+
+    def _check_reducer_finalized(self) -> None:
+        if self._awaits_finalizing or self._watch.is_running:
+            raise RuntimeError("the gradients of the last backward have not been reduced yet")
+
+    def _remove_autograd_hooks(self) -> None:
+        self._arm(False)
+        self._is_off, self._checks_replicas = True, False
+        self._tracker.retire()
+
+    def _set_sparse_metadata(self, _: Any) -> None:
+        raise NotImplementedError("bucketline finds the touched rows itself, and takes no sparse metadata")
+
+    def _needs_no_action(self, *_: Any) -> None:
+        """Every step settles who has joined and which parameters were used, and every step is timed."""
+
+    prepare_for_forward = _set_forward_pass_work_handle = _push_all_rebuilt_params = _needs_no_action
+    _set_static_graph = _delay_all_reduce = _set_ddp_runtime_logging_sample_rate = _needs_no_action

@@ -1,0 +1,157 @@
+"""Hooks on every optimizer's step, which stop it from applying gradients that were not reduced."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._masters.optimizer import MasterWeights
+from .unreduced import TRACKERS, Tracker
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A step on gradients that differ, by an optimizer that may yet reduce them itself. Its result decides."""
+
+    tracker: Tracker
+    complaint: str
+    parameters: list[Tensor]
+    before: list[Tensor]
+
+
+# Both are keyed by optimizer.
+_trials = WeakIdKeyDictionary()
+_known_to_reduce = WeakIdKeyDictionary()
+
+
+@functools.cache
+def install() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    if not TRACKERS or _is_nested():
+        return None
+    # The first of `args` is the optimizer. A closure makes the gradients, so they are judged after it.
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _JudgedClosure(optimizer, kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+        return (args[0], _JudgedClosure(optimizer, args[1]), *args[2:]), kwargs
+    _judge(optimizer)
+    return None
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if not _trials or _is_nested():
+        return
+    complaints = [trial.complaint for trial in _trials.pop(optimizer, ()) if not _passes(optimizer, trial)]
+    if complaints:
+        raise RuntimeError(f"{complaints[0]} The weights are as they were before this step.")
+
+
+def _is_nested() -> bool:
+    """Whether another optimizer's step made this one, as ZeRO's does for its shard. A step that raises runs no hook."""
+    steps, frame = 0, inspect.currentframe()
+    while frame is not None:
+        steps += frame.f_code is _STEP_CODE
+        frame = frame.f_back
+    return steps > 1
+
+
+_STEP_CODE = Optimizer.profile_hook_step(_is_nested).__code__
+
+
+class _JudgedClosure:
+    """A closure, followed by a look at its gradients. Some optimizers read the attributes of their closure."""
+
+    def __init__(self, optimizer: Optimizer, closure: Callable[..., Any]) -> None:
+        self._optimizer, self.__wrapped__ = optimizer, closure
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loss = self.__wrapped__(*args, **kwargs)
+        _judge(self._optimizer)
+        return loss
+
+
+def _judge(optimizer: Optimizer) -> None:
+    _trials.pop(optimizer, None)
+    parameters = _parameters(optimizer)
+    held = frozenset(map(id, parameters))
+    shares = [(tracker, own) for tracker in TRACKERS.copy() if (own := tracker.share_of(held))]
+    for tracker, _ in shares:
+        tracker.refuse_scaled_step_after_joining()
+    doubts = [tracker.doubts(own) for tracker, own in shares]
+    if any(doubts) and optimizer not in _known_to_reduce:
+        # Where wrappers share a parameter, one that has reduced it is enough. Otherwise the latest one compares it.
+        doubted = held.difference(*(own - some for (_, own), some in zip(shares, doubts, strict=True)))
+        for tracker, own in reversed(shares):
+            if not doubted.isdisjoint(own):
+                _compare(optimizer, tracker, [each for each in parameters if id(each) in own])
+                doubted -= own
+    for tracker, own in shares:
+        tracker.note_updated(own)
+
+
+def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor]) -> None:
+    gradients = {id(each): each.grad for each in parameters}
+    for pair in optimizer._pairs if isinstance(optimizer, MasterWeights) else ():
+        if id(pair.parameter) in gradients:
+            gradients[id(pair.parameter)] = pair._latest_gradient()
+    if (complaint := tracker.compare_gradients(gradients)) is None:
+        return
+    if _applies_gradients_as_they_are(optimizer):
+        raise RuntimeError(complaint)
+    before = [each.detach().to("cpu", copy=True) for each in parameters]
+    _trials.setdefault(optimizer, []).append(_Trial(tracker, complaint, parameters, before))
+
+
+@torch.no_grad()
+def _passes(optimizer: Optimizer, trial: _Trial) -> bool:
+    """Puts the weights back if not."""
+    pairs = list(zip(trial.parameters, trial.before, strict=True))
+    updates = {id(now): now.cpu() - before for now, before in pairs}
+    if not trial.tracker.updates_agree(updates):
+        for now, before in pairs:
+            now.copy_(before)
+        return False
+    # A learning rate of zero, as at the start of a warm-up, proves nothing.
+    if any(update.any() for update in updates.values()):
+        _known_to_reduce[optimizer] = True
+    return True
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        # Iterating over a group of master weights would widen its gradients.
+        parameters += list.copy(group["params"]) if isinstance(group["params"], list) else group["params"]
+    if isinstance(optimizer, MasterWeights):
+        parameters += [pair.parameter for pair in optimizer._pairs]
+    return parameters
+
+
+def _applies_gradients_as_they_are(optimizer: Optimizer) -> bool:
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    if next(reversed(_global_optimizer_pre_hooks.values())).__module__ != __name__:
+        return False
+    if isinstance(optimizer, MasterWeights):
+        return optimizer._is_plain()
+    return type(optimizer).step.__module__.startswith(("torch.optim.", "torch.distributed.optim.zero"))

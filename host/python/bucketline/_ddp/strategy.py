@@ -1,0 +1,28 @@
+"""What Lightning's DDP strategy does differently on bucketline. Lightning comes under two names, which share this."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .wrapper import DistributedDataParallel
+
+
+class WrapsWithBucketline:
+    model: Any
+    lightning_module: Any
+    determine_ddp_device_ids: Callable[[], list[int] | None]
+    _ddp_kwargs: dict[str, Any]
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)  # type: ignore[misc]
+        is_manual = isinstance(self.model, DistributedDataParallel) and not self.lightning_module.automatic_optimization
+        if is_manual and self.model.require_backward_grad_sync:
+            # The wrapper checks this in a synchronised forward, and here no forward is one.
+            self.model._replacement_check.run()
+            # Lightning shows the reducer the loss only under `find_unused_parameters`. Without it, a rank whose loss
+            # reaches no parameter would miss the step.
+            self.model.reducer.prepare_for_backward(closure_loss)

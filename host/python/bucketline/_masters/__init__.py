@@ -1,0 +1,1 @@
+"""`MasterWeights`: f32 copies of 16-bit parameters."""

@@ -1,0 +1,136 @@
+"""The f32 copies of f16 and bf16 parameters, and how values and gradients move between the two."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._support.precision import overwrite, widened
+
+STATE_KEY = "master_weights"
+STATE_VERSION = 1
+
+Rows = tuple[Tensor, ...]
+
+
+class Pair:
+    """A parameter and its master.
+
+    While the gradient is *wide*, both have one f32 tensor as their `grad`. So whatever unscales, clips or reads it
+    through either sees the same values.
+    """
+
+    def __init__(self, parameter: Tensor, master: Tensor | None = None) -> None:
+        self.parameter = parameter
+        self.master = nn.Parameter(parameter.detach().float()) if master is None else master
+        self._wide: Tensor | None = None
+        self._narrow: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pair, (self.parameter, self.master)
+
+    @torch.no_grad()
+    def adopt(self, rows: Rows | None = None) -> None:
+        """Where the master no longer rounds to the parameter, someone else has written that, and it counts.
+
+        Only values can tell: a broadcast or a write through `.data` leaves no other trace.
+        """
+        master, parameter = (self.master, self.parameter) if rows is None else (self.master[rows], self.parameter[rows])
+        rounded = master.to(parameter.dtype)
+        if not torch.equal(rounded, parameter):
+            self.master[... if rows is None else rows] = master.where(rounded == parameter, parameter)
+
+    @torch.no_grad()
+    def publish(self, rows: Rows | None = None) -> None:
+        if rows is None:
+            self.parameter.copy_(self.master)
+        else:
+            self.parameter[rows] = self.master[rows].to(self.parameter.dtype)
+
+    def _latest_gradient(self) -> Tensor | None:
+        """The user may have assigned to either `grad` since it was widened."""
+        is_shared = self._wide is not None and self.parameter.grad is self._wide
+        return self.master.grad if is_shared else self.parameter.grad
+
+    def widen(self) -> None:
+        latest = self._latest_gradient()
+        if latest is None:
+            self.narrow()
+        elif latest is not self._wide:
+            if latest is self.parameter.grad:
+                self._narrow = latest
+            # Assignment refuses a gradient of another type than the parameter's, so it changes type afterwards.
+            self._wide = self.parameter.grad = self._in_own_type(latest).detach()
+            self._wide.data = widened(latest)
+            self.master.grad = self._wide
+
+    def narrow(self) -> None:
+        if self._wide is not None and self.parameter.grad is self._wide:
+            latest, own = self.master.grad, self._narrow
+            if latest is not None and own is not None and own.layout == latest.layout:
+                overwrite(own, latest)
+                self.parameter.grad = own
+            else:
+                self.parameter.grad = None if latest is None else self._in_own_type(latest)
+        self.master.grad = self._wide = self._narrow = None
+
+    def _in_own_type(self, gradient: Tensor) -> Tensor:
+        return gradient.to((self.parameter if self._narrow is None else self._narrow).dtype)
+
+
+class Pairs(list[Pair]):
+    """All pairs of an optimizer."""
+
+    def __init__(self) -> None:
+        self._hooks: list[RemovableHandle] = []
+        self._is_hidden = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pairs, (), None, iter(self)
+
+    def widen(self) -> None:
+        for pair in self:
+            pair.widen()
+
+    def narrow(self, *_: Tensor) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        for pair in self:
+            pair.narrow()
+
+    def expose(self, members: list[Pair]) -> None:
+        """Widens for someone else, who may never step. Backward must find gradients of the parameters' own type."""
+        if self._is_hidden:
+            return
+        for pair in members:
+            pair.widen()
+        if not self._hooks and any(pair.master.grad is not None for pair in members):
+            self._hooks = [pair.parameter.register_hook(self.narrow) for pair in self if pair.parameter.requires_grad]
+
+    @contextmanager
+    def hidden(self, is_hidden: bool = True) -> Iterator[None]:
+        """Within this, going through a group's parameters has no effect."""
+        before, self._is_hidden = self._is_hidden, is_hidden
+        try:
+            yield
+        finally:
+            self._is_hidden = before
+
+
+class GroupParameters(list[Tensor]):
+    """A group's "params". Loss scalers and trainers give no notice before they look here for gradients."""
+
+    def __init__(self, parameters: list[Tensor], members: list[Pair], pairs: Pairs) -> None:
+        super().__init__(parameters)
+        self._members = members
+        self._pairs = pairs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupParameters, (self.copy(), self._members, self._pairs)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self._pairs.expose(self._members)
+        return super().__iter__()
