@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bucketline_dashboard::{Config, Dashboard, Record, StartError};
-use bucketline_reducer::{Library, Reducer};
+use bucketline_runtime::{Library, Reducer};
 use parking_lot::Mutex;
 
 use crate::policy::library;

@@ -1,7 +1,7 @@
 //! The crate's one error type.
 
 use bucketline_collectives as collectives;
-use bucketline_reducer as reducer;
+use bucketline_runtime as reducer;
 
 /// Why a call failed. Match a variant as `Error::Abandoned { .. }`. The text names the cause, and the rank where there
 /// is one; its wording may change.

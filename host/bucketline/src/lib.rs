@@ -46,7 +46,7 @@ pub use reducer::{Bucket, Plan, Policy, Reducer, ReducerBuilder, Step};
 pub mod internal {
     pub use {
         bucketline_collectives as collectives, bucketline_cuda as cuda, bucketline_kernels as kernels,
-        bucketline_reducer as reducer,
+        bucketline_runtime as reducer,
     };
 
     pub use crate::dashboards::{enrol_model, start_dashboard, view_record};

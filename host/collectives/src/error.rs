@@ -2,6 +2,7 @@
 
 use std::io;
 
+pub use bucketline_core::name_ranks;
 use bucketline_kernels::Unsupported;
 
 /// What errors call the meeting of the ranks.
@@ -47,19 +48,6 @@ pub enum Error {
 /// For `map_err`: says what was being attempted.
 pub(crate) fn failed_to<E: Into<io::Error>>(action: &str) -> impl FnOnce(E) -> Error {
     move |cause| Error::System(format!("could not {action}: {}", cause.into()))
-}
-
-/// "rank 2", or "rank 1, rank 2 and rank 5"; a long list is cut short.
-pub fn name_ranks(ranks: &[usize]) -> String {
-    const NAMED: usize = 8;
-    let mut names: Vec<String> = ranks.iter().take(NAMED).map(|rank| format!("rank {rank}")).collect();
-    if ranks.len() > NAMED {
-        names.push(format!("{} more", ranks.len() - NAMED));
-    }
-    match names.split_last() {
-        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
-        _ => names.concat(),
-    }
 }
 
 impl From<Unsupported> for Error {

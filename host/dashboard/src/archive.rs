@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bucketline_reducer::{PlanRecord, StepRecord};
+use bucketline_core::{PlanRecord, StepRecord};
 
 use crate::analysis::{Summary, Tick, Trace};
 use crate::refusal::Refusal;

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use bucketline_reducer::{MAX_COMPONENT_BYTES, SwapRequest};
+use bucketline_core::{MAX_COMPONENT_BYTES, SwapRequest};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::time::timeout;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Library, Monitor, RankObservation, Steering};
+use bucketline_collectives::RankObservation;
+use bucketline_core::{Library, Steering};
+use bucketline_telemetry::Monitor;
 
 use crate::fork::ProcessBound;
 use crate::models::Models;

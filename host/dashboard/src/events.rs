@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use bucketline_reducer::{Event, PlanRecord};
+use bucketline_core::PlanRecord;
+use bucketline_telemetry::Event;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;

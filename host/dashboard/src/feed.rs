@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use axum::response::sse;
-use bucketline_reducer::{Event, Monitor, PlanRecord};
+use bucketline_core::PlanRecord;
+use bucketline_telemetry::{Event, Monitor};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

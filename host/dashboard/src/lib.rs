@@ -1,6 +1,6 @@
 //! The HTTP API, the live page and the run record.
 //!
-//! A [`Dashboard`] serves the [`Monitor`](bucketline_reducer::Monitor)s that it is given from one thread of its own.
+//! A [`Dashboard`] serves the [`Monitor`](bucketline_telemetry::Monitor)s that it is given from one thread of its own.
 //! For each event the training thread only sums up a step and puts a pointer in a ring; it never waits for a client or
 //! a disk. Calls to the library and to a model's steering, which may take seconds, each get a thread.
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, Monitor, PlanRecord, StepRecord};
+use bucketline_core::{PlanRecord, StepRecord};
+use bucketline_telemetry::{Event, Monitor};
 use parking_lot::Mutex;
 
 use crate::analysis::{SUMMARY_STEPS, Tick};

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use bucketline_reducer::{Monitor, RankObservation, Steering};
+use bucketline_collectives::RankObservation;
+use bucketline_core::Steering;
+use bucketline_telemetry::Monitor;
 use parking_lot::Mutex;
 use serde::Serialize;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use bucketline_reducer::Refusal as PolicyRefusal;
+use bucketline_core::Refusal as PolicyRefusal;
 use serde_json::json;
 
 use crate::RecordError;

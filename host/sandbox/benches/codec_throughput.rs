@@ -6,7 +6,7 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use bucketline_reducer::{Chunk, Encoding, Library, MAX_CHUNK_VALUES, Span};
+use bucketline_core::{Chunk, Encoding, Library, MAX_CHUNK_VALUES, Span};
 use bucketline_sandbox::{Options, Sandbox};
 use serde_json::json;
 

@@ -1,6 +1,6 @@
 //! The policies that ship with the host.
 
-use bucketline_reducer::Component;
+use bucketline_core::Component;
 
 use crate::component;
 

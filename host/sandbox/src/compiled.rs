@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bucketline_reducer::{Component, World};
+use bucketline_core::{Component, World};
 use parking_lot::Mutex;
 use wasmtime::component::InstancePre;
 

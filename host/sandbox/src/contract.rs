@@ -1,6 +1,6 @@
 //! Checks a component against the contract, and finds its exports.
 
-use bucketline_reducer::{MAX_COMPONENT_BYTES, World};
+use bucketline_core::{MAX_COMPONENT_BYTES, World};
 use wasmtime::component::{Component, ComponentNamedList, Instance, Lift, Lower, Resource, TypedFunc};
 use wasmtime::{Result, Store, format_err};
 

@@ -1,6 +1,6 @@
 //! Why a policy did not load.
 
-use bucketline_reducer::{MAX_COMPONENT_BYTES, PolicyError, Refusal, World};
+use bucketline_core::{MAX_COMPONENT_BYTES, PolicyError, Refusal, World};
 
 use crate::contract::{PACKAGE, VERSION};
 use crate::guest_log::printable;

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use bucketline_reducer::{LogLevel, LogLine};
+use bucketline_core::{LogLevel, LogLine};
 
 /// Kept until they are taken.
 const MAX_LINES: usize = 64;

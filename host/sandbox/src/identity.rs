@@ -1,6 +1,6 @@
 //! Components are known by their SHA-256.
 
-use bucketline_reducer::Component;
+use bucketline_core::Component;
 use sha2::{Digest, Sha256};
 
 /// Puts `bytes` under `name`, with their hash. Nothing is checked yet.

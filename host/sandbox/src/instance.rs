@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::mem;
 use std::sync::Arc;
 
+use bucketline_core::{LogLine, PolicyError, World};
 use bucketline_kernels::with_standard_floats;
-use bucketline_reducer::{LogLine, PolicyError, World};
 use serde_json::{Map, Value};
 use wasmtime::{Store, Trap, WasmBacktrace};
 

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use bucketline_reducer::{
+use bucketline_core::{
     Bucketing, Chunk, Codec, Encoding, Guest, LogLine, ModelFacts, PolicyError, Recipe, Reducing, World,
 };
 use wasmtime::component::Resource;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use bucketline_reducer::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal, World};
+use bucketline_core::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal, World};
 use parking_lot::Mutex;
 use serde_json::Value;
 

@@ -1,6 +1,6 @@
 //! The components that users have uploaded. None is ever dropped, since any past swap can be made active again.
 
-use bucketline_reducer::{Component, PolicyInfo, Refusal};
+use bucketline_core::{Component, PolicyInfo, Refusal};
 
 use crate::builtin;
 use crate::guest_log::printable;

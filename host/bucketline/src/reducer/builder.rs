@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bucketline_dashboard::{Dashboard, Recorder};
-use bucketline_reducer::{self as reducer, Buffers, Device, Layout, Parameter, Selection, Setup};
+use bucketline_runtime::{self as reducer, Buffers, Device, Layout, Parameter, Selection, Setup};
 
 use super::declared::{Declared, check_same};
 use super::policy::{DEFAULT_BUCKETING, DEFAULT_REDUCTION};

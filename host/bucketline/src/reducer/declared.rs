@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bucketline_reducer::{DType, Layout, Parameter};
+use bucketline_runtime::{DType, Layout, Parameter};
 
 pub struct Declared {
     pub parameters: Vec<Parameter>,

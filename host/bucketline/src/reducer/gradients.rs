@@ -1,7 +1,7 @@
 //! The trainer's buffers that a step has borrowed.
 
 use bucketline_kernels::Coo;
-use bucketline_reducer::{self as reducer, Gradient, Gradients, Layout, Parameter, Reduced, Visitor};
+use bucketline_runtime::{self as reducer, Gradient, Gradients, Layout, Parameter, Reduced, Visitor};
 
 use super::lease::result_bytes;
 use crate::Element;

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use bucketline_collectives::ChannelQueue;
 use bucketline_dashboard::Recorder;
-use bucketline_reducer::{self as reducer, Selection};
+use bucketline_runtime::{self as reducer, Selection};
 
 pub use self::builder::ReducerBuilder;
 use self::declared::Declared;

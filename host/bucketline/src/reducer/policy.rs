@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bucketline_reducer::Selected;
+use bucketline_runtime::Selected;
 use serde::Serialize;
 use serde_json::{Map, Value};
 

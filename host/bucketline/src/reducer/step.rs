@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bucketline_reducer::{Reduced, StepOptions};
+use bucketline_runtime::{Reduced, StepOptions};
 
 use super::gradients::{Held, Reported};
 use crate::element::dtype_of;

@@ -9,25 +9,13 @@ mod own;
 mod pool;
 mod windows;
 
+pub use bucketline_core::SparseStrategy;
 use bucketline_kernels::{Buffer, Coo, DType, Op, RowFormat, Rows, Sorted};
-use serde::{Deserialize, Serialize};
 
 use self::census::{Agreed, Claim, Table};
 pub use self::elsewhere::TableCounts;
 use self::own::{Own, Unsummed};
 use crate::{Call, Channel, Result};
-
-/// How rows travel. All three give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum SparseStrategy {
-    /// Every rank gets every rank's rows and merges them all.
-    AllGather,
-    /// Each rank merges one range of keys, and then all gather. It wins when many ranks touch the same rows.
-    ByOwner,
-    /// The whole table is summed, with a mask of the touched rows. It wins when most are touched.
-    Dense,
-}
 
 /// One rank's part of a sparse tensor, ready to be reduced.
 pub struct Coalesced {

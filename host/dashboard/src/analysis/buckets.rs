@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{BucketRecord, BucketTiming, PlanRecord, RankTiming, SparseStrategy, StepRecord};
+use bucketline_core::{BucketRecord, BucketTiming, PlanRecord, RankTiming, SparseStrategy, StepRecord};
 use serde::Serialize;
 
 use super::spread::{Spread, commonest, mean, median};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketline_reducer::{RankTiming, StepRecord};
+use bucketline_core::{RankTiming, StepRecord};
 use serde::Serialize;
 
 use super::notable_us;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bucketline_collectives::name_ranks;
-use bucketline_reducer::{RankObservation, RankState};
+use bucketline_collectives::{RankObservation, RankState};
 use serde::Serialize;
 
 use super::words::{capitalised, duration};
@@ -76,8 +76,8 @@ fn long_wait(observations: &[RankObservation]) -> Option<String> {
 mod tests {
     use std::time::Duration;
 
-    use bucketline_reducer::RankObservation;
-    use bucketline_reducer::RankState::{self, Dead, Left, Waiting, Working};
+    use bucketline_collectives::RankObservation;
+    use bucketline_collectives::RankState::{self, Dead, Left, Waiting, Working};
 
     use super::Status;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{PlanRecord, StepRecord};
+use bucketline_core::{PlanRecord, StepRecord};
 use serde::Serialize;
 
 use super::buckets::{self, BucketRow};

@@ -1,6 +1,6 @@
 //! A step in a few figures.
 
-use bucketline_reducer::{BucketTiming, RankTiming, StepRecord};
+use bucketline_core::{BucketTiming, RankTiming, StepRecord};
 use serde::Serialize;
 
 use super::spread::mean;

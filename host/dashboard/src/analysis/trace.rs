@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketline_reducer::{PlanRecord, RankTiming, StepRecord};
+use bucketline_core::{PlanRecord, RankTiming, StepRecord};
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 

@@ -1,6 +1,6 @@
 //! Figures and names as a sentence gives them.
 
-use bucketline_reducer::PlanRecord;
+use bucketline_core::PlanRecord;
 
 pub(super) fn duration(us: f64) -> String {
     match us {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketline_reducer::{
-    DType, Event, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord, SwapRecord,
+use bucketline_core::{
+    DType, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord, SwapRecord,
 };
+use bucketline_telemetry::Event;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 

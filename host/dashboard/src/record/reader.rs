@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, Monitor, PlanRecord, StepRecord};
+use bucketline_core::{PlanRecord, StepRecord};
+use bucketline_telemetry::{Event, Monitor};
 use serde_json::{Value, json};
 
 use super::error::{Cause, RecordError};

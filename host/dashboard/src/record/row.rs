@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bucketline_reducer::BucketTiming;
+use bucketline_core::BucketTiming;
 use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 

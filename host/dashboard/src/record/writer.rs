@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, mem, thread};
 
-use bucketline_reducer::{Event, Monitor, Parameter};
+use bucketline_core::Parameter;
+use bucketline_telemetry::{Event, Monitor};
 use parking_lot::{Condvar, Mutex};
 
 use super::error::{Cause, RecordError};
@@ -184,7 +185,8 @@ mod tests {
     use std::sync::Arc;
     use std::thread;
 
-    use bucketline_reducer::{BucketTiming, Event, Monitor, PlanRecord, RankTiming, StepRecord};
+    use bucketline_core::{BucketTiming, PlanRecord, RankTiming, StepRecord};
+    use bucketline_telemetry::{Event, Monitor};
 
     use super::{Header, Line, Recorder};
 

@@ -12,7 +12,7 @@ use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Router, middleware};
-use bucketline_reducer::Library;
+use bucketline_core::Library;
 
 use self::queries::{Asked, NoQuery};
 use crate::answers::Answers;

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bucketline_reducer::StepRecord;
+use bucketline_core::StepRecord;
 
 use super::Api;
 use super::queries::{Asked, EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};

@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
-use bucketline_reducer::{PlanRecord, PolicyInfo, Steering, SwapRecord, SwapRequest};
+use bucketline_core::{PlanRecord, PolicyInfo, Steering, SwapRecord, SwapRequest};
 
 use super::Api;
 use super::queries::{Asked, NoQuery};

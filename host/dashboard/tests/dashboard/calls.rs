@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use bucketline_reducer::Refusal;
+use bucketline_core::Refusal;
 use serde_json::json;
 
 use crate::fake::Mood;

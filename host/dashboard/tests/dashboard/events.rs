@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, SwapState};
+use bucketline_core::SwapState;
+use bucketline_telemetry::Event;
 use serde_json::json;
 
 use crate::support::{EVENTS, Events, fault, log_line, plan, serve_one_model, step, swap};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{
+use bucketline_core::{
     Bucketing, Codec, Component, Library, PlanRecord, PolicyInfo, Reducing, Refusal, Steering, SwapRecord, SwapRequest,
     SwapState, World,
 };

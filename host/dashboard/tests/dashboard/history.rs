@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{BucketTiming, Event, RankTiming, SparseStrategy, StepRecord};
+use bucketline_core::{BucketTiming, RankTiming, SparseStrategy, StepRecord};
+use bucketline_telemetry::Event;
 use serde_json::{Value, json};
 
 use crate::support::{Events, assert_refused, plan, serve_one_model, step};

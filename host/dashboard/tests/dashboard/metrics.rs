@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, Monitor, PlanRecord, StepRecord};
+use bucketline_core::{PlanRecord, StepRecord};
+use bucketline_telemetry::{Event, Monitor};
 
 use crate::support::{VIEW_TOKEN, fault, plan, serve_one_model, step};
 

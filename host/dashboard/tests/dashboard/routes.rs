@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, Monitor};
+use bucketline_telemetry::{Event, Monitor};
 use serde_json::json;
 
 use crate::support::{TOKEN, VIEW_TOKEN, assert_refused, json_of, plan, serve_one_model, step};

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_dashboard::{Config, Dashboard, StartError};
-use bucketline_reducer::{
-    BucketRecord, BucketTiming, DType, Event, FaultRecord, Layout, LogLevel, LogRecord, Monitor, PlanRecord,
-    PolicyChoice, RankTiming, Recipe, Steering, StepRecord, SwapRecord, SwapState,
+use bucketline_core::{
+    BucketRecord, BucketTiming, DType, FaultRecord, Layout, LogLevel, LogRecord, PlanRecord, PolicyChoice, RankTiming,
+    Recipe, Steering, StepRecord, SwapRecord, SwapState,
 };
+use bucketline_dashboard::{Config, Dashboard, StartError};
+use bucketline_telemetry::{Event, Monitor};
 use serde_json::{Value, json};
 use ureq::http::{Request, Response};
 use ureq::{Agent, Body, BodyReader};

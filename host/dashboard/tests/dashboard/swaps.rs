@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{Event, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};
+use bucketline_core::{PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};
+use bucketline_telemetry::Event;
 use serde_json::{Value, json};
 
 use crate::fake::{Call, Fake};

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use bucketline_reducer::MAX_COMPONENT_BYTES;
+use bucketline_core::MAX_COMPONENT_BYTES;
 use serde_json::json;
 
 use crate::fake::Call;

@@ -1,6 +1,6 @@
 //! The interface `chunks`.
 
-use bucketline_reducer::{Chunk, Encoding};
+use bucketline_core::{Chunk, Encoding};
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bucketline_reducer::{BucketFacts, Layout, ModelFacts, ParameterFacts, StepFacts};
+use bucketline_core::{BucketFacts, Layout, ModelFacts, ParameterFacts, StepFacts};
 use wasmtime::component::Resource;
 use wasmtime::{Result, format_err};
 

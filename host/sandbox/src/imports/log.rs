@@ -1,6 +1,6 @@
 //! The interface `log`.
 
-use bucketline_reducer::LogLevel;
+use bucketline_core::LogLevel;
 use wasmtime::Result;
 
 use super::HostState;

@@ -1,6 +1,6 @@
 //! The interface `recipes`.
 
-use bucketline_reducer::{DType, Fallback, Recipe, SparseStrategy, Total};
+use bucketline_core::{DType, Fallback, Recipe, SparseStrategy, Total};
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
 

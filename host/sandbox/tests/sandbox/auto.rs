@@ -1,7 +1,7 @@
 //! `auto`, in seeded simulated jobs.
 
-use bucketline_reducer::DType::{BF16, F32};
-use bucketline_reducer::Device;
+use bucketline_core::DType::{BF16, F32};
+use bucketline_core::Device;
 
 use crate::simulated::{BUSY_CORES, GIGABIT, Job, Layer, Link, TEN_GIGABIT};
 use crate::support::{MIB, dense, lengths, sparse};

@@ -1,7 +1,7 @@
 //! The rule of `by-name`.
 
-use bucketline_reducer::DType::{F16, F32};
-use bucketline_reducer::ParameterFacts;
+use bucketline_core::DType::{F16, F32};
+use bucketline_core::ParameterFacts;
 use serde_json::json;
 
 use crate::support::{MIB, assert_mentions, builtin_plan, dense, invalid, load_builtin, model, sparse};

@@ -1,6 +1,6 @@
 //! The sandbox holds against a custom reduction.
 
-use bucketline_reducer::{Chunk, MAX_CHUNK_VALUES, PolicyError, Span};
+use bucketline_core::{Chunk, MAX_CHUNK_VALUES, PolicyError, Span};
 use serde_json::json;
 
 use crate::support::{assert_mentions, chunk, encode, faulted, noise, reduce, rogue};

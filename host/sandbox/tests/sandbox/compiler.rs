@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
-use bucketline_reducer::{Library, Refusal};
+use bucketline_core::{Library, Refusal};
 use bucketline_sandbox::{Options, Sandbox, compiler_main};
 use serde_json::json;
 

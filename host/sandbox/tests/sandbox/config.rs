@@ -1,6 +1,6 @@
 //! How a config is checked, read and described.
 
-use bucketline_reducer::DType;
+use bucketline_core::DType;
 use serde_json::{Value, json};
 
 use crate::support::{MIB, SANDBOX, assert_mentions, builtin, builtin_plan, dense, invalid, load_builtin, model};

@@ -1,7 +1,7 @@
 //! What passes between host and guest, and what lasts from call to call.
 
-use bucketline_reducer::DType::{BF16, F32};
-use bucketline_reducer::{BucketFacts, ModelFacts, StepFacts};
+use bucketline_core::DType::{BF16, F32};
+use bucketline_core::{BucketFacts, ModelFacts, StepFacts};
 use serde_json::json;
 
 use crate::support::{

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::SystemTime;
 
-use bucketline_reducer::Component;
+use bucketline_core::Component;
 use bucketline_sandbox::{Options, Sandbox};
 
 use crate::support::{builtin, mine, scratch, variant};

@@ -1,7 +1,7 @@
 //! The rule of `fine-grained`.
 
-use bucketline_reducer::DType::{F16, F32};
-use bucketline_reducer::ModelFacts;
+use bucketline_core::DType::{F16, F32};
+use bucketline_core::ModelFacts;
 use serde_json::json;
 
 use crate::support::{MIB, builtin_plan, dense, lengths, model, sparse, uniform};

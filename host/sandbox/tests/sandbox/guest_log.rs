@@ -1,6 +1,6 @@
 //! A guest's log is kept for the taking, capped.
 
-use bucketline_reducer::{LogLevel, LogLine};
+use bucketline_core::{LogLevel, LogLine};
 
 use crate::support::{fault, misfit, uniform};
 

@@ -1,7 +1,7 @@
 //! Listing, uploading and finding.
 
-use bucketline_reducer::World::{Bucketing, CustomReduction, Reduction};
-use bucketline_reducer::{Library, Refusal};
+use bucketline_core::World::{Bucketing, CustomReduction, Reduction};
+use bucketline_core::{Library, Refusal};
 use bucketline_sandbox::{Options, Sandbox, component};
 
 use crate::support::{SANDBOX, assert_mentions, builtin, invalid, variant};

@@ -1,6 +1,6 @@
 //! Each limit stops a guest that passes it, and leaves room for a large model.
 
-use bucketline_reducer::Refusal;
+use bucketline_core::Refusal;
 use serde_json::json;
 
 use crate::support::{

@@ -1,6 +1,6 @@
 //! One test for each way in which a policy can fail to load.
 
-use bucketline_reducer::{Component, Library, MAX_COMPONENT_BYTES, Refusal};
+use bucketline_core::{Component, Library, MAX_COMPONENT_BYTES, Refusal};
 use serde_json::json;
 
 use crate::support::{MISFIT, ONE_EACH, SANDBOX, assert_mentions, builtin, invalid, load, mine};

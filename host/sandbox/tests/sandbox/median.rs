@@ -1,6 +1,6 @@
 //! `median` against a plain sort.
 
-use bucketline_reducer::{Library, MAX_COMBINED_VALUES};
+use bucketline_core::{Library, MAX_COMBINED_VALUES};
 use serde_json::json;
 
 use crate::support::{SANDBOX, builtin, noise, reduce};

@@ -1,7 +1,7 @@
 //! Recipes, from the built-in policies and from a user's.
 
-use bucketline_reducer::DType::{BF16, F16, F32, F64};
-use bucketline_reducer::{Component, Fallback, Library, PolicyError, Recipe, SparseStrategy, Total};
+use bucketline_core::DType::{BF16, F16, F32, F64};
+use bucketline_core::{Component, Fallback, Library, PolicyError, Recipe, SparseStrategy, Total};
 use serde_json::{Value, json};
 
 use crate::support::{RECIPE, ROGUE, SANDBOX, assert_mentions, builtin, dense, faulted, invalid, mine, model, sparse};

@@ -1,6 +1,6 @@
 //! A job that exists only as numbers, and drives a bucketing policy as the reducer does.
 
-use bucketline_reducer::{BucketFacts, Bucketing, Device, Layout, ModelFacts, ParameterFacts, StepFacts};
+use bucketline_core::{BucketFacts, Bucketing, Device, Layout, ModelFacts, ParameterFacts, StepFacts};
 use serde_json::json;
 
 use crate::support::{builtin_plan, load_builtin, model, noise};

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use bucketline_reducer::{
+use bucketline_core::{
     Bucketing, Chunk, Codec, Component, DType, Device, Encoding, Layout, Library, ModelFacts, Parameter,
     ParameterFacts, PolicyError, Refusal, Span,
 };

@@ -1,6 +1,6 @@
 //! `top-k` against a plain sort.
 
-use bucketline_reducer::{Encoding, Library, MAX_CHUNK_VALUES};
+use bucketline_core::{Encoding, Library, MAX_CHUNK_VALUES};
 use serde_json::json;
 
 use crate::support::{SANDBOX, assert_mentions, builtin, chunk, invalid, noise, reduce};

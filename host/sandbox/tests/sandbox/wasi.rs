@@ -1,6 +1,6 @@
 //! A guest that imports WASI gets a still and empty world.
 
-use bucketline_reducer::LogLevel::{Info, Warn};
+use bucketline_core::LogLevel::{Info, Warn};
 use serde_json::json;
 
 use crate::support::{WASI_USER, assert_mentions, fault, load, refusal, uniform};

@@ -6,7 +6,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use bucketline_collectives::name_ranks;
-use bucketline_reducer::{Layout, PlanRecord};
+use bucketline_core::{Layout, PlanRecord};
 use serde::Serialize;
 
 use super::buckets::BucketRow;

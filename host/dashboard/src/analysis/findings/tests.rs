@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::{BucketRecord, BucketTiming, DType, Gap, Layout, PlanRecord, RankTiming, Recipe, StepRecord};
+use bucketline_core::{BucketRecord, BucketTiming, DType, Gap, Layout, PlanRecord, RankTiming, Recipe, StepRecord};
 
 use super::Finding;
 use crate::analysis::{Summary, Tick};

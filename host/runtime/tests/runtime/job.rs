@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use bucketline_collectives::{Channel, ChannelQueue, Membership};
-use bucketline_reducer::*;
+use bucketline_runtime::*;
 use serde_json::{Value, json};
 
 use self::memory_store::MemoryStore;

@@ -10,35 +10,19 @@ mod custom;
 mod error;
 mod gradient;
 mod journal;
-mod library;
-mod monitor;
-mod parameter;
 mod plan;
 mod planning;
-mod policy;
-mod recipe;
-mod records;
 mod reducer;
 mod stepping;
-mod swaps;
 mod timekeeper;
 
-pub use bucketline_collectives::{RankObservation, RankObserver, RankState, SparseStrategy};
-pub use bucketline_kernels::DType;
+pub use bucketline_collectives::{RankObservation, RankObserver, RankState};
+pub use bucketline_core::*;
+pub use bucketline_telemetry::{Event, Monitor};
 pub use checks::{Divergence, Moment, NonFinite, Weights};
 pub use error::{Error, Result};
 pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
-pub use library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
-pub use monitor::{Event, Monitor};
-pub use parameter::{Device, Layout, Parameter};
 pub use plan::InPlaceBucket;
 pub use planning::{Selected, Selection, rehearse};
-pub use policy::{
-    BucketFacts, Bucketing, Chunk, Codec, Encoding, Guest, LogLevel, LogLine, MAX_CHUNK_VALUES, MAX_COMBINED_VALUES,
-    ModelFacts, ParameterFacts, PolicyError, Reducing, Span, StepFacts,
-};
-pub use recipe::{Fallback, Recipe, Total};
-pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};
 pub use reducer::{Reducer, Setup, StepOptions};
 pub use stepping::{Buffers, Forecast};
-pub use swaps::{FaultRecord, LogRecord, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

@@ -1,4 +1,4 @@
-use bucketline_reducer::*;
+use bucketline_runtime::*;
 use serde_json::json;
 
 use crate::fakes::selected;

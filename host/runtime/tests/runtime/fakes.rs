@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_reducer::*;
+use bucketline_runtime::*;
 use serde_json::Value;
 
 use crate::reviews::Restless;

@@ -10,8 +10,8 @@ use super::blueprint::Blueprint;
 use super::candidate::{Candidate, Change};
 use super::knowledge::Knowledge;
 use super::running::{Brief, Selected, Selection};
+use crate::MAX_SWAPS_KEPT;
 use crate::journal::Journal;
-use crate::monitor::MAX_SWAPS_KEPT;
 use crate::{Event, Library, PlanRecord, PolicyChoice, Refusal, Steering, SwapRecord, SwapRequest, SwapState};
 
 const MAX_PENDING: usize = 16;

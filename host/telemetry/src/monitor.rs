@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{FaultRecord, LogRecord, MAX_SWAPS_KEPT, PlanRecord, StepRecord, SwapRecord};
 
 /// The most steps that a monitor keeps.
 const MAX_STEPS_KEPT: usize = 1024;
 /// The most bucket timings kept over all steps and ranks (80 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
-pub(crate) const MAX_SWAPS_KEPT: usize = 4096;
 const MAX_LOG_LINES_KEPT: usize = 256;
 
 /// Something that happened to a model.

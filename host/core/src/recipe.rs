@@ -1,6 +1,5 @@
 //! How one bucket is reduced.
 
-use bucketline_collectives::SparseStrategy;
 use bucketline_kernels::{DType, Op};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +28,18 @@ pub enum Fallback {
     Raise,
 }
 
+/// How rows travel. All three give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SparseStrategy {
+    /// Every rank gets every rank's rows and merges them all.
+    AllGather,
+    /// Each rank merges one range of keys, and then all gather. It wins when many ranks touch the same rows.
+    ByOwner,
+    /// The whole table is summed, with a mask of the touched rows. It wins when most are touched.
+    Dense,
+}
+
 /// How one bucket is reduced. The default is the lossless mean. The reducer validates a policy's recipes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recipe {
@@ -54,14 +65,15 @@ impl Default for Recipe {
 }
 
 impl Total {
-    pub(crate) fn over(self, ranks: usize) -> Op {
+    /// The operation for that many `ranks`.
+    pub fn over(self, ranks: usize) -> Op {
         if self == Self::Mean { Op::mean_of(ranks) } else { Op::Sum }
     }
 }
 
 impl Recipe {
     /// The nearest recipe that loses nothing and needs no guest.
-    pub(crate) fn lossless(self) -> Self {
+    pub fn lossless(self) -> Self {
         let total = match self.custom {
             Some(Fallback::Sum) => Total::Sum,
             Some(Fallback::Mean | Fallback::Raise) => Total::Mean,
@@ -72,18 +84,19 @@ impl Recipe {
 
     /// With its default filled in, for a bucket of that `layout` that starts with `first`. On CUDA a sum in f32 needs an
     /// all-to-all, which loads the network several times as much as NCCL's all-reduce.
-    pub(crate) fn settled(self, first: &Parameter, layout: Layout) -> Self {
+    pub fn settled(self, first: &Parameter, layout: Layout) -> Self {
         let is_16_bit = self.wire.unwrap_or(first.dtype.real()).size() == 2;
         let is_summed_by_nccl = first.device != Device::Cpu && layout == Layout::Dense && self.custom.is_none();
         Self { accumulate_f32: self.accumulate_f32.or(Some(!(is_16_bit && is_summed_by_nccl))), ..self }
     }
 
-    pub(crate) fn rounds_each(self) -> bool {
+    /// Whether 16-bit values are rounded after each rank's are added.
+    pub fn rounds_each(self) -> bool {
         self.accumulate_f32 == Some(false)
     }
 
     /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
-    pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
+    pub fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
         let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
         let changes_values = self.wire.is_some() || self.predivide != 1.0 || self.custom.is_some();
         if layout == Layout::Sparse && changes_values {

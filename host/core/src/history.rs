@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use crate::{LogLevel, PlanRecord, Refusal};
 
+/// The most entries in a model's history.
+pub const MAX_SWAPS_KEPT: usize = 4096;
+
 /// A policy with its config, as a request or the history names it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use bucketline_reducer::*;
+use bucketline_runtime::*;
 use serde_json::{Value, json};
 
 use crate::fakes::selected;

@@ -1,0 +1,5 @@
+//! Timings, run records and their analysis.
+
+mod monitor;
+
+pub use monitor::{Event, Monitor};
