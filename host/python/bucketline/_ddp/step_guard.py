@@ -17,9 +17,11 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._masters.optimizer import MasterWeights
+from . import sharded_join
 from .unreduced import TRACKERS, Tracker
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Action = Callable[[Optimizer], None]
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,23 @@ def install() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    if not TRACKERS or _is_nested():
+    actions: list[Action] = [_judge] if TRACKERS and not _is_nested() else []
+    if sharded_join.is_needed(optimizer):
+        actions.append(sharded_join.before_step)
+    if not actions:
         return None
     # The first of `args` is the optimizer. A closure makes the gradients, so they are judged after it.
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _JudgedClosure(optimizer, kwargs["closure"])}
+        return args, {**kwargs, "closure": _JudgedClosure(optimizer, kwargs["closure"], actions)}
     if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
-        return (args[0], _JudgedClosure(optimizer, args[1]), *args[2:]), kwargs
-    _judge(optimizer)
+        return (args[0], _JudgedClosure(optimizer, args[1], actions), *args[2:]), kwargs
+    for action in actions:
+        action(optimizer)
     return None
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    sharded_join.after_step(optimizer)
     if not _trials or _is_nested():
         return
     complaints = [trial.complaint for trial in _trials.pop(optimizer, ()) if not _passes(optimizer, trial)]
@@ -78,15 +85,16 @@ _STEP_CODE = Optimizer.profile_hook_step(_is_nested).__code__
 class _JudgedClosure:
     """A closure, followed by a look at its gradients. Some optimizers read the attributes of their closure."""
 
-    def __init__(self, optimizer: Optimizer, closure: Callable[..., Any]) -> None:
-        self._optimizer, self.__wrapped__ = optimizer, closure
+    def __init__(self, optimizer: Optimizer, closure: Callable[..., Any], actions: list[Action]) -> None:
+        self._optimizer, self.__wrapped__, self._actions = optimizer, closure, actions
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loss = self.__wrapped__(*args, **kwargs)
-        _judge(self._optimizer)
+        for action in self._actions:
+            action(self._optimizer)
         return loss
 
 

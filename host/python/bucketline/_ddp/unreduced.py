@@ -59,7 +59,7 @@ class Tracker:
         self._declared = declared
         self._positions = {id(each.tensor): position for position, each in enumerate(declared)}
         self.parameters = frozenset(self._positions)
-        self._is_enabled = is_enabled
+        self.is_enabled = is_enabled
         self._comparisons: Comparisons | None = None
         self._first_wait_s = _FIRST_WAIT_S
         self._has_trained = False
@@ -81,7 +81,7 @@ class Tracker:
 
     def connect(self, group: dist.ProcessGroup, name: str, timeout_s: float) -> None:
         """`name` is the same on all ranks."""
-        if self._is_enabled and group.size() > 1:
+        if self.is_enabled and group.size() > 1:
             self._comparisons = Comparisons(group, name)
             self._first_wait_s = min(_FIRST_WAIT_S, timeout_s / 2)
 
@@ -119,9 +119,20 @@ class Tracker:
         """Those that are this wrapper's. If that is all of its own, the calls below tell so by identity, at no cost."""
         return self.parameters if parameters >= self.parameters else parameters & self.parameters
 
+    def is_in_join_of(self, group: dist.ProcessGroup) -> bool:
+        """Whether some ranks of `group` may have run out of input while the others train on."""
+        wrapper = self._wrapper()
+        if wrapper is None or not wrapper._is_in_join or wrapper.process_group is not group:
+            return False
+        return bool(wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination)
+
+    def has_joined(self) -> bool:
+        wrapper = self._wrapper()
+        return wrapper is not None and wrapper._is_in_join and wrapper.reducer.steps.has_joined
+
     def refuse_scaled_step_after_joining(self) -> None:
-        """A sharded optimizer steps on a rank that has joined, where no scaler has unscaled the gradients."""
-        if self._has_joined() and not self._has_sought_scaler:
+        """A sharded optimizer steps on a rank that has joined, also in the steps that the others' scalers skip."""
+        if self.has_joined() and not self._has_sought_scaler:
             if find_scalers():
                 raise RuntimeError(
                     "an optimizer is stepping on a rank that has run out of input, on gradients that a GradScaler has "
@@ -131,7 +142,7 @@ class Tracker:
 
     def doubts(self, parameters: frozenset[int]) -> frozenset[int]:
         """Those of `parameters`, which must be this wrapper's, whose gradients may be this rank's own."""
-        if self._comparisons is None or self._has_joined():
+        if self._comparisons is None or self.has_joined():
             return frozenset()
         if self._saw_autograd_grad or _stamp(self._returned) != self._stamps:
             return parameters
@@ -174,10 +185,6 @@ class Tracker:
     def _native(self) -> _native.Reducer | None:
         wrapper = self._wrapper()
         return None if wrapper is None else wrapper.reducer._native
-
-    def _has_joined(self) -> bool:
-        wrapper = self._wrapper()
-        return wrapper is not None and wrapper._is_in_join and wrapper.reducer.steps.has_joined
 
     def _local(self) -> set[int]:
         """The parameters that backward has given a gradient since the last step."""
