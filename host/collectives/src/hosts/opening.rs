@@ -26,10 +26,16 @@ fn take<'a>(bundle: &mut &'a [u8]) -> Option<&'a [u8]> {
 impl Channel {
     /// Enters a stage, and returns every rank's `message` if their signatures agree.
     pub(crate) fn open_stage(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.open_stage_with_details(message, message.len())
+    }
+
+    /// The same, except that only the host of rank 0 gets more than the first `for_all` bytes of `message`.
+    pub(crate) fn open_stage_with_details(&mut self, message: &[u8], for_all: usize) -> Result<Vec<Vec<u8>>> {
         self.board().enter_stage();
         let mut own = Vec::new();
         put(&mut own, self.signature.as_bytes());
-        own.extend(message);
+        put(&mut own, &message[..for_all]);
+        own.extend(&message[for_all..]);
         let neighbours = self.gather_on_host(&own)?;
         let mut bundles = if self.is_leader() { self.swap_bundles(&neighbours)? } else { Vec::new() };
         if neighbours.len() > 1 {
@@ -45,24 +51,41 @@ impl Channel {
         Ok(messages)
     }
 
-    /// Returns all hosts' bundles, in the order of the hosts.
-    fn swap_bundles(&mut self, neighbours: &[Vec<u8>]) -> Result<Vec<u8>> {
-        let mut own = Vec::new();
-        for (seat, mut message) in neighbours.iter().map(Vec::as_slice).enumerate() {
-            let signature = take(&mut message).unwrap_or_default();
+    fn bundle(&mut self, neighbours: &[Vec<u8>], with_details: bool) -> Result<Vec<u8>> {
+        let mut bundle = Vec::new();
+        for (position, mut rest) in neighbours.iter().map(Vec::as_slice).enumerate() {
+            let [signature, message] = [(); 2].map(|()| take(&mut rest).unwrap_or_default());
+            let details = if with_details { rest } else { &[] };
             // An empty one stands for the leader's.
-            put(&mut own, if seat > 0 && signature == self.signature.as_bytes() { &[] } else { signature });
-            put(&mut own, message);
+            put(&mut bundle, if position > 0 && signature == self.signature.as_bytes() { &[] } else { signature });
+            bundle.extend(((message.len() + details.len()) as u32).to_le_bytes());
+            bundle.extend(message);
+            bundle.extend(details);
         }
-        if own.len() > MAX_BUNDLE_BYTES {
+        if bundle.len() > MAX_BUNDLE_BYTES {
             let text = format!("{}: one host's messages exceed {MAX_BUNDLE_BYTES} bytes", self.signature);
             return Err(self.abandon_stage(Error::Invalid(text)));
         }
-        let (host, receipt, last) = (self.board().host, Receipt::new(), (own.len() - 1) / MAX_FRAME_BYTES);
-        for (position, fragment) in own.chunks(MAX_FRAME_BYTES).enumerate() {
+        Ok(bundle)
+    }
+
+    fn send_bundle(&self, hosts: impl Iterator<Item = usize> + Clone, bundle: &[u8], receipt: &Receipt) {
+        let last = (bundle.len() - 1) / MAX_FRAME_BYTES;
+        for (position, fragment) in bundle.chunks(MAX_FRAME_BYTES).enumerate() {
             let kind = if position == last { Kind::Opening } else { Kind::Fragment };
-            self.send(self.board().topology.hosts_but(host), kind, fragment.to_vec(), &receipt);
+            self.send(hosts.clone(), kind, fragment.to_vec(), receipt);
         }
+    }
+
+    /// Returns all hosts' bundles, in the order of the hosts.
+    fn swap_bundles(&mut self, neighbours: &[Vec<u8>]) -> Result<Vec<u8>> {
+        let (host, receipt) = (self.board().host, Receipt::new());
+        let (brief, detailed) = (self.bundle(neighbours, false)?, self.bundle(neighbours, true)?);
+        if host != 0 {
+            self.send_bundle(0..1, &detailed, &receipt);
+        }
+        self.send_bundle((1..self.hosts()).filter(|&other| other != host), &brief, &receipt);
+        let own = if host == 0 { detailed } else { brief };
 
         let (mut bundles, mut patience) = (Vec::new(), Patience::new(self.timeout()));
         for other in 0..self.hosts() {

@@ -1,14 +1,18 @@
 //! Several hosts, against the formula written out: a host's ranks in order, then the hosts in order, in f32.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use bucketline_collectives::{Backing, Channel, ChannelQueue, Coalesced, SharedPlan, SparseStrategy};
+use bucketline_collectives::{Backing, Channel, ChannelQueue, Coalesced, Network, SharedPlan, SparseStrategy};
 use bucketline_kernels::{Coo, DType, Op, Reduction};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use crate::numbers::{decode, encode, sample};
-use crate::support::{CALL, SLOT_BYTES, channels_on, in_parallel, mut_slices, noise, noisy_bytes, seeded, slices};
+use crate::support::{
+    CALL, MemoryCarrier, MemoryStore, SLOT_BYTES, channels_on, in_parallel, join_over, mut_slices, network, noise,
+    noisy_bytes, seeded, slices,
+};
 
 /// Each rank's host. They are unequal, and in no order.
 fn layouts() -> impl Strategy<Value = Vec<usize>> {
@@ -156,6 +160,28 @@ fn a_sum_that_rounds_each_time_does_so_on_both_levels() {
             assert!(decode(DType::BF16, &data).iter().all(|&total| total == expected));
         }
     });
+}
+
+#[test]
+fn details_cross_only_the_links_to_the_host_of_rank_0() {
+    // The carrier sees every payload of 1 KiB or more.
+    const MESSAGE: usize = 2_000;
+    const DETAILS: usize = 100_000;
+    let (hosts, store, carrier) = ([0, 1, 0, 2, 1], MemoryStore::default(), Arc::new(MemoryCarrier::default()));
+    let mut channels = in_parallel(hosts, |rank, host| {
+        join_over(&Network { carrier: Some(carrier.clone()), ..network(host) }, &store, rank, hosts.len()).unwrap()
+    });
+    let [messages, details] =
+        [MESSAGE, DETAILS].map(|len| (0..hosts.len()).map(|rank| noisy_bytes(rank, len, len)).collect::<Vec<_>>());
+    in_parallel(&mut channels, |rank, channel| {
+        let gathered = channel.gather_with_details(CALL, &messages[rank], &details[rank]).unwrap();
+        assert!(gathered.0 == messages && gathered.1 == if rank == 0 { &details[..] } else { &[] });
+    });
+    for (leader, payloads) in [(0, 3 * (MESSAGE + DETAILS)), (1, 3 * MESSAGE), (3, 4 * MESSAGE)] {
+        let frames = carrier.lengths_sent_to(leader);
+        assert_eq!(frames.len(), 2, "each other host sends one frame");
+        assert!((payloads..payloads + 200).contains(&frames.iter().sum()), "rank {leader} got {frames:?}");
+    }
 }
 
 #[test]

@@ -44,4 +44,14 @@ proptest! {
         let messages: Vec<_> = (0..size).map(|rank| noisy_bytes(rank, 0, lengths[rank])).collect();
         on_ranks(size, |rank, channel| assert!(channel.gather_messages(CALL, &messages[rank]).unwrap() == messages));
     }
+
+    #[test]
+    fn details_reach_rank_0_alone((size, lengths) in ranks_and_lengths()) {
+        let [messages, details] =
+            [0, 1].map(|at| (0..size).map(|rank| noisy_bytes(rank, at, lengths[rank * (1 + at)])).collect::<Vec<_>>());
+        on_ranks(size, |rank, channel| {
+            let gathered = channel.gather_with_details(CALL, &messages[rank], &details[rank]).unwrap();
+            assert!(gathered.0 == messages && gathered.1 == if rank == 0 { &details[..] } else { &[] });
+        });
+    }
 }

@@ -1,5 +1,6 @@
 //! Runs a closure as several ranks.
 
+mod memory_carrier;
 mod memory_store;
 
 use std::thread;
@@ -9,6 +10,7 @@ use bucketline_collectives::{Call, Channel, Membership, Network, Result};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+pub use self::memory_carrier::MemoryCarrier;
 pub use self::memory_store::MemoryStore;
 
 /// Only turns a hang into a failure.
