@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ use crate::{LogLevel, PlanRecord, Refusal};
 pub const MAX_SWAPS_KEPT: usize = 4096;
 
 /// A policy with its config, as a request or the history names it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PolicyChoice {
     /// Its name in the library.
@@ -21,11 +22,12 @@ pub struct PolicyChoice {
     pub sha256: Option<String>,
     /// A JSON object; null means an empty one.
     #[serde(default)]
+    #[schemars(extend("type" = ["object", "null"]))]
     pub config: Value,
 }
 
 /// A change of either policy or both. One that is left out stays as it is.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SwapRequest {
     /// The new bucketing policy.
@@ -37,7 +39,7 @@ pub struct SwapRequest {
 }
 
 /// How far a swap has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SwapState {
     /// Accepted, and waiting for the end of a step at which every rank is prepared.
@@ -49,7 +51,8 @@ pub enum SwapState {
 }
 
 /// An entry in a model's history. Entry 0 has the policies that it was wrapped with.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Swap")]
 pub struct SwapRecord {
     /// Counts from 0.
     pub id: u64,
@@ -86,7 +89,8 @@ fn recorded_choice<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<
 }
 
 /// A policy's failure in a running job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Fault")]
 pub struct FaultRecord {
     /// The step in which it failed.
     pub step: u64,
@@ -99,7 +103,8 @@ pub struct FaultRecord {
 }
 
 /// A line that a guest wrote.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "LogLine")]
 pub struct LogRecord {
     /// The step during or before which it was written.
     pub step: u64,

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bucketline_kernels::DType;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Where a parameter lives.
@@ -26,7 +27,7 @@ impl fmt::Display for Device {
 }
 
 /// How a gradient is stored. Dense is the greater, because it wins when ranks differ.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Layout {
     /// The rows that were touched, with their indices.

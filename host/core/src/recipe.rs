@@ -1,12 +1,13 @@
 //! How one bucket is reduced.
 
 use bucketline_kernels::{DType, Op};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Device, Layout, Parameter};
 
 /// What the ranks' gradients become.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Total {
     /// Their mean.
@@ -17,7 +18,7 @@ pub enum Total {
 }
 
 /// What becomes of a step in which a custom guest fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Fallback {
     /// It is redone as a mean, and the guest is taken out.
@@ -29,7 +30,7 @@ pub enum Fallback {
 }
 
 /// How rows travel. All three give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum SparseStrategy {
     /// Every rank gets every rank's rows and merges them all.
@@ -41,14 +42,16 @@ pub enum SparseStrategy {
 }
 
 /// How one bucket is reduced. The default is the lossless mean. The reducer validates a policy's recipes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
     /// Mean or sum.
     pub total: Total,
     /// The float type that a dense bucket travels in, if not its own.
+    #[schemars(with = "Option<String>")]
     pub wire: Option<DType>,
     /// Whether 16-bit values are summed in f32 and rounded once, and not after each rank. If a policy does not say,
     /// the plan has the default of the bucket's device.
+    #[schemars(with = "bool")]
     pub accumulate_f32: Option<bool>,
     /// A dense bucket is divided by this before it travels, and the result multiplied by it.
     pub predivide: f64,

@@ -1,12 +1,14 @@
 //! Plans and timings as people and the HTTP API see them.
 
 use bucketline_kernels::DType;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Layout, Recipe, SparseStrategy};
 
 /// A plan, with parameters by name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Plan")]
 pub struct PlanRecord {
     /// Counts from 0, which is the plan made from the declared parameters before any step.
     pub version: u64,
@@ -19,13 +21,15 @@ pub struct PlanRecord {
 }
 
 /// One bucket of a [`PlanRecord`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Bucket")]
 pub struct BucketRecord {
     /// The names of its parameters.
     pub parameters: Vec<String>,
     /// The size of their gradients when dense.
     pub bytes: u64,
     /// Their type.
+    #[schemars(with = "String")]
     pub dtype: DType,
     /// Their layout.
     pub layout: Layout,
@@ -36,7 +40,8 @@ pub struct BucketRecord {
 }
 
 /// The timings of one step on every rank.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Step")]
 pub struct StepRecord {
     /// Counts from 0.
     pub step: u64,
@@ -56,7 +61,7 @@ impl StepRecord {
 }
 
 /// One rank's part of a step. Times count from the start of that rank's backward.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RankTiming {
     /// The rank.
     pub rank: usize,
@@ -75,7 +80,7 @@ pub struct RankTiming {
 }
 
 /// A stretch of backward between two gradients.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Gap {
     /// The parameter whose gradient ended it.
     pub parameter: String,
@@ -84,7 +89,7 @@ pub struct Gap {
 }
 
 /// One bucket on one rank. The times are in order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct BucketTiming {
     /// When its first gradient was in.
     pub first_us: u64,

@@ -1,5 +1,6 @@
 //! The reducer's side of the contract with policies.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Parameter, Recipe};
@@ -64,7 +65,7 @@ pub enum PolicyError {
 }
 
 /// How much a [`LogLine`] matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum LogLevel {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ use crate::{Bucketing, Codec, Reducing};
 pub const MAX_COMPONENT_BYTES: usize = 64 << 20;
 
 /// The WIT world that a component implements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum World {
     /// It gives buckets.
@@ -34,7 +35,8 @@ pub struct Component {
 }
 
 /// What a library says of a component.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[schemars(rename = "Policy")]
 pub struct PolicyInfo {
     /// Its name.
     pub name: String,
@@ -47,6 +49,7 @@ pub struct PolicyInfo {
     /// Whether it ships with bucketline.
     pub builtin: bool,
     /// The JSON Schema of its config.
+    #[schemars(extend("type" = ["object", "boolean"]))]
     pub config_schema: Value,
 }
 
