@@ -4,7 +4,7 @@ import { defineConfig, globalIgnores } from "eslint/config";
 import typescript from "typescript-eslint";
 
 export default defineConfig(
-  globalIgnores(["dist"]),
+  globalIgnores(["dist", "src/api/schema.d.ts"]),
   js.configs.recommended,
   typescript.configs.strictTypeChecked,
   hooks.configs.flat.recommended,

@@ -14,11 +14,11 @@ const SOURCES = ["index.html", "package-lock.json", "package.json", "public", "s
 
 /**
  * @param {string} path relative to ROOT
- * @returns {string[]} the files at or under it, without the hidden ones that editors leave
+ * @returns {string[]} the files at or under it, without declarations of types and the hidden ones that editors leave
  */
 function filesAt(path) {
   if (!statSync(join(ROOT, path)).isDirectory()) return [path];
-  const names = readdirSync(join(ROOT, path)).filter((name) => !name.startsWith("."));
+  const names = readdirSync(join(ROOT, path)).filter((name) => !name.startsWith(".") && !name.endsWith(".d.ts"));
   return names.sort().flatMap((name) => filesAt(`${path}/${name}`));
 }
 

@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bucketline_dashboard::{Config, Dashboard, Record, StartError};
+use bucketline_collectives::{RankObservation, RankState as ObservedState};
+use bucketline_dashboard::{Config, Dashboard, StartError};
 use bucketline_runtime::{Library, Reducer};
+use bucketline_telemetry::{RankState, RankStatus, Record};
 use parking_lot::Mutex;
 
 use crate::policy::library;
@@ -50,6 +52,18 @@ fn cannot_start(error: StartError) -> String {
 pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
     let number = MODELS.fetch_add(1, Ordering::Relaxed);
     let observer = reducer.observer();
-    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?, move || observer.observations());
+    reducer.monitor().observe_ranks(move || observer.observations().into_iter().enumerate().map(rank_status).collect());
+    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?);
     dashboard.map(Dashboard::url)
+}
+
+fn rank_status((rank, observation): (usize, RankObservation)) -> RankStatus {
+    let state = match observation.state {
+        ObservedState::Working => RankState::Working,
+        ObservedState::Waiting => RankState::Waiting,
+        ObservedState::GaveUp => RankState::GaveUp,
+        ObservedState::Left => RankState::Left,
+        ObservedState::Dead => RankState::Dead,
+    };
+    RankStatus { rank, state, place: observation.place, since_us: observation.since.as_micros() as u64 }
 }

@@ -51,8 +51,9 @@ pub mod internal {
 
     pub use crate::dashboards::{enrol_model, start_dashboard, view_record};
     pub use crate::policy::{library, select, set_compiler};
-    pub use bucketline_dashboard::{Dashboard, Recorder, recorded_parameters};
+    pub use bucketline_dashboard::Dashboard;
     pub use bucketline_sandbox::compiler_main;
+    pub use bucketline_telemetry::{Recorder, recorded_parameters};
 }
 
 #[cfg(doctest)]

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use bucketline_collectives::RankObservation;
 use bucketline_core::{Library, Steering};
-use bucketline_telemetry::Monitor;
+use bucketline_telemetry::{Monitor, ProcessBound, Record};
 
-use crate::fork::ProcessBound;
+use crate::error::StartError;
 use crate::models::Models;
 use crate::server::{Server, StopSignal};
 use crate::tokens::Tokens;
-use crate::{Record, StartError, address, routes};
+use crate::{address, routes};
 
 /// Where a dashboard listens and whom it lets in. It is not `Debug`, to keep the tokens out of logs.
 #[derive(Clone)]
@@ -58,16 +57,8 @@ impl Dashboard {
     ///
     /// Both are held weakly: once the monitor is dropped, the model is listed as ended and its event streams end.
     /// A preview or a proposal holds `steering` only for the length of that call, and never holds the monitor.
-    /// `look` says where each rank is now, and must not wait for any.
-    pub fn add_model(
-        &self,
-        number: usize,
-        name: &str,
-        monitor: &Arc<Monitor>,
-        steering: &Arc<dyn Steering>,
-        look: impl Fn() -> Vec<RankObservation> + Send + Sync + 'static,
-    ) {
-        self.models.add(number, name, monitor, steering, Arc::new(look));
+    pub fn add_model(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
+        self.models.add(number, name, monitor, steering);
     }
 
     /// The page's address, with the token in its fragment. If the server listens everywhere, it names the loopback.

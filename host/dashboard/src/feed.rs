@@ -5,13 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use axum::response::sse;
 use bucketline_core::PlanRecord;
-use bucketline_telemetry::{Event, Monitor};
+use bucketline_telemetry::{Event, Monitor, ProcessBound, Tick};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-
-use crate::analysis::Tick;
-use crate::fork::ProcessBound;
-use crate::live::Past;
 
 /// How many events of each kind a client may fall behind before it loses the oldest.
 const STEPS_AND_PLANS_KEPT: usize = 64;
@@ -86,22 +82,19 @@ impl Rings {
 #[derive(Default)]
 pub(crate) struct Feed {
     rings: Arc<Mutex<Rings>>,
-    bell: watch::Sender<()>,
-    pub(crate) past: Arc<Mutex<Past>>,
+    wake_signal: watch::Sender<()>,
 }
 
 impl Feed {
     /// A feed of `monitor`'s later events.
     pub(crate) fn attach(monitor: &Monitor) -> Arc<Self> {
         let feed = Arc::new(Self::default());
-        feed.past.lock().note(&Event::Plan(monitor.plan()));
         let owned = ProcessBound::new(Arc::clone(&feed));
-        monitor.listen(move |event| {
+        monitor.listen(move |event, tick| {
             if let Some(feed) = owned.get() {
-                let tick = feed.past.lock().note(event);
                 feed.rings.lock().push(event.clone(), tick);
                 // This fails only when nobody is watching.
-                let _ = feed.bell.send(());
+                let _ = feed.wake_signal.send(());
             }
         });
         feed
@@ -109,15 +102,15 @@ impl Feed {
 
     /// The updates from now on. It does not keep the feed open.
     pub(crate) fn subscribe(&self) -> Subscription {
-        let bell = self.bell.subscribe();
-        Subscription { rings: Arc::clone(&self.rings), bell, next_number: self.rings.lock().next_number }
+        let wake_signal = self.wake_signal.subscribe();
+        Subscription { rings: Arc::clone(&self.rings), wake_signal, next_number: self.rings.lock().next_number }
     }
 }
 
 /// One client's place in a feed.
 pub(crate) struct Subscription {
     rings: Arc<Mutex<Rings>>,
-    bell: watch::Receiver<()>,
+    wake_signal: watch::Receiver<()>,
     next_number: u64,
 }
 
@@ -131,7 +124,7 @@ impl Subscription {
                 return Some((lost, update));
             }
             // This reports an unseen update before it reports the closing.
-            self.bell.changed().await.ok()?;
+            self.wake_signal.changed().await.ok()?;
         }
     }
 }

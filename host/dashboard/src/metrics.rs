@@ -2,13 +2,13 @@
 
 use std::sync::atomic::AtomicU64;
 
+use bucketline_telemetry::Totals;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::archive::Totals;
 use crate::events::EventStreams;
 use crate::models::Model;
 
@@ -30,7 +30,7 @@ const COUNTERS: [Metric<Totals, f64>; 7] = [
 
 const GAUGES: [Metric<Model, Option<f64>>; 2] = [
     ("loss_scale", "The latest loss scale", |model| model.archive.totals().loss_scale.map(f64::from)),
-    ("stalled", "1 if the job is stalled, else 0", |model| Some(model.status().stalled.into())),
+    ("stalled", "1 if the job is stalled, else 0", |model| Some(model.archive.status().stalled.into())),
 ];
 
 pub(crate) fn text(models: &[Model], streams: &EventStreams) -> String {
@@ -53,7 +53,7 @@ pub(crate) fn text(models: &[Model], streams: &EventStreams) -> String {
     }
     let plans = Family::<Labels, Gauge>::default();
     for model in models {
-        let plan = model.monitor.plan();
+        let plan = model.archive.latest_plan();
         let policies = vec![("bucketing", plan.bucketing.clone()), ("reduction", plan.reduction.clone())];
         plans.get_or_create(&[labels(model), policies].concat()).set(plan.version as i64);
     }

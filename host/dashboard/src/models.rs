@@ -3,21 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use bucketline_collectives::RankObservation;
 use bucketline_core::Steering;
-use bucketline_telemetry::Monitor;
+use bucketline_telemetry::{Archive, Monitor, Record};
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::Record;
-use crate::analysis::Status;
-use crate::archive::Archive;
 use crate::feed::Feed;
-use crate::live::Live;
 
 const MAX_ENDED_LISTED: usize = 16;
-
-type Look = Arc<dyn Fn() -> Vec<RankObservation> + Send + Sync>;
 
 /// The models by number. No live one is kept alive by being here.
 #[derive(Default)]
@@ -25,7 +19,7 @@ pub(crate) struct Models(Mutex<BTreeMap<usize, Entry>>);
 
 #[derive(Clone)]
 enum Entry {
-    Live { name: String, monitor: Weak<Monitor>, feed: Weak<Feed>, steering: Weak<dyn Steering>, look: Look },
+    Live { name: String, monitor: Weak<Monitor>, feed: Weak<Feed>, steering: Weak<dyn Steering> },
     Recorded(Arc<Record>),
 }
 
@@ -33,22 +27,15 @@ enum Entry {
 pub(crate) struct Model {
     pub(crate) number: usize,
     pub(crate) name: String,
-    pub(crate) monitor: Arc<Monitor>,
     pub(crate) archive: Arc<dyn Archive>,
     pub(crate) feed: Arc<Feed>,
-    /// A record has neither of these.
+    /// A record has none.
     pub(crate) steering: Option<Weak<dyn Steering>>,
-    look: Option<Look>,
 }
 
-impl Model {
-    pub(crate) fn status(&self) -> Status {
-        Status::of(&self.look.as_ref().map(|look| look()).unwrap_or_default())
-    }
-}
-
-/// A model as the list shows it.
-#[derive(Serialize)]
+/// A wrapped model, live or from a record.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Model")]
 pub(crate) struct Listing {
     number: usize,
     name: String,
@@ -62,20 +49,17 @@ pub(crate) struct Listing {
 impl Entry {
     fn model(&self, number: usize) -> Option<Model> {
         Some(match self.clone() {
-            Self::Live { name, monitor, feed, steering, look } => {
-                let (monitor, feed) = (monitor.upgrade()?, feed.upgrade()?);
-                let archive = Arc::new(Live { monitor: Arc::clone(&monitor), past: Arc::clone(&feed.past) });
-                Model { number, name, monitor, archive, feed, steering: Some(steering), look: Some(look) }
+            Self::Live { name, monitor, feed, steering } => {
+                let (archive, feed) = (monitor.upgrade()?.archive(), feed.upgrade()?);
+                Model { number, name, archive, feed, steering: Some(steering) }
             }
             Self::Recorded(record) => Model {
                 number,
-                name: record.model.clone(),
-                monitor: Arc::clone(&record.monitor),
+                name: record.model().into(),
                 archive: record,
                 // Nothing else holds this one, so a stream of it ends at once.
                 feed: Arc::default(),
                 steering: None,
-                look: None,
             },
         })
     }
@@ -84,7 +68,7 @@ impl Entry {
         let model = self.model(number);
         let (name, record, ended) = match self {
             Self::Live { name, .. } => (name.clone(), false, model.is_none()),
-            Self::Recorded(record) => (record.model.clone(), true, record.ended),
+            Self::Recorded(record) => (record.model().into(), true, record.is_closed()),
         };
         let (first_step, last_step) =
             model.and_then(|model| model.archive.kept_steps()).map(|s| s.into_inner()).unzip();
@@ -105,20 +89,12 @@ impl Models {
         Self(Mutex::new(BTreeMap::from([(0, Entry::Recorded(Arc::new(record)))])))
     }
 
-    pub(crate) fn add(
-        &self,
-        number: usize,
-        name: &str,
-        monitor: &Arc<Monitor>,
-        steering: &Arc<dyn Steering>,
-        look: Look,
-    ) {
+    pub(crate) fn add(&self, number: usize, name: &str, monitor: &Arc<Monitor>, steering: &Arc<dyn Steering>) {
         let entry = Entry::Live {
             name: name.to_owned(),
             monitor: Arc::downgrade(monitor),
             feed: Arc::downgrade(&Feed::attach(monitor)),
             steering: Arc::downgrade(steering),
-            look,
         };
         let mut entries = self.0.lock();
         let ended = entries.iter().rev().filter(|(number, entry)| entry.model(**number).is_none());

@@ -7,9 +7,9 @@ use axum::Json;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bucketline_core::Refusal as PolicyRefusal;
-use serde_json::json;
-
-use crate::RecordError;
+use bucketline_telemetry::RecordError;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 const SWAP_EXAMPLE: &str =
     r#"send one such as {"bucketing": {"name": "size-cap", "config": {"cap_mb": 5}}, "reduction": "mean"}"#;
@@ -73,6 +73,13 @@ pub(crate) enum Refusal {
     Policy(#[from] PolicyRefusal),
 }
 
+/// Why a request was refused.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub(crate) struct ErrorBody {
+    error: String,
+}
+
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let status = match self {
@@ -105,6 +112,6 @@ impl IntoResponse for Refusal {
             Self::TooManyEventClients(_) | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,
         };
         let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-        (status, challenge, Json(json!({ "error": self.to_string() }))).into_response()
+        (status, challenge, Json(ErrorBody { error: self.to_string() })).into_response()
     }
 }

@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
 
-use crate::StartError;
+use crate::error::StartError;
 use crate::refusal::Refusal;
 
 /// The token that allows everything, and the one that can only read.

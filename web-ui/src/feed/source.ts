@@ -1,7 +1,7 @@
 // One model's routes, with the plans and steps that were fetched from them.
 
 import { type Client, withQuery } from "../api/client";
-import type { Plan, Step } from "../api/records";
+import type { Plan, Step } from "../api/schema";
 
 const PLANS_KEPT = 8;
 

@@ -1,7 +1,7 @@
 // What has arrived for one model over one connection.
 
-import type { Tick } from "../api/records";
-import type { PolicySnapshot, PolicyTrail } from "./policyTrail";
+import type { Tick } from "../api/schema";
+import type { PolicySnapshot, PolicyHistory } from "./policyHistory";
 import type { Source } from "./source";
 
 /** The most steps in the history. */
@@ -24,7 +24,7 @@ export class Timeline {
   constructor(
     readonly source: Source,
     private readonly ticks: Tick[],
-    readonly policies: PolicyTrail,
+    readonly policies: PolicyHistory,
   ) {}
 
   /** A tick may come twice, from the history and as an event. */

@@ -3,9 +3,9 @@
 import { useEffect, useState } from "preact/hooks";
 
 import { type Client, Refusal } from "../api/client";
-import type { Fault, LogLine, Plan, Swap, Tick } from "../api/records";
+import type { Fault, LogLine, Plan, Swap, Tick } from "../api/schema";
 import { type Connection, connectionAfter, repeat } from "./connection";
-import { PolicyTrail } from "./policyTrail";
+import { PolicyHistory } from "./policyHistory";
 import { Source } from "./source";
 import { HISTORY_LENGTH, type Snapshot, Timeline } from "./timeline";
 
@@ -24,7 +24,7 @@ async function catchUp(source: Source, signal: AbortSignal): Promise<Timeline> {
     get<Swap[]>("swaps"),
     get<LogLine[]>("log"),
   ]);
-  return new Timeline(source, ticks, new PolicyTrail(swaps, log));
+  return new Timeline(source, ticks, new PolicyHistory(swaps, log));
 }
 
 /** Reads one connection to its end, and says whether the model ended with it. */

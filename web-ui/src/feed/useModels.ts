@@ -3,7 +3,7 @@
 import { useEffect, useState } from "preact/hooks";
 
 import type { Client } from "../api/client";
-import type { Model } from "../api/records";
+import type { Model } from "../api/schema";
 import { type Connection, connectionAfter, repeat } from "./connection";
 
 /** The job's models. The list outlives the job, so that its last steps stay on show. */

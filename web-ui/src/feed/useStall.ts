@@ -2,7 +2,7 @@
 
 import { useEffect, useState } from "preact/hooks";
 
-import type { Status } from "../api/records";
+import type { Status } from "../api/schema";
 import { repeat } from "./connection";
 import type { Source } from "./source";
 

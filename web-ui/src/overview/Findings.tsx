@@ -1,4 +1,4 @@
-import type { Summary } from "../api/records";
+import type { Summary } from "../api/schema";
 
 import { remarksOn } from "./remarks";
 

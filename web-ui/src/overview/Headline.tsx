@@ -1,4 +1,4 @@
-import type { Summary } from "../api/records";
+import type { Summary } from "../api/schema";
 import { countOf, formatShare, formatTime } from "../format";
 import { sum } from "../numbers";
 

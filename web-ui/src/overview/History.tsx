@@ -1,8 +1,8 @@
 import { useState } from "preact/hooks";
 
-import type { Spread, Summary, Tick } from "../api/records";
-import type { AppliedSwap } from "../feed/policyTrail";
-import type { Scene } from "../feed/useScene";
+import type { Spread, Summary, Tick } from "../api/schema";
+import type { AppliedSwap } from "../feed/policyHistory";
+import type { StepView } from "../feed/useStepView";
 import { countOf, formatCount, formatRange, formatScale, formatShare, formatTick, formatTime } from "../format";
 import { range } from "../numbers";
 import { type Measure, Trend, wasSkipped } from "./Trend";
@@ -30,7 +30,7 @@ const LOSS_SCALE: Measure = {
 };
 
 interface Props {
-  scene: Scene;
+  view: StepView;
   summary: Summary;
   swaps: AppliedSwap[];
   lostEvents: number;
@@ -38,7 +38,7 @@ interface Props {
 }
 
 /** The headline figures, each with its course over the recent steps. */
-export function History({ scene: { ticks, held }, summary, swaps, lostEvents, onChoose }: Props) {
+export function History({ view: { ticks, held }, summary, swaps, lostEvents, onChoose }: Props) {
   const [pointed, point] = useState<number | null>(null);
   const pointedTick = ticks.find(({ step }) => step === pointed);
   const skipped = ticks.filter(wasSkipped).length;

@@ -1,4 +1,4 @@
-import type { RankStatus, Status } from "../api/records";
+import type { RankStatus, Status } from "../api/schema";
 import { formatRuns, formatTime } from "../format";
 import { greatest } from "../numbers";
 

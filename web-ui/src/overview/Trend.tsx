@@ -1,8 +1,8 @@
 import { useContext, useEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
 
-import type { Tick } from "../api/records";
-import type { AppliedSwap } from "../feed/policyTrail";
+import type { Tick } from "../api/schema";
+import type { AppliedSwap } from "../feed/policyHistory";
 import { formatCount } from "../format";
 import { greatest, quantile } from "../numbers";
 import { colour, ThemeContext } from "../shell/theme";

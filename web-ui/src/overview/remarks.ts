@@ -1,6 +1,6 @@
 // Where the exposed time goes, as far as the job's findings do not say.
 
-import type { Finding, Summary } from "../api/records";
+import type { Finding, Summary } from "../api/schema";
 import { formatShare, formatTime } from "../format";
 import { sum } from "../numbers";
 
@@ -10,7 +10,7 @@ const LEAST_STEPS = 12;
 const SMALL_SHARE = 0.03;
 
 function remark(kind: string, text: string, advice: string, bucket: number | null = null): Finding {
-  return { kind, text, advice, rank: null, bucket };
+  return { kind, text, advice, rank: null, bucket, parameter: null };
 }
 
 export function remarksOn({ steps, step_us, exposed_us, buckets, findings }: Summary): Finding[] {

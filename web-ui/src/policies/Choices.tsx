@@ -1,4 +1,4 @@
-import type { Swap } from "../api/records";
+import type { Swap } from "../api/schema";
 import { KINDS } from "./drafts";
 
 const HASH_DIGITS = 8;

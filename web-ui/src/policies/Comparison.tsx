@@ -1,8 +1,8 @@
 import { useCallback } from "preact/hooks";
 
 import { withQuery } from "../api/client";
-import type { Spread, Summary, Tick } from "../api/records";
-import type { AppliedSwap } from "../feed/policyTrail";
+import type { Spread, Summary, Tick } from "../api/schema";
+import type { AppliedSwap } from "../feed/policyHistory";
 import type { Get, Source } from "../feed/source";
 import { useAnswer } from "../feed/useAnswer";
 import { countOf, formatCount, formatRange, formatShare, formatTime } from "../format";

@@ -1,7 +1,7 @@
 import { useLayoutEffect, useState } from "preact/hooks";
 
 import { causeOf, type Client } from "../api/client";
-import type { Plan, Policy, Swap } from "../api/records";
+import type { Plan, Policy, Swap } from "../api/schema";
 import { repeat } from "../feed/connection";
 import type { Source } from "../feed/source";
 import { Problem } from "../Problem";

@@ -1,5 +1,5 @@
-import type { LogLine } from "../api/records";
-import type { Keyed } from "../feed/policyTrail";
+import type { LogLine } from "../api/schema";
+import type { Keyed } from "../feed/policyHistory";
 import { formatCount } from "../format";
 
 /** What the policies wrote, newest first. */

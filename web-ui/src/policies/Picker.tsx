@@ -1,4 +1,4 @@
-import type { Policy, PolicyChoice } from "../api/records";
+import type { Policy, PolicyChoice } from "../api/schema";
 import { Prose } from "../Prose";
 import { ConfigForm } from "./ConfigForm";
 import { type Draft, draftOf, type Kind, kindOf } from "./drafts";

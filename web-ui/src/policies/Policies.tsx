@@ -1,6 +1,6 @@
 import { useMemo, useState } from "preact/hooks";
 
-import type { Model, Plan } from "../api/records";
+import type { Model, Plan } from "../api/schema";
 import type { Snapshot } from "../feed/timeline";
 import { Comparison } from "./Comparison";
 import { Editor } from "./Editor";

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 
-import type { Plan } from "../api/records";
+import type { Plan } from "../api/schema";
 import { countOf } from "../format";
 import { PLAN_COLUMNS, planRows } from "../tables/planColumns";
 import { Table } from "../tables/Table";

@@ -1,5 +1,5 @@
-import type { Fault } from "../api/records";
-import type { PolicySnapshot } from "../feed/policyTrail";
+import type { Fault } from "../api/schema";
+import type { PolicySnapshot } from "../feed/policyHistory";
 import type { Source } from "../feed/source";
 import { formatCount } from "../format";
 import { Problem } from "../Problem";

@@ -1,6 +1,6 @@
 // The policies that the reader is about to try.
 
-import type { Policy, PolicyChoice } from "../api/records";
+import type { Policy, PolicyChoice, SwapRequest } from "../api/schema";
 import { configOf, type Entries, entriesOf, type Field, fieldsOf, parseJson } from "./schema";
 
 export const KINDS = ["bucketing", "reduction"] as const;
@@ -27,7 +27,7 @@ export function draftOf(policy: Policy, inUse: PolicyChoice | null): Draft {
 }
 
 /** The body of a preview or a swap. Throws an error that names the field at fault. */
-export function requestOf(drafts: Drafts): Partial<Record<Kind, PolicyChoice>> {
+export function requestOf(drafts: Drafts): SwapRequest {
   return Object.fromEntries(
     Object.entries(drafts).map(([kind, { policy, fields, entries, json }]) => {
       const config = fields === null ? parseJson(json, `the ${kind} config`, "JSON") : configOf(fields, entries);

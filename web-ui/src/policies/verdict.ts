@@ -1,6 +1,6 @@
 // Whether a figure changed by more than its noise.
 
-import type { Spread, Summary } from "../api/records";
+import type { Spread, Summary } from "../api/schema";
 import { countOf, formatShare, formatTime } from "../format";
 
 const LEAST_STEPS = 20;

@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 
 import { Client } from "../api/client";
-import type { Model } from "../api/records";
+import type { Model } from "../api/schema";
 import { useModels } from "../feed/useModels";
 import { useToken } from "../feed/useToken";
 import { ModelPage } from "./ModelPage";

@@ -2,7 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useEffect } from "preact/hooks";
 
 import type { Client } from "../api/client";
-import type { Model } from "../api/records";
+import type { Model } from "../api/schema";
 import type { Connection } from "../feed/connection";
 import { useFeed } from "../feed/useFeed";
 import { useStall } from "../feed/useStall";

@@ -1,4 +1,4 @@
-import type { Model } from "../api/records";
+import type { Model } from "../api/schema";
 
 interface Props {
   models: Model[];

@@ -1,8 +1,8 @@
 import { useState } from "preact/hooks";
 
-import type { Model } from "../api/records";
+import type { Model } from "../api/schema";
 import type { Snapshot } from "../feed/timeline";
-import { useScene } from "../feed/useScene";
+import { useStepView } from "../feed/useStepView";
 import { Findings } from "../overview/Findings";
 import { Headline } from "../overview/Headline";
 import { History } from "../overview/History";
@@ -21,8 +21,8 @@ interface Props {
 
 /** A model's figures from the verdict down to the details, and the choices that they share. */
 export function Sections({ snapshot, model, reachable }: Props) {
-  const scene = useScene(snapshot, model, reachable);
-  const { report, frame } = scene;
+  const view = useStepView(snapshot, model, reachable);
+  const { report, frame } = view;
   // A bucket's number means nothing under another plan.
   const [mark, setMark] = useState<{ version: number; bucket: number } | null>(null);
   const markedIn = (version?: number) => (mark !== null && mark.version === version ? mark.bucket : null);
@@ -30,37 +30,37 @@ export function Sections({ snapshot, model, reachable }: Props) {
     setMark(report === null || bucket === null ? null : { version: report.plan.version, bucket });
 
   const show = (rank: number | null, bucket: number | null) => {
-    if (rank !== null) scene.showRank(rank);
+    if (rank !== null) view.showRank(rank);
     markBucket(bucket);
     document.getElementById("waterfall")?.scrollIntoView({ block: "nearest" });
   };
   return (
     <>
-      {reachable && scene.problem !== null && (
-        <p class="notice warning">The figures cannot be fetched: {scene.problem}.</p>
+      {reachable && view.problem !== null && (
+        <p class="notice warning">The figures cannot be fetched: {view.problem}.</p>
       )}
-      {scene.ticks.length === 0 && (
+      {view.ticks.length === 0 && (
         <Placeholder title="No step yet">Timings appear once a backward pass has run.</Placeholder>
       )}
-      {scene.ticks.length > 0 && report !== null && (
+      {view.ticks.length > 0 && report !== null && (
         <>
           <div class="overview">
-            <Headline summary={report.summary} isPaused={scene.held !== null && !model.record} />
+            <Headline summary={report.summary} isPaused={view.held !== null && !model.record} />
             <Findings summary={report.summary} onShow={show} />
           </div>
           <History
-            scene={scene}
+            view={view}
             summary={report.summary}
             swaps={snapshot.policies.applied}
             lostEvents={snapshot.lostEvents}
-            onChoose={reachable ? scene.hold : null}
+            onChoose={reachable ? view.hold : null}
           />
         </>
       )}
       {frame.value !== null && (
         <Waterfall
           source={snapshot.source}
-          scene={scene}
+          view={view}
           frame={frame.value}
           marked={markedIn(frame.value.plan.version)}
           isRecord={model.record}
@@ -69,7 +69,7 @@ export function Sections({ snapshot, model, reachable }: Props) {
       )}
       {report !== null && <BucketTable report={report} marked={markedIn(report.plan.version)} onMark={markBucket} />}
       {report !== null && report.summary.ranks.length > 0 && (
-        <RankTable ranks={report.summary.ranks} shown={scene.rank} onShow={scene.showRank} />
+        <RankTable ranks={report.summary.ranks} shown={view.rank} onShow={view.showRank} />
       )}
       <Policies snapshot={snapshot} model={model} plan={report?.plan ?? null} reachable={reachable} />
     </>

@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 
-import type { BucketSummary } from "../api/records";
-import type { Report } from "../feed/useScene";
+import type { BucketSummary } from "../api/schema";
+import type { Report } from "../feed/useStepView";
 import { countOf, formatBytes, formatCount, formatTime } from "../format";
 import { greatest } from "../numbers";
 import { Name } from "./Parameters";
@@ -12,7 +12,7 @@ import { type Column, figures, Table } from "./Table";
 const MOST_NAMES = 200;
 
 function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
-  const most = greatest(rows.map(({ timed }) => Math.max(timed?.transfer_us?.p50 ?? 0, timed?.wait_us ?? 0)));
+  const most = greatest(rows.map(({ timed }) => Math.max(timed?.transfer_us.p50 ?? 0, timed?.wait_us ?? 0)));
   const time = (title: string, help: string, value: (timed: BucketSummary) => number | undefined, colour?: string) =>
     figures<PlanRow>(title, ({ timed }) => (timed && value(timed)) ?? null, formatTime, {
       help,
@@ -22,8 +22,8 @@ function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
   return [
     ...PLAN_COLUMNS,
     figures<PlanRow>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
-    time("Transfer p50", "The median time transferring", (timed) => timed.transfer_us?.p50, "transferring"),
-    time("p99", "The 99th percentile of the time transferring", (timed) => timed.transfer_us?.p99),
+    time("Transfer p50", "The median time transferring", (timed) => timed.transfer_us.p50, "transferring"),
+    time("p99", "The 99th percentile of the time transferring", (timed) => timed.transfer_us.p99),
     figures<PlanRow>(
       "Bandwidth",
       ({ timed }) => timed?.bytes_per_second ?? null,

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 
-import type { RankSummary } from "../api/records";
+import type { RankSummary } from "../api/schema";
 import { countOf, formatShare, formatTime } from "../format";
 import { greatest } from "../numbers";
 import { type Column, figures, Table } from "./Table";

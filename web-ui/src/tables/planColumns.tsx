@@ -1,6 +1,6 @@
 // The columns that the bucket table and a preview share.
 
-import type { Bucket, BucketSummary, Plan } from "../api/records";
+import type { Bucket, BucketSummary, Plan } from "../api/schema";
 import { formatBytes } from "../format";
 import { Parameters } from "./Parameters";
 import { recipeWords, rowWords } from "./recipeWords";

@@ -1,4 +1,4 @@
-import type { Bucket, Strategy } from "../api/records";
+import type { Bucket, SparseStrategy } from "../api/schema";
 import { countOf } from "../format";
 
 const STRATEGIES = { "all-gather": "gathered", "by-owner": "by owner", dense: "sent dense" };
@@ -16,6 +16,6 @@ export function recipeWords({ recipe, layout, dtype }: Bucket): string {
 }
 
 /** The rows that a sparse bucket touched, and how they travelled. */
-export function rowWords(rows: number, strategy: Strategy | null): string {
+export function rowWords(rows: number, strategy: SparseStrategy | null): string {
   return `${countOf(Math.round(rows), "row")}${strategy === null ? "" : `, ${STRATEGIES[strategy]}`}`;
 }

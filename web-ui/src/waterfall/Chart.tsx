@@ -1,6 +1,6 @@
 import { useContext, useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 
-import type { Plan } from "../api/records";
+import type { Plan } from "../api/schema";
 import { formatTick } from "../format";
 import { ThemeContext } from "../shell/theme";
 import { useViewport } from "../useViewport";

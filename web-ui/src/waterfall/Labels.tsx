@@ -1,4 +1,4 @@
-import type { Plan } from "../api/records";
+import type { Plan } from "../api/schema";
 import { formatTime } from "../format";
 import { Parameters } from "../tables/Parameters";
 import type { Lane } from "./lanes";

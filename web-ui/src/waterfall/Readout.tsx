@@ -1,4 +1,4 @@
-import type { Plan } from "../api/records";
+import type { Plan } from "../api/schema";
 import { countOf, formatBytes, formatTime } from "../format";
 import { rowWords } from "../tables/recipeWords";
 import { type Lane, PHASES } from "./lanes";

@@ -1,8 +1,8 @@
-import type { Scene } from "../feed/useScene";
+import type { StepView } from "../feed/useStepView";
 import { Icon, IconButton } from "../shell/Icon";
 
 interface Props {
-  scene: Scene;
+  view: StepView;
   current: number;
   disabled: boolean;
   /** Null for a record, which has nothing to pause. */
@@ -10,7 +10,7 @@ interface Props {
 }
 
 /** Pauses, and moves from step to step. */
-export function StepControls({ scene: { first, last, held, hold }, current, disabled, onTogglePause }: Props) {
+export function StepControls({ view: { first, last, held, hold }, current, disabled, onTogglePause }: Props) {
   const isFollowing = held === null;
   return (
     <div class="controls steps">

@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 
 import type { Source } from "../feed/source";
-import type { Frame, Scene } from "../feed/useScene";
+import type { Frame, StepView } from "../feed/useStepView";
 import { formatCount } from "../format";
 import { range } from "../numbers";
 import { Problem } from "../Problem";
@@ -20,7 +20,7 @@ const FEW_BUCKETS = 60;
 
 interface Props {
   source: Source;
-  scene: Scene;
+  view: StepView;
   frame: Frame;
   marked: number | null;
   isRecord: boolean;
@@ -28,7 +28,7 @@ interface Props {
 }
 
 /** One step, a row a bucket, with its controls. */
-export function Waterfall({ source, scene, frame: { plan, step }, marked, isRecord, reachable }: Props) {
+export function Waterfall({ source, view, frame: { plan, step }, marked, isRecord, reachable }: Props) {
   const lanes = useMemo(() => lanesOf(step.ranks), [step]);
   const stepUs = useMemo(() => endOf(lanes), [lanes]);
   const [earlierWhole, setWhole] = useState<Span | null>(null);
@@ -46,12 +46,12 @@ export function Waterfall({ source, scene, frame: { plan, step }, marked, isReco
   const isSqueezed = chosenSqueeze ?? buckets > FEW_BUCKETS;
   const rows = useMemo(() => new Rows(lanes.length, buckets, isSqueezed), [lanes.length, buckets, isSqueezed]);
 
-  const current = scene.held ?? step.step;
-  const togglePause = () => scene.hold(scene.held === null ? step.step : null);
+  const current = view.held ?? step.step;
+  const togglePause = () => view.hold(view.held === null ? step.step : null);
   const onKeyDown = (event: KeyboardEvent) => {
     const zoomKeys = { "+": zoomIn, "=": zoomIn, "-": zoomOut, "0": () => zoom(null) };
     const move = (sign: number) => () =>
-      event.shiftKey ? zoom(shifted(span, sign * PAN_SHARE)) : reachable && scene.hold(current + sign);
+      event.shiftKey ? zoom(shifted(span, sign * PAN_SHARE)) : reachable && view.hold(current + sign);
     const pause = () => reachable && !isRecord && togglePause();
     const action = { ...zoomKeys, ArrowLeft: move(-1), ArrowRight: move(1), " ": pause }[event.key];
     if (action === undefined || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -64,7 +64,7 @@ export function Waterfall({ source, scene, frame: { plan, step }, marked, isReco
       <header>
         <h2>Step {formatCount(step.step)}</h2>
         <StepControls
-          scene={scene}
+          view={view}
           current={current}
           disabled={!reachable}
           onTogglePause={isRecord ? null : togglePause}
@@ -72,12 +72,12 @@ export function Waterfall({ source, scene, frame: { plan, step }, marked, isReco
         <div class="controls">
           <select
             aria-label="Ranks shown"
-            value={scene.rank ?? "all"}
+            value={view.rank ?? "all"}
             disabled={!reachable}
-            onChange={({ currentTarget: { value } }) => scene.showRank(value === "all" ? null : Number(value))}
+            onChange={({ currentTarget: { value } }) => view.showRank(value === "all" ? null : Number(value))}
           >
             <option value="all">All ranks</option>
-            {range(0, scene.rankCount).map((rank) => (
+            {range(0, view.rankCount).map((rank) => (
               <option key={rank} value={rank}>
                 Rank {rank}
               </option>
@@ -92,11 +92,11 @@ export function Waterfall({ source, scene, frame: { plan, step }, marked, isReco
             <IconButton icon="minus" label="Zoom out" disabled={zoomed === null} onClick={zoomOut} />
             <IconButton icon="plus" label="Zoom in" onClick={zoomIn} />
           </div>
-          <TraceButton source={source} until={step.step} rank={scene.rank} disabled={!reachable} />
+          <TraceButton source={source} until={step.step} rank={view.rank} disabled={!reachable} />
         </div>
       </header>
-      {scene.held !== null && scene.frame.problem !== null && (
-        <Problem cause={`Step ${formatCount(scene.held)} cannot be shown: ${scene.frame.problem}.`} />
+      {view.held !== null && view.frame.problem !== null && (
+        <Problem cause={`Step ${formatCount(view.held)} cannot be shown: ${view.frame.problem}.`} />
       )}
       <div onKeyDown={onKeyDown}>
         <Chart plan={plan} lanes={lanes} rows={rows} span={span} marked={marked} onZoom={zoom} />

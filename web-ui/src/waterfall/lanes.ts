@@ -1,6 +1,6 @@
 // A step's ranks on one clock, and the phases of a bucket.
 
-import type { BucketTiming, RankTiming } from "../api/records";
+import type { BucketTiming, RankTiming } from "../api/schema";
 import { greatest, quantile } from "../numbers";
 
 /** A rank's timings, and when its backward began after the earliest rank's. */

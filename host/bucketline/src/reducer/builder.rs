@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bucketline_dashboard::{Dashboard, Recorder};
+use bucketline_dashboard::Dashboard;
 use bucketline_runtime::{self as reducer, Buffers, Device, Layout, Parameter, Selection, Setup};
+use bucketline_telemetry::Recorder;
 
 use super::declared::{Declared, check_same};
 use super::policy::{DEFAULT_BUCKETING, DEFAULT_REDUCTION};

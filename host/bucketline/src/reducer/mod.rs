@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketline_collectives::ChannelQueue;
-use bucketline_dashboard::Recorder;
 use bucketline_runtime::{self as reducer, Selection};
+use bucketline_telemetry::Recorder;
 
 pub use self::builder::ReducerBuilder;
 use self::declared::Declared;

@@ -1,49 +1,31 @@
-//! Which request gets which answer. `openapi.json` describes the same routes, and a test holds it to them.
+//! Which request gets which answer. `openapi.rs` lists the same routes, and a test holds it to them.
 
+#[cfg(test)]
+mod openapi;
 mod queries;
 mod reading;
+mod state;
 mod steering;
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Path};
-use axum::http::request::Parts;
 use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Router, middleware};
 use bucketline_core::Library;
 
-use self::queries::{Asked, NoQuery};
-use crate::answers::Answers;
-use crate::events::EventStreams;
-use crate::models::{Model, Models};
+use self::queries::{CheckedQuery, NoQuery};
+use self::state::Api;
+use crate::models::Models;
 use crate::refusal::Refusal;
 use crate::server::StopSignal;
 use crate::tokens::{self, Tokens};
-use crate::workers::Workers;
 use crate::{bodies, page};
-
-/// Each holds up to 64 MiB, from its first byte on.
-const MAX_UPLOADS: usize = 4;
-const MAX_TRIALS: usize = 8;
-/// Counted apart, so that the view token cannot keep the full one from changing anything.
-const MAX_LISTINGS: usize = 8;
 
 /// The page's own files and the API, and nothing inline.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
-struct Api {
-    models: Arc<Models>,
-    /// A viewer of a record has none.
-    library: Option<Arc<dyn Library>>,
-    answers: Answers,
-    streams: EventStreams,
-    uploads: Workers,
-    trials: Workers,
-    listings: Workers,
-}
 
 pub(crate) fn router(
     models: Arc<Models>,
@@ -51,15 +33,6 @@ pub(crate) fn router(
     tokens: Tokens,
     stop: StopSignal,
 ) -> Router {
-    let api = Api {
-        models,
-        library,
-        answers: Answers::new(stop.clone()),
-        uploads: Workers::new("uploads", MAX_UPLOADS, stop.clone()),
-        trials: Workers::new("previews and swaps", MAX_TRIALS, stop.clone()),
-        listings: Workers::new("listings of policies", MAX_LISTINGS, stop.clone()),
-        streams: EventStreams::new(stop),
-    };
     Router::new()
         .route("/api/v1/models", get(reading::models))
         .route("/api/v1/models/{number}/plan", get(reading::plan))
@@ -82,10 +55,10 @@ pub(crate) fn router(
         .fallback(page::serve)
         .layer(middleware::from_fn(bodies::close_if_refused))
         .layer(middleware::map_response(add_protective_headers))
-        .with_state(Arc::new(api))
+        .with_state(Arc::new(Api::new(models, library, stop)))
 }
 
-async fn description(_: Asked<NoQuery>) -> impl IntoResponse {
+async fn description(_: CheckedQuery<NoQuery>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))
 }
 
@@ -98,14 +71,4 @@ async fn add_protective_headers(response: Response) -> impl IntoResponse {
         (header::CACHE_CONTROL, "no-store"),
     ];
     (headers, response)
-}
-
-/// The model that a route's `{number}` names.
-impl FromRequestParts<Arc<Api>> for Model {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
-        let Path(number) = Path::from_request_parts(parts, api).await.map_err(|_| Refusal::BadModelNumber)?;
-        api.models.get(number).ok_or(Refusal::NoSuchModel(number))
-    }
 }

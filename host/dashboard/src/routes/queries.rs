@@ -2,6 +2,7 @@
 
 use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -16,9 +17,9 @@ pub(super) trait Options: DeserializeOwned {
     }
 }
 
-pub(super) struct Asked<T>(pub(super) T);
+pub(super) struct CheckedQuery<T>(pub(super) T);
 
-impl<T: Options, S: Sync> FromRequestParts<S> for Asked<T> {
+impl<T: Options, S: Sync> FromRequestParts<S> for CheckedQuery<T> {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
@@ -30,7 +31,7 @@ impl<T: Options, S: Sync> FromRequestParts<S> for Asked<T> {
 }
 
 /// For a route that takes none, so that a later release can give it one without changing what any request means.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NoQuery {}
 
@@ -38,9 +39,10 @@ impl Options for NoQuery {
     const TAKES: &str = "none";
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct PlanQuery {
+    /// This plan, in place of the one that holds now.
     pub(super) version: Option<u64>,
 }
 
@@ -48,12 +50,16 @@ impl Options for PlanQuery {
     const TAKES: &str = "version=V, a whole number from 0";
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct StepsQuery {
+    /// How many steps, at most.
     pub(super) last: Option<usize>,
+    /// Looks back from this step, inclusive, in place of the latest.
     pub(super) until: Option<u64>,
+    /// This step alone, in place of last and until.
     pub(super) step: Option<u64>,
+    /// This rank alone.
     pub(super) rank: Option<usize>,
 }
 
@@ -65,10 +71,12 @@ impl Options for StepsQuery {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct HistoryQuery {
+    /// How many steps, at most.
     pub(super) last: Option<usize>,
+    /// Looks back from this step, inclusive, in place of the latest.
     pub(super) until: Option<u64>,
 }
 
@@ -76,10 +84,12 @@ impl Options for HistoryQuery {
     const TAKES: &str = "last=N and until=K, each a whole number from 0";
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct SummaryQuery {
+    /// This plan, in place of that of the latest step.
     pub(super) plan_version: Option<u64>,
+    /// Looks back from this step, inclusive, in place of the latest.
     pub(super) until: Option<u64>,
 }
 
@@ -87,9 +97,10 @@ impl Options for SummaryQuery {
     const TAKES: &str = "plan_version=V and until=K, each a whole number from 0";
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct EventsQuery {
+    /// Sends ticks in place of steps.
     #[serde(default)]
     pub(super) brief: bool,
 }

@@ -7,11 +7,10 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bucketline_core::StepRecord;
+use bucketline_telemetry::{MAX_TICKS, Status, Window};
 
-use super::Api;
-use super::queries::{Asked, EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};
-use crate::analysis::Status;
-use crate::archive::{MAX_TICKS, Window};
+use super::queries::{CheckedQuery, EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};
+use super::state::Api;
 use crate::metrics;
 use crate::models::{Listing, Model};
 use crate::refusal::Refusal;
@@ -30,25 +29,25 @@ type Answer = Result<Response, Refusal>;
 pub(super) async fn models(
     State(api): Shared,
     Extension(access): Extension<Access>,
-    _: Asked<NoQuery>,
+    _: CheckedQuery<NoQuery>,
 ) -> Json<Vec<Listing>> {
     Json(api.models.list(access == Access::Full))
 }
 
-pub(super) async fn plan(State(api): Shared, model: Model, Asked(query): Asked<PlanQuery>) -> Answer {
+pub(super) async fn plan(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<PlanQuery>) -> Answer {
     let find = move || match query.version {
         Some(version) => model.archive.plan(version)?.ok_or(Refusal::NoSuchPlan(version)),
-        None => Ok(model.monitor.plan()),
+        None => Ok(model.archive.latest_plan()),
     };
     api.answers.json(find).await
 }
 
-pub(super) async fn steps(State(api): Shared, model: Model, Asked(query): Asked<StepsQuery>) -> Answer {
+pub(super) async fn steps(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<StepsQuery>) -> Answer {
     api.answers.json(move || select(&model, &query, MAX_STEPS_TIMINGS)).await
 }
 
-pub(super) async fn trace(State(api): Shared, model: Model, Asked(query): Asked<StepsQuery>) -> Answer {
-    api.answers.json(move || model.archive.trace(select(&model, &query, MAX_TRACE_TIMINGS)?)).await
+pub(super) async fn trace(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<StepsQuery>) -> Answer {
+    api.answers.json(move || Ok(model.archive.trace(select(&model, &query, MAX_TRACE_TIMINGS)?)?)).await
 }
 
 fn select(model: &Model, query: &StepsQuery, max_timings: usize) -> Result<Vec<Arc<StepRecord>>, Refusal> {
@@ -66,42 +65,47 @@ fn select(model: &Model, query: &StepsQuery, max_timings: usize) -> Result<Vec<A
     steps.iter().map(narrowed).collect()
 }
 
-pub(super) async fn history(State(api): Shared, model: Model, Asked(query): Asked<HistoryQuery>) -> Answer {
+pub(super) async fn history(
+    State(api): Shared,
+    model: Model,
+    CheckedQuery(query): CheckedQuery<HistoryQuery>,
+) -> Answer {
     let last = query.last.unwrap_or(DEFAULT_LAST_TICKS).min(MAX_TICKS);
-    api.answers.json(move || model.archive.ticks(Window { last, until: query.until.unwrap_or(u64::MAX) })).await
+    api.answers.json(move || Ok(model.archive.ticks(Window { last, until: query.until.unwrap_or(u64::MAX) })?)).await
 }
 
-pub(super) async fn summary(State(api): Shared, model: Model, Asked(query): Asked<SummaryQuery>) -> Answer {
+pub(super) async fn summary(
+    State(api): Shared,
+    model: Model,
+    CheckedQuery(query): CheckedQuery<SummaryQuery>,
+) -> Answer {
     let summarise = move || {
         let until = query.until.unwrap_or(u64::MAX);
-        let version = match query.plan_version {
-            Some(version) => Some(version),
-            None => model.archive.ticks(Window { last: 1, until })?.pop().map(|tick| tick.plan_version),
-        };
-        model.archive.summary(version.unwrap_or_else(|| model.monitor.plan().version), until)
+        let version = query.plan_version.map_or_else(|| model.archive.plan_version_at(until), Ok)?;
+        model.archive.summary(version, until)?.ok_or(Refusal::NoSuchPlan(version))
     };
     api.answers.json(summarise).await
 }
 
 /// It waits for no other answer, since it matters most when all else is stuck.
-pub(super) async fn status(model: Model, _: Asked<NoQuery>) -> Json<Status> {
-    Json(model.status())
+pub(super) async fn status(model: Model, _: CheckedQuery<NoQuery>) -> Json<Status> {
+    Json(model.archive.status())
 }
 
-pub(super) async fn events(State(api): Shared, model: Model, Asked(query): Asked<EventsQuery>) -> Answer {
+pub(super) async fn events(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<EventsQuery>) -> Answer {
     // Reading the plan first means that no event on the stream is older than it.
-    let plan = model.monitor.plan();
+    let plan = model.archive.latest_plan();
     api.streams.open(&plan, model.feed.subscribe(), query.brief)
 }
 
-pub(super) async fn swaps(State(api): Shared, model: Model, _: Asked<NoQuery>) -> Answer {
-    api.answers.json(move || Ok(model.monitor.swaps())).await
+pub(super) async fn swaps(State(api): Shared, model: Model, _: CheckedQuery<NoQuery>) -> Answer {
+    api.answers.json(move || Ok(model.archive.swaps())).await
 }
 
-pub(super) async fn log(State(api): Shared, model: Model, _: Asked<NoQuery>) -> Answer {
-    api.answers.json(move || Ok(model.monitor.log())).await
+pub(super) async fn log(State(api): Shared, model: Model, _: CheckedQuery<NoQuery>) -> Answer {
+    api.answers.json(move || Ok(model.archive.log())).await
 }
 
-pub(super) async fn metrics(State(api): Shared, _: Asked<NoQuery>) -> impl IntoResponse {
+pub(super) async fn metrics(State(api): Shared, _: CheckedQuery<NoQuery>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::text(&api.models.all(), &api.streams))
 }

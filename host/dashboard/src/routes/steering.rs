@@ -9,8 +9,8 @@ use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use bucketline_core::{PlanRecord, PolicyInfo, Steering, SwapRecord, SwapRequest};
 
-use super::Api;
-use super::queries::{Asked, NoQuery};
+use super::queries::{CheckedQuery, NoQuery};
+use super::state::Api;
 use crate::bodies::{self, Limited};
 use crate::models::Model;
 use crate::refusal::Refusal;
@@ -33,7 +33,7 @@ impl FromRequestParts<Arc<Api>> for WeakModel {
 pub(super) async fn preview(
     State(api): State<Arc<Api>>,
     model: WeakModel,
-    _: Asked<NoQuery>,
+    _: CheckedQuery<NoQuery>,
     body: Body,
 ) -> Result<Json<PlanRecord>, Refusal> {
     steer(&api, model, body, |steering, request| Ok(steering.preview(request)?)).await
@@ -42,7 +42,7 @@ pub(super) async fn preview(
 pub(super) async fn propose(
     State(api): State<Arc<Api>>,
     model: WeakModel,
-    _: Asked<NoQuery>,
+    _: CheckedQuery<NoQuery>,
     body: Body,
 ) -> Result<Json<Arc<SwapRecord>>, Refusal> {
     steer(&api, model, body, |steering, request| Ok(steering.propose(request)?)).await
@@ -61,7 +61,7 @@ async fn steer<T: Send + 'static>(
 
 pub(super) async fn list_policies(
     State(api): State<Arc<Api>>,
-    _: Asked<NoQuery>,
+    _: CheckedQuery<NoQuery>,
 ) -> Result<Json<Vec<PolicyInfo>>, Refusal> {
     let Some(library) = api.library.clone() else { return Ok(Json(Vec::new())) };
     api.listings.reserve()?.run(move || Ok(library.list()?)).await.map(Json)
@@ -70,7 +70,7 @@ pub(super) async fn list_policies(
 pub(super) async fn upload(
     State(api): State<Arc<Api>>,
     name: Result<Path<String>, PathRejection>,
-    _: Asked<NoQuery>,
+    _: CheckedQuery<NoQuery>,
     body: Body,
 ) -> Result<Json<PolicyInfo>, Refusal> {
     let Path(name) = name.map_err(|_| Refusal::BadPolicyName)?;

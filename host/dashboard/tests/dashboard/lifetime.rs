@@ -75,7 +75,7 @@ fn a_client_that_does_not_read_cannot_keep_the_server_running() {
 fn a_dashboard_can_be_shared_with_and_moved_to_other_threads() {
     let (dashboard, monitor, client) = serve_one_model();
     thread::scope(|scope| {
-        scope.spawn(|| dashboard.add_model(1, "Other", &monitor, &client.steering(), Vec::new));
+        scope.spawn(|| dashboard.add_model(1, "Other", &monitor, &client.steering()));
     });
     assert_eq!(client.json("/api/v1/models")[1]["name"], "Other");
     thread::spawn(move || drop(dashboard)).join().unwrap();

@@ -11,7 +11,7 @@ use crate::support::{VIEW_TOKEN, fault, plan, serve_one_model, step};
 fn metrics_count_the_run_and_keep_names_inside_their_labels() {
     let (dashboard, monitor, client) = serve_one_model();
     let other = Arc::new(Monitor::new(PlanRecord { bucketing: "a\\\"} 1\nb".into(), ..plan(5) }));
-    dashboard.add_model(1, "x\"\n# EOF", &other, &client.steering(), Vec::new);
+    dashboard.add_model(1, "x\"\n# EOF", &other, &client.steering());
     (0..4).for_each(|number| monitor.publish(step(number, 0, 1)));
     [Event::Skipped(1), Event::Skipped(1), Event::Fault(Arc::new(fault()))]
         .into_iter()

@@ -11,7 +11,7 @@ use crate::support::{TOKEN, VIEW_TOKEN, assert_refused, json_of, plan, serve_one
 fn models_are_listed_by_number_and_end_when_their_monitors_are_dropped() {
     let (dashboard, first, client) = serve_one_model();
     let second = Arc::new(Monitor::new(plan(3)));
-    dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering(), Vec::new);
+    dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering());
     (4..9).for_each(|number| second.publish(step(number, 3, 1)));
     let net = |ended: bool| {
         json!({
@@ -36,7 +36,7 @@ fn models_are_listed_by_number_and_end_when_their_monitors_are_dropped() {
 fn only_the_latest_ended_models_stay_listed() {
     let (dashboard, _monitor, client) = serve_one_model();
     for number in 1..=100 {
-        dashboard.add_model(number, "Brief", &Arc::new(Monitor::new(plan(0))), &client.steering(), Vec::new);
+        dashboard.add_model(number, "Brief", &Arc::new(Monitor::new(plan(0))), &client.steering());
     }
     let listed = client.json("/api/v1/models");
     let numbers = Vec::from_iter(listed.as_array().unwrap().iter().map(|model| model["number"].as_u64().unwrap()));

@@ -41,7 +41,7 @@ pub fn serve_one_model() -> (Dashboard, Arc<Monitor>, Client) {
     let dashboard = Dashboard::start(config(), fake.clone()).unwrap();
     let monitor = Arc::new(Monitor::new(plan(0)));
     let client = Client { fake, ..Client::of(&dashboard) };
-    dashboard.add_model(0, "Net", &monitor, &client.steering(), Vec::new);
+    dashboard.add_model(0, "Net", &monitor, &client.steering());
     (dashboard, monitor, client)
 }
 

@@ -126,7 +126,7 @@ fn a_body_may_be_as_long_as_the_limit() {
 fn a_request_goes_to_its_own_model_while_that_has_a_steering() {
     let (dashboard, monitor, client) = serve_one_model();
     let other = Arc::new(Fake::default());
-    dashboard.add_model(1, "Other", &monitor, &(other.clone() as Arc<dyn Steering>), Vec::new);
+    dashboard.add_model(1, "Other", &monitor, &(other.clone() as Arc<dyn Steering>));
     assert_eq!(client.submit("PUT", "/api/v1/models/1/policy", br#"{"swap": 0}"#).status(), 200);
     assert_eq!((client.fake.calls.lock().len(), other.calls.lock().len()), (0, 1));
 

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::error::Cause;
 use super::format::{Header, Line, VERSION};
+use crate::error::Cause;
 
 /// A step of 1,024 ranks and 2,000 buckets has about half of this.
 const MAX_LINE_BYTES: u64 = 256 << 20;
@@ -74,7 +74,7 @@ impl<'a> Lines<'a> {
                 Ok(header) => Ok((header, lines)),
                 Err(error) => Err(lines.unknown_value(&error).unwrap_or(Cause::NotARecord)),
             },
-            other => Err(Cause::OtherVersion(other)),
+            found => Err(Cause::OtherVersion { found, known: VERSION }),
         }
     }
 

@@ -4,18 +4,19 @@ use std::{mem, process};
 
 /// A value that only the process that made it drops. A child has none of the parent's threads, so a destructor that
 /// joins one, or takes a lock that one held at the fork, would wait for ever.
-pub(crate) struct ProcessBound<T> {
+pub struct ProcessBound<T> {
     value: Option<T>,
     owner: u32,
 }
 
 impl<T> ProcessBound<T> {
-    pub(crate) fn new(value: T) -> Self {
+    /// Binds `value` to this process.
+    pub fn new(value: T) -> Self {
         Self { value: Some(value), owner: process::id() }
     }
 
     /// The value, unless this is a forked child.
-    pub(crate) fn get(&self) -> Option<&T> {
+    pub fn get(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| self.owner == process::id())
     }
 }

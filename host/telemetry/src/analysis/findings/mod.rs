@@ -5,14 +5,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use bucketline_collectives::name_ranks;
-use bucketline_core::{Layout, PlanRecord};
+use bucketline_core::{Layout, PlanRecord, name_ranks};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::buckets::BucketRow;
-use super::notable_us;
 use super::ranks::RankRow;
-use super::spread::median;
+use super::spread::{median, notable_us};
 use super::tick::Tick;
 use super::words::{self, capitalised, duration, percent};
 
@@ -31,7 +30,8 @@ const OFTEN_SKIPPED_SHARE: f64 = 0.25;
 const SMALL_BUCKET_BYTES: f64 = 256.0 * 1024.0;
 const MANY_BUCKETS: usize = 8;
 
-#[derive(Debug, Default, Serialize)]
+/// What stands out, and what to try.
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub(super) struct Finding {
     kind: &'static str,
     text: String,

@@ -1,9 +1,10 @@
 //! Statistics that a few odd steps do not move.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// Percentiles by nearest rank, so each is a value that was measured.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub(crate) struct Spread {
     pub(super) p10: f64,
     pub(super) p50: f64,
@@ -18,6 +19,11 @@ impl Spread {
         let at = |percent: usize| values.get((values.len() * percent).div_ceil(100).checked_sub(1)?).copied();
         Some(Self { p10: at(10)?, p50: at(50)?, p90: at(90)?, p99: at(99)? })
     }
+}
+
+/// Time is worth a person's notice if it is at least a millisecond and this share of a step.
+pub(super) fn notable_us(share: f64, step_us: f64) -> f64 {
+    (share * step_us).max(1000.0)
 }
 
 pub(super) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use bucketline_core::{BucketRecord, BucketTiming, PlanRecord, RankTiming, SparseStrategy, StepRecord};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::spread::{Spread, commonest, mean, median};
 use super::tick::{exposed_transfer_us, transfer_us};
 
-#[derive(Debug, Serialize)]
+/// What a bucket costs. Single figures are medians.
+#[derive(Debug, Serialize, JsonSchema)]
+#[schemars(rename = "BucketSummary")]
 pub(super) struct BucketRow {
     pub(super) bucket: usize,
     transfer_us: Spread,

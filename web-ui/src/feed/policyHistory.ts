@@ -1,7 +1,7 @@
 // What a model's policies have done. The server keeps more of these events for a slow client than the page shows, so
 // nothing needs fetching again after a loss.
 
-import type { Fault, LogLine, Swap } from "../api/records";
+import type { Fault, LogLine, Swap } from "../api/schema";
 
 const SWAPS_KEPT = 100;
 const FAULTS_KEPT = 10;
@@ -15,7 +15,7 @@ export type AppliedSwap = Swap & { step: number; plan_version: number };
 
 const isApplied = (swap: Swap): swap is AppliedSwap => swap.state === "applied";
 
-/** A trail at one moment, with the newest first in each list. */
+/** A history at one moment, with the newest first in each list. */
 export interface PolicySnapshot {
   swaps: Swap[];
   /** The swaps that took hold, the active one first. One that waited may take hold after a later one. */
@@ -31,7 +31,7 @@ const isSameFault = (left: Fault, right: Fault | null) =>
   left.step === right?.step && left.rank === right.rank && left.policy === right.policy;
 
 /** Collects swaps, faults and log lines. The first events may repeat what was fetched. */
-export class PolicyTrail {
+export class PolicyHistory {
   private readonly swaps = new Map<number, Swap>();
   private faults: Keyed<Fault>[] = [];
   private readonly log: Keyed<LogLine>[] = [];

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use bucketline_core::{
     DType, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord, SwapRecord,
 };
-use bucketline_telemetry::Event;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::row::Row;
+use crate::event::Event;
 
 pub(super) const VERSION: u64 = 1;
 

@@ -3,7 +3,7 @@
 import { useCallback, useState } from "preact/hooks";
 
 import { Refusal, withQuery } from "../api/client";
-import type { Model, Plan, Step, Summary, Tick } from "../api/records";
+import type { Model, Plan, Step, Summary, Tick } from "../api/schema";
 import { clamp } from "../numbers";
 import type { Get } from "./source";
 import { HISTORY_LENGTH, type Snapshot } from "./timeline";
@@ -28,7 +28,7 @@ export interface Report {
   summary: Summary;
 }
 
-export interface Scene {
+export interface StepView {
   ticks: Tick[];
   report: Report | null;
   /** Why the report is missing or out of date. */
@@ -53,7 +53,7 @@ interface Hold {
 }
 
 /** Nothing is asked of a job that is not `reachable`, so its last answers stay. */
-export function useScene({ source, ticks: latestTicks }: Snapshot, model: Model, reachable: boolean): Scene {
+export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Model, reachable: boolean): StepView {
   const lastTicked = latestTicks.at(-1)?.step ?? -1;
   const [hold, setHold] = useState<Hold | null>(null);
   const [chosenRank, showRank] = useState<number | null>();

@@ -6,17 +6,17 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bucketline_core::{PlanRecord, StepRecord};
-use bucketline_telemetry::{Event, Monitor};
+use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
 use serde_json::{Value, json};
 
-use super::error::{Cause, RecordError};
 use super::format::Line;
 use super::index::{Index, Mark};
 use super::lines::{self, Lines};
-use crate::analysis::{SUMMARY_STEPS, Tick};
-use crate::archive::{Archive, Tally, Totals, Window};
-use crate::refusal::Refusal;
+use crate::analysis::{SUMMARY_STEPS, Status, Tick};
+use crate::archive::{Archive, Window};
+use crate::error::{Cause, RecordError};
+use crate::policy_history::PolicyHistory;
+use crate::totals::{Counters, Totals};
 
 const MAX_PLANS_KEPT: usize = 1 << 20;
 
@@ -29,21 +29,30 @@ struct PlanMark {
 pub struct Record {
     path: PathBuf,
     file: File,
-    pub(crate) model: String,
-    /// Has the last plan, the swaps and the log, but no step.
-    pub(crate) monitor: Arc<Monitor>,
-    /// Whether the run closed the file.
-    pub(crate) ended: bool,
+    model: String,
+    latest_plan: Arc<PlanRecord>,
+    policies: PolicyHistory,
+    is_closed: bool,
     steps: Option<RangeInclusive<u64>>,
     index: Index,
     plans: BTreeMap<u64, PlanMark>,
-    tally: Tally,
+    counters: Counters,
 }
 
 impl Record {
     /// Reads all of the file once.
     pub fn open(path: &Path) -> Result<Self, RecordError> {
         Self::scan(path).map_err(|cause| RecordError { path: path.into(), cause })
+    }
+
+    /// The recorded model's name.
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    /// Whether the run closed the file. It has not if it was killed, or is still running.
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
     }
 
     fn scan(path: &Path) -> Result<Self, Cause> {
@@ -53,12 +62,13 @@ impl Record {
             path: path.into(),
             file: file.try_clone()?,
             model: header.model,
-            monitor: Arc::new(Monitor::new(PlanRecord::default())),
-            ended: false,
+            latest_plan: Arc::default(),
+            policies: PolicyHistory::default(),
+            is_closed: false,
             steps: None,
             index: Index::new(),
             plans: BTreeMap::new(),
-            tally: Tally::default(),
+            counters: Counters::default(),
         };
         while let Some(line) = lines.next()? {
             record.note(line, &lines)?;
@@ -75,14 +85,14 @@ impl Record {
                 if self.plans.len() > MAX_PLANS_KEPT {
                     self.plans.pop_first();
                 }
-                self.monitor.publish(Event::Plan(plan));
+                self.latest_plan = plan;
             }
-            Line::Swap(swap) => self.monitor.publish(Event::Swap(swap)),
-            Line::Log(line) => self.monitor.publish(Event::Log(line)),
-            Line::Fault(_) => self.tally.totals.faults += 1,
-            Line::Skipped { step } => self.tally.skip(step),
+            Line::Swap(swap) => self.policies.add_swap(swap),
+            Line::Log(line) => self.policies.add_line(line),
+            Line::Fault(_) => self.counters.totals.faults += 1,
+            Line::Skipped { step } => self.counters.add_skip(step),
             Line::Lost { .. } => {}
-            Line::End {} => self.ended = true,
+            Line::End {} => self.is_closed = true,
         }
         Ok(())
     }
@@ -96,7 +106,7 @@ impl Record {
             plan.last_step = Some(step.step);
         }
         let tick = Tick::of(step);
-        self.tally.add(&tick);
+        self.counters.add_tick(&tick);
         self.index.add(Mark { offset: lines.offset, timings: step.timing_count(), tick });
         Ok(())
     }
@@ -125,38 +135,44 @@ impl Record {
     }
 
     /// All was well when it was opened, so damage means a change.
-    fn refusal(&self, cause: Cause) -> Refusal {
+    fn read_error(&self, cause: Cause) -> RecordError {
         let cause = if matches!(cause, Cause::Read(_)) { cause } else { Cause::Changed };
-        RecordError { path: self.path.clone(), cause }.into()
+        RecordError { path: self.path.clone(), cause }
     }
 }
 
 impl Archive for Record {
-    fn plan(&self, version: u64) -> Result<Option<Arc<PlanRecord>>, Refusal> {
+    fn latest_plan(&self) -> Arc<PlanRecord> {
+        Arc::clone(&self.latest_plan)
+    }
+
+    fn plan(&self, version: u64) -> Result<Option<Arc<PlanRecord>>, RecordError> {
         let Some(mark) = self.plans.get(&version) else { return Ok(None) };
         match Lines::at(&self.file, mark.offset).next() {
             Ok(Some(Line::Plan(plan))) => Ok(Some(plan)),
-            other => Err(self.refusal(other.err().unwrap_or(Cause::Changed))),
+            other => Err(self.read_error(other.err().unwrap_or(Cause::Changed))),
         }
     }
 
-    fn steps(&self, window: Window, max_timings: usize) -> Result<Vec<Arc<StepRecord>>, Refusal> {
+    fn steps(&self, window: Window, max_timings: usize) -> Result<Vec<Arc<StepRecord>>, RecordError> {
         let whole = |step: StepRecord| {
             let timings = step.timing_count();
             (Arc::new(step), timings)
         };
-        self.read(window, max_timings, whole).map_err(|cause| self.refusal(cause))
+        self.read(window, max_timings, whole).map_err(|cause| self.read_error(cause))
     }
 
-    fn ticks(&self, window: Window) -> Result<Vec<Tick>, Refusal> {
+    fn ticks(&self, window: Window) -> Result<Vec<Tick>, RecordError> {
         let ticks = match self.index.exactly(window, usize::MAX) {
             Some(marks) => marks.iter().map(|mark| mark.tick).collect(),
-            None => self.read(window, usize::MAX, |step| (Tick::of(&step), 0)).map_err(|cause| self.refusal(cause))?,
+            None => {
+                self.read(window, usize::MAX, |step| (Tick::of(&step), 0)).map_err(|cause| self.read_error(cause))?
+            }
         };
-        Ok(ticks.iter().map(|tick| self.tally.marked(tick)).collect())
+        Ok(ticks.iter().map(|tick| self.counters.with_skip(tick)).collect())
     }
 
-    fn ticks_under(&self, plan_version: u64, until: u64) -> Result<Vec<Tick>, Refusal> {
+    fn ticks_under(&self, plan_version: u64, until: u64) -> Result<Vec<Tick>, RecordError> {
         let Some(last_step) = self.plans.get(&plan_version).and_then(|plan| plan.last_step) else {
             return Ok(Vec::new());
         };
@@ -169,8 +185,20 @@ impl Archive for Record {
         self.steps.clone()
     }
 
+    fn swaps(&self) -> Vec<Arc<SwapRecord>> {
+        self.policies.swaps()
+    }
+
+    fn log(&self) -> Vec<Arc<LogRecord>> {
+        self.policies.log()
+    }
+
     fn totals(&self) -> Totals {
-        self.tally.totals
+        self.counters.totals
+    }
+
+    fn status(&self) -> Status {
+        Status::of(Vec::new())
     }
 }
 

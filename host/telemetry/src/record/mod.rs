@@ -1,6 +1,5 @@
 //! The run record: a file of JSON lines, which a job writes and the viewer serves.
 
-mod error;
 mod file;
 mod format;
 mod index;
@@ -9,6 +8,5 @@ mod reader;
 mod row;
 mod writer;
 
-pub use error::RecordError;
 pub use reader::{Record, recorded_parameters};
 pub use writer::Recorder;

@@ -3,18 +3,16 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::format::VERSION;
-
 /// Why a record cannot be written or read.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct RecordError {
-    pub(super) path: PathBuf,
-    pub(super) cause: Cause,
+    pub(crate) path: PathBuf,
+    pub(crate) cause: Cause,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Cause {
+pub(crate) enum Cause {
     #[error("cannot make the run record: {0}; give record= a file's path in a folder that rank 0 can write to")]
     Create(io::Error),
     #[error("cannot be read: {0}")]
@@ -28,8 +26,8 @@ pub(super) enum Cause {
         DistributedDataParallel(..., record=\"run.jsonl\")"
     )]
     NotARecord,
-    #[error("is a record of version {0}, but this bucketline reads version {VERSION}; upgrade bucketline")]
-    OtherVersion(u64),
+    #[error("is a record of version {found}, but this bucketline reads version {known}; upgrade bucketline")]
+    OtherVersion { found: u64, known: u64 },
     #[error("line {line} has the value `{value}`, which this bucketline does not know; upgrade bucketline")]
     UnknownValue { line: u64, value: String },
     #[error("ends before its first plan, so there is nothing to show")]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_core::{PlanRecord, StepRecord};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::buckets::{self, BucketRow};
@@ -14,8 +15,9 @@ use super::tick::Tick;
 /// The most steps that a summary covers.
 pub(crate) const SUMMARY_STEPS: usize = 200;
 
-#[derive(Debug, Serialize)]
-pub(crate) struct Summary {
+/// Figures and findings over up to 200 steps of one plan.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Summary {
     plan_version: u64,
     steps: usize,
     step_us: Option<Spread>,

@@ -7,13 +7,14 @@ use std::time::Duration;
 use std::{fs, mem, thread};
 
 use bucketline_core::Parameter;
-use bucketline_telemetry::{Event, Monitor};
 use parking_lot::{Condvar, Mutex};
 
-use super::error::{Cause, RecordError};
 use super::file::create_beside_any_earlier;
 use super::format::{Header, Line};
-use crate::fork::ProcessBound;
+use crate::error::{Cause, RecordError};
+use crate::event::Event;
+use crate::monitor::Monitor;
+use crate::process_bound::ProcessBound;
 
 /// The writer looks for events this often, so that the training thread never has to wake it.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -113,7 +114,7 @@ impl Recorder {
         *shared.backlog.lock() = Backlog { events, phase: Phase::Open, ..Backlog::default() };
         shared.phase_changed.notify_all();
         let shared = ProcessBound::new(Arc::clone(shared));
-        monitor.listen(move |event| {
+        monitor.listen(move |event, _| {
             if let Some(shared) = shared.get() {
                 shared.backlog.lock().push(event);
             }
@@ -186,9 +187,8 @@ mod tests {
     use std::thread;
 
     use bucketline_core::{BucketTiming, PlanRecord, RankTiming, StepRecord};
-    use bucketline_telemetry::{Event, Monitor};
 
-    use super::{Header, Line, Recorder};
+    use super::{Event, Header, Line, Monitor, Recorder};
 
     #[test]
     fn a_disk_that_does_not_answer_blocks_nothing_and_loses_only_steps() {

@@ -1,24 +1,34 @@
 //! A step in a few figures.
 
 use bucketline_core::{BucketTiming, RankTiming, StepRecord};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::spread::mean;
 
-/// Times are means over the ranks.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct Tick {
-    pub(crate) step: u64,
-    pub(crate) plan_version: u64,
-    pub(crate) loss_scale: Option<f32>,
-    pub(crate) step_us: Option<u64>,
-    pub(crate) backward_us: u64,
-    pub(crate) exposed_us: u64,
-    pub(crate) communication_us: u64,
-    pub(crate) hidden_share: Option<f64>,
-    pub(crate) overflowed: bool,
-    /// A step's record does not say this; whoever saw the event fills it in.
-    pub(crate) skipped: bool,
+/// A step in a few figures, which are means over the ranks.
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
+pub struct Tick {
+    /// Counts from 0.
+    pub step: u64,
+    /// The plan that the step ran under.
+    pub plan_version: u64,
+    /// The factor that the loss was scaled by, where it is known.
+    pub loss_scale: Option<f32>,
+    /// The time from the start of the last step's backward to the start of this one's; none in the first step.
+    pub step_us: Option<u64>,
+    /// The time in backward's own work.
+    pub backward_us: u64,
+    /// How long the trainer then waited for reduction.
+    pub exposed_us: u64,
+    /// The time that buckets spent transferring.
+    pub communication_us: u64,
+    /// The share of that which came before the end of backward.
+    pub hidden_share: Option<f64>,
+    /// Whether some rank's gradients were infinite or NaN.
+    pub overflowed: bool,
+    /// Whether a loss scaler skipped the optimizer's step.
+    pub skipped: bool,
 }
 
 impl Tick {

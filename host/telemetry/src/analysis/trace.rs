@@ -9,8 +9,8 @@ use serde::{Serialize, Serializer};
 
 use super::ranks::starts_us;
 
-/// It is turned into events only while it is serialised.
-pub(crate) struct Trace {
+/// Steps in Chrome's trace format. They are turned into events only while they are serialised.
+pub struct Trace {
     pub(crate) steps: Vec<Arc<StepRecord>>,
     /// By version; those that are still kept.
     pub(crate) plans: BTreeMap<u64, Arc<PlanRecord>>,

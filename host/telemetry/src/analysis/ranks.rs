@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_core::{RankTiming, StepRecord};
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::notable_us;
-use super::spread::{commonest, median};
+use super::spread::{commonest, median, notable_us};
 
 const LATE_SHARE_OF_STEP: f64 = 0.03;
 /// A gap is *long* from this time and this share of backward on, and *usual* if it is in this share of the steps.
 const LONG_GAP: (u64, f64) = (5000, 0.4);
 const USUAL_SHARE: f64 = 0.75;
 
-#[derive(Debug, Serialize)]
+/// How often a rank ends backward after the others, and by how much.
+#[derive(Debug, Serialize, JsonSchema)]
+#[schemars(rename = "RankSummary")]
 pub(super) struct RankRow {
     pub(super) rank: usize,
     pub(super) backward_us: f64,
@@ -33,7 +35,7 @@ pub(super) struct RankRow {
 }
 
 /// One rank in one step, beside the median of the others.
-struct Showing<'a> {
+struct RankInStep<'a> {
     timing: &'a RankTiming,
     behind_us: f64,
     slower_us: f64,
@@ -42,21 +44,21 @@ struct Showing<'a> {
 
 pub(super) fn rows(steps: &[Arc<StepRecord>], step_us: f64) -> Vec<RankRow> {
     let mut by_rank = BTreeMap::<_, Vec<_>>::new();
-    for showing in steps.iter().flat_map(|step| showings(step)) {
-        by_rank.entry(showing.timing.rank).or_default().push(showing);
+    for sample in steps.iter().flat_map(|step| ranks_in(step)) {
+        by_rank.entry(sample.timing.rank).or_default().push(sample);
     }
     let late_from_us = notable_us(LATE_SHARE_OF_STEP, step_us);
-    let row = |(rank, showings): (usize, Vec<Showing>)| {
-        let late = Vec::from_iter(showings.iter().filter(|showing| showing.behind_us >= late_from_us));
+    let row = |(rank, samples): (usize, Vec<RankInStep>)| {
+        let late = Vec::from_iter(samples.iter().filter(|sample| sample.behind_us >= late_from_us));
         RankRow {
             rank,
-            backward_us: median(showings.iter().map(|showing| showing.timing.backward_us as f64)).unwrap_or(0.0),
-            exposed_us: median(showings.iter().map(|showing| showing.timing.exposed_us as f64)).unwrap_or(0.0),
-            late_share: late.len() as f64 / showings.len() as f64,
-            late_us: median(late.iter().map(|showing| showing.behind_us)).unwrap_or(0.0),
-            is_last: 10 * late.iter().filter(|showing| showing.is_last).count() >= 9 * late.len(),
-            slower_us: median(late.iter().map(|showing| showing.slower_us)).unwrap_or(0.0),
-            usual_gap: usual_gap(&showings),
+            backward_us: median(samples.iter().map(|sample| sample.timing.backward_us as f64)).unwrap_or(0.0),
+            exposed_us: median(samples.iter().map(|sample| sample.timing.exposed_us as f64)).unwrap_or(0.0),
+            late_share: late.len() as f64 / samples.len() as f64,
+            late_us: median(late.iter().map(|sample| sample.behind_us)).unwrap_or(0.0),
+            is_last: 10 * late.iter().filter(|sample| sample.is_last).count() >= 9 * late.len(),
+            slower_us: median(late.iter().map(|sample| sample.slower_us)).unwrap_or(0.0),
+            usual_gap: usual_gap(&samples),
         }
     };
     by_rank.into_iter().map(row).collect()
@@ -74,14 +76,18 @@ pub(super) fn starts_us(step: &StepRecord) -> Vec<u64> {
     step.ranks.iter().map(|rank| longest - instant(rank)).collect()
 }
 
-fn showings(step: &StepRecord) -> Vec<Showing<'_>> {
+fn ranks_in(step: &StepRecord) -> Vec<RankInStep<'_>> {
     let lengths = Vec::from_iter(step.ranks.iter().map(|rank| rank.backward_us as f64));
     let ends = Vec::from_iter(starts_us(step).into_iter().zip(&lengths).map(|(start, length)| start as f64 + length));
     let last_end = ends.iter().copied().fold(0.0, f64::max);
     let (behind, slower) = (over_the_others(&ends), over_the_others(&lengths));
-    let showing =
-        |(at, timing)| Showing { timing, behind_us: behind[at], slower_us: slower[at], is_last: ends[at] == last_end };
-    step.ranks.iter().enumerate().map(showing).collect()
+    let sample = |(at, timing)| RankInStep {
+        timing,
+        behind_us: behind[at],
+        slower_us: slower[at],
+        is_last: ends[at] == last_end,
+    };
+    step.ranks.iter().enumerate().map(sample).collect()
 }
 
 /// By how much each value exceeds the (lower) median of the other ones.
@@ -93,16 +99,16 @@ fn over_the_others(values: &[f64]) -> Vec<f64> {
     values.iter().map(|&value| others(value).map_or(0.0, |median| value - median)).collect()
 }
 
-fn usual_gap(showings: &[Showing]) -> Option<(String, f64)> {
+fn usual_gap(samples: &[RankInStep]) -> Option<(String, f64)> {
     let long_gaps = || {
-        showings.iter().filter_map(|Showing { timing, .. }| {
+        samples.iter().filter_map(|RankInStep { timing, .. }| {
             let gap = timing.longest_gap.as_ref()?;
             (gap.us >= LONG_GAP.0 && gap.us as f64 >= LONG_GAP.1 * timing.backward_us as f64).then_some(gap)
         })
     };
     let parameter = commonest(long_gaps().map(|gap| &gap.parameter))?;
     let lengths = Vec::from_iter(long_gaps().filter(|gap| gap.parameter == *parameter).map(|gap| gap.us as f64));
-    let is_usual = lengths.len() as f64 >= USUAL_SHARE * showings.len() as f64;
+    let is_usual = lengths.len() as f64 >= USUAL_SHARE * samples.len() as f64;
     median(lengths).filter(|_| is_usual).map(|us| (parameter.clone(), us))
 }
 

@@ -1,34 +1,55 @@
 //! Who waits for whom.
 
-use std::time::Duration;
-
-use bucketline_collectives::name_ranks;
-use bucketline_collectives::{RankObservation, RankState};
+use bucketline_core::name_ranks;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::words::{capitalised, duration};
 
 /// Ranks wait for each other a little in every step.
-const STALLED_AFTER: Duration = Duration::from_secs(3);
+const STALLED_AFTER_US: u64 = 3_000_000;
 
-#[derive(Debug, Serialize)]
-pub(crate) struct Status {
-    pub(crate) stalled: bool,
+/// Who waits for whom.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Status {
+    /// Whether some rank has waited long for another, gave up or is dead.
+    pub stalled: bool,
     text: String,
     ranks: Vec<RankStatus>,
 }
 
-#[derive(Debug, Serialize)]
-struct RankStatus {
-    rank: usize,
-    state: RankState,
-    place: String,
-    since_us: u64,
+/// What a rank is doing, as far as the others can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum RankState {
+    /// It is in no collective, or in one that all its ranks have reached.
+    Working,
+    /// It is in a collective that some rank has not reached.
+    Waiting,
+    /// It left a collective unfinished, after a timeout, an interrupt or an error.
+    GaveUp,
+    /// It left the group in good order.
+    Left,
+    /// Its process ended without leaving, or its host cannot be reached.
+    Dead,
+}
+
+/// Where one rank is now.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct RankStatus {
+    /// The rank.
+    pub rank: usize,
+    /// What it is doing.
+    pub state: RankState,
+    /// The last collective that it entered, such as "barrier #88".
+    pub place: String,
+    /// How long ago it entered that.
+    pub since_us: u64,
 }
 
 impl Status {
-    /// `observations` has one for each rank, or none if no job is running.
-    pub(crate) fn of(observations: &[RankObservation]) -> Self {
+    /// `observations` has one for each rank in rank order, or none if no job is running.
+    pub(crate) fn of(observations: Vec<RankStatus>) -> Self {
         let named = |state| {
             let ranks = Vec::from_iter((0..observations.len()).filter(|&rank| observations[rank].state == state));
             (!ranks.is_empty()).then(|| name_ranks(&ranks))
@@ -37,29 +58,23 @@ impl Status {
             named(RankState::Dead).map(|ranks| format!("{ranks} died or cannot be reached.")),
             named(RankState::GaveUp).map(|ranks| format!("{ranks} gave up after a timeout, an interrupt or an error.")),
         ];
-        let mut sentences = Vec::from_iter(failures.into_iter().flatten().chain(long_wait(observations)));
+        let mut sentences = Vec::from_iter(failures.into_iter().flatten().chain(long_wait(&observations)));
         let stalled = !sentences.is_empty();
         sentences.extend(named(RankState::Left).map(|ranks| format!("{ranks} left the group.")));
         if sentences.is_empty() {
             sentences.push(if observations.is_empty() { "no job is running." } else { "no rank is held up." }.into());
         }
-        let rank = |(rank, RankObservation { state, place, since, .. }): (usize, &RankObservation)| RankStatus {
-            rank,
-            state: *state,
-            place: place.clone(),
-            since_us: since.as_micros() as u64,
-        };
         let text = Vec::from_iter(sentences.into_iter().map(capitalised)).join(" ");
-        Self { stalled, text, ranks: observations.iter().enumerate().map(rank).collect() }
+        Self { stalled, text, ranks: observations }
     }
 }
 
-fn long_wait(observations: &[RankObservation]) -> Option<String> {
+fn long_wait(observations: &[RankStatus]) -> Option<String> {
     let (waiting, others): (Vec<_>, Vec<_>) =
         (0..observations.len()).partition(|&rank| observations[rank].state == RankState::Waiting);
-    let longest = waiting.iter().map(|&rank| &observations[rank]).max_by_key(|observation| observation.since);
-    let longest = longest.filter(|observation| observation.since >= STALLED_AFTER)?;
-    let (verb, time) = (if waiting.len() == 1 { "has" } else { "have" }, duration(longest.since.as_micros() as f64));
+    let longest = waiting.iter().map(|&rank| &observations[rank]).max_by_key(|observation| observation.since_us);
+    let longest = longest.filter(|observation| observation.since_us >= STALLED_AFTER_US)?;
+    let (verb, time) = (if waiting.len() == 1 { "has" } else { "have" }, duration(longest.since_us as f64));
     let wait = format!("{} {verb} waited {time}", name_ranks(&waiting));
     let place = &longest.place;
     let Some(&first) = others.first() else {
@@ -74,20 +89,17 @@ fn long_wait(observations: &[RankObservation]) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use bucketline_collectives::RankObservation;
-    use bucketline_collectives::RankState::{self, Dead, Left, Waiting, Working};
-
-    use super::Status;
+    use super::RankState::{self, Dead, Left, Waiting, Working};
+    use super::{RankStatus, Status};
 
     fn status(ranks: &[(RankState, &str, u64)]) -> (bool, String) {
-        let observation = |&(state, place, s): &(_, &str, _)| RankObservation {
+        let observation = |(rank, &(state, place, seconds)): (_, &(_, &str, u64))| RankStatus {
+            rank,
             state,
             place: place.into(),
-            since: Duration::from_secs(s),
+            since_us: seconds * 1_000_000,
         };
-        let status = Status::of(&Vec::from_iter(ranks.iter().map(observation)));
+        let status = Status::of(ranks.iter().enumerate().map(observation).collect());
         (status.stalled, status.text)
     }
 

@@ -1,0 +1,96 @@
+//! A model's past, whether it comes from a live job or from a record.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
+
+use crate::analysis::{Status, Summary, Tick, Trace};
+use crate::error::RecordError;
+use crate::totals::Totals;
+
+/// The most ticks in one answer, and the most that a live job keeps.
+pub const MAX_TICKS: usize = 4096;
+const MAX_SUMMARY_TIMINGS: usize = 1 << 20;
+
+/// The `last` steps up to and including step `until`.
+#[derive(Clone, Copy)]
+pub struct Window {
+    /// How many steps, at most.
+    pub last: usize,
+    /// The last step that may be among them.
+    pub until: u64,
+}
+
+impl Window {
+    /// This window of `items`, which are in the order of their steps, or as much of its end as has `max_timings`
+    /// bucket timings; but one item always fits. `describe` gives an item's step and its number of timings.
+    pub(crate) fn of<T>(self, items: &[T], max_timings: usize, describe: impl Fn(&T) -> (u64, usize)) -> &[T] {
+        let items = &items[..items.partition_point(|item| describe(item).0 <= self.until)];
+        let mut timings = 0;
+        let fits = |(at, item): &(usize, &T)| {
+            timings += describe(item).1;
+            timings <= max_timings || *at == 0
+        };
+        &items[items.len() - items.iter().rev().take(self.last).enumerate().take_while(fits).count()..]
+    }
+}
+
+/// A model's past. Lists are oldest first. A call may read a file, unless it cannot fail.
+pub trait Archive: Send + Sync {
+    /// The plan that holds now, or that held last.
+    fn latest_plan(&self) -> Arc<PlanRecord>;
+
+    /// The plan of that version, if it is kept.
+    fn plan(&self, version: u64) -> Result<Option<Arc<PlanRecord>>, RecordError>;
+
+    /// The steps in `window`, or as many of the last as have `max_timings` bucket timings; but one step always fits.
+    fn steps(&self, window: Window, max_timings: usize) -> Result<Vec<Arc<StepRecord>>, RecordError>;
+
+    /// The ticks in `window`.
+    fn ticks(&self, window: Window) -> Result<Vec<Tick>, RecordError>;
+
+    /// The last ticks under one plan, as many as a summary covers.
+    fn ticks_under(&self, plan_version: u64, until: u64) -> Result<Vec<Tick>, RecordError>;
+
+    /// The first and the last of the steps that are kept whole.
+    fn kept_steps(&self) -> Option<RangeInclusive<u64>>;
+
+    /// The history of swaps.
+    fn swaps(&self) -> Vec<Arc<SwapRecord>>;
+
+    /// The guests' most recent lines.
+    fn log(&self) -> Vec<Arc<LogRecord>>;
+
+    /// Sums over the whole run.
+    fn totals(&self) -> Totals;
+
+    /// How the job is now. It waits for no rank.
+    fn status(&self) -> Status;
+
+    /// The version of the plan that the last step up to `until` ran under, or else of the latest plan.
+    fn plan_version_at(&self, until: u64) -> Result<u64, RecordError> {
+        let last = self.ticks(Window { last: 1, until })?.pop();
+        Ok(last.map_or_else(|| self.latest_plan().version, |tick| tick.plan_version))
+    }
+
+    /// Figures and findings over a plan's last steps up to `until`, if that plan is kept.
+    fn summary(&self, plan_version: u64, until: u64) -> Result<Option<Summary>, RecordError> {
+        let Some(plan) = self.plan(plan_version)? else { return Ok(None) };
+        let ticks = self.ticks_under(plan_version, until)?;
+        let window = Window { last: ticks.len(), until: ticks.last().map_or(0, |tick| tick.step) };
+        let mut steps = self.steps(window, MAX_SUMMARY_TIMINGS)?;
+        steps.retain(|step| step.plan_version == plan_version);
+        Ok(Some(Summary::of(&plan, &ticks, &steps)))
+    }
+
+    /// `steps` as a trace, with the names that their plans give.
+    fn trace(&self, steps: Vec<Arc<StepRecord>>) -> Result<Trace, RecordError> {
+        let mut plans = BTreeMap::new();
+        for version in BTreeSet::from_iter(steps.iter().map(|step| step.plan_version)) {
+            plans.extend(self.plan(version)?.map(|plan| (version, plan)));
+        }
+        Ok(Trace { steps, plans })
+    }
+}
