@@ -115,6 +115,18 @@ class TestSparse:
             assert result.indices().equal(expected.to_sparse(2).indices())
             assert_near([result], [expected], 1e-6)
 
+    def test_owners_get_equal_shares_of_keys_that_are_all_low(me):
+        count, shape = 120 * me.size, (1_000_000, 8)
+        gradient = torch.sparse_coo_tensor(torch.arange(count)[None], torch.ones(count, 8), shape)
+        wrapped = wrap([shape], reduction=recipe(sparse="by-owner"))
+        for _ in range(4):
+            (result,) = reduced(wrapped, [gradient])
+            assert result.indices().equal(gradient._indices()) and result.values().equal(gradient._values())
+        if me.rank == 0:
+            # A rank sends each other one that rank's share, and then its own merged share. A keyed row has 40 bytes.
+            sent = [rank["buckets"][0]["bytes_sent"] for rank in wrapped.timings()[-1]["ranks"]]
+            assert sent == [2 * (me.size - 1) * 120 * 40] * me.size
+
     def test_dense_wins_over_sparse(me):
         def gradient(rank, step):
             return dense(rank, step, [(20, 4)]) if (rank, step) == (0, 1) else [rows(rank, step, (20, 4), 6)]

@@ -81,7 +81,7 @@ def test_every_kernel_compiles_without_spills_and_packing_moves_16_bytes_at_a_ti
     source = b"".join(path.read_bytes() for path in [KERNELS / "common.cuh", *sorted(KERNELS.glob("*.cu"))])
     listing = subprocess.check_output(["g++", "-E", "-x", "c++", "-DKERNEL(name,_)=@name", "-"], input=source)
     names = re.findall(rb"@(\w+)", listing)
-    assert {b"move_f64_bf16", b"sort_by_digit", b"find_cuts"} <= {*names}
+    assert {b"move_f64_bf16", b"sort_by_digit", b"count_below"} <= {*names}
 
     nvrtc, program = ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}"), ctypes.c_void_p()
     source += b"".join(b"ENTRY(%s)\n" % name for name in names)

@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::deadlock::{self, Activity};
-use crate::error::name_ranks;
 use crate::net::{Links, Switchboard, Uninherited};
 use crate::patience::Patience;
 use crate::shm::{Board, Inbox, PeerSegments, SIGNATURE_BYTES, Slots};
@@ -196,6 +195,7 @@ impl Channel {
         let _infallible = match (call.about, terms.as_str()) {
             ("", Some("")) => write!(text, "{} #{}", call.name, self.sequence),
             ("", _) => write!(text, "{} #{} ({terms})", call.name, self.sequence),
+            (about, Some("")) => write!(text, "{} #{} ({about})", call.name, self.sequence),
             (about, _) => write!(text, "{} #{} ({about}; {terms})", call.name, self.sequence),
         };
         shorten(text);
@@ -222,7 +222,7 @@ impl Channel {
         if std::mem::take(&mut self.unverified)
             && let Some(signatures) = self.slots.differing_signatures()
         {
-            return Err(disagreement("asked for", &signatures));
+            return Err(Error::disagreement(&signatures));
         }
         Ok(())
     }
@@ -293,18 +293,4 @@ fn shorten(text: &mut String) {
         text.truncate(text.floor_char_boundary(SIGNATURE_BYTES - ending.len()));
         text.push_str(&ending);
     }
-}
-
-/// "rank 0 and rank 2 asked for this; rank 1 asked for that", from one claim a rank.
-pub(crate) fn disagreement(verb: &str, claims: &[impl AsRef<str>]) -> Error {
-    let mut camps: Vec<(&str, Vec<usize>)> = Vec::new();
-    for (rank, claim) in claims.iter().map(AsRef::as_ref).enumerate().filter(|(_, claim)| !claim.is_empty()) {
-        match camps.iter_mut().find(|(known, _)| *known == claim) {
-            Some((_, ranks)) => ranks.push(rank),
-            None => camps.push((claim, vec![rank])),
-        }
-    }
-    let clauses: Vec<_> =
-        camps.iter().take(8).map(|(claim, ranks)| format!("{} {verb} {claim}", name_ranks(ranks))).collect();
-    Error::Mismatch(clauses.join(", but "))
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-pub use bucketline_core::name_ranks;
+use bucketline_core::name_ranks;
 use bucketline_kernels::Unsupported;
 
 /// What errors call the meeting of the ranks.
@@ -43,6 +43,21 @@ pub enum Error {
     /// A fault in bucketline itself.
     #[error("internal error in bucketline, please report it: {0}")]
     Internal(String),
+}
+
+impl Error {
+    /// "rank 0 and rank 2 asked for this, but rank 1 asked for that", from each rank's request.
+    pub fn disagreement(requests: &[impl AsRef<str>]) -> Self {
+        let mut groups: Vec<(&str, Vec<usize>)> = Vec::new();
+        for (rank, request) in requests.iter().map(AsRef::as_ref).enumerate().filter(|(_, text)| !text.is_empty()) {
+            match groups.iter_mut().find(|(known, _)| *known == request) {
+                Some((_, ranks)) => ranks.push(rank),
+                None => groups.push((request, vec![rank])),
+            }
+        }
+        let clause = |(request, ranks): &(&str, Vec<usize>)| format!("{} asked for {request}", name_ranks(ranks));
+        Self::Mismatch(groups.iter().take(8).map(clause).collect::<Vec<_>>().join(", but "))
+    }
 }
 
 /// For `map_err`: says what was being attempted.

@@ -11,16 +11,17 @@ pub struct Source<'a>(VecDeque<&'a [u8]>);
 pub struct Sink<'a>(VecDeque<&'a mut [u8]>);
 
 impl<'a> Source<'a> {
+    /// Sends `parts` end to end.
     pub fn new(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         Self(parts.into_iter().collect())
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.iter().map(|part| part.len()).sum()
     }
 
     /// Copies the next bytes into `slot`, until either runs out.
-    pub fn pour(&mut self, mut slot: &mut [u8]) {
+    pub(crate) fn pour(&mut self, mut slot: &mut [u8]) {
         while let Some(part) = self.0.pop_front() {
             let (now, later) = part.split_at(part.len().min(slot.len()));
             let (filled, rest) = slot.split_at_mut(now.len());
@@ -34,16 +35,17 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> Sink<'a> {
+    /// Fills `parts` one after another.
     pub fn new(parts: impl IntoIterator<Item = &'a mut [u8]>) -> Self {
         Self(parts.into_iter().collect())
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.iter().map(|part| part.len()).sum()
     }
 
     /// Takes the next bytes from `slot`, until either runs out.
-    pub fn fill(&mut self, mut slot: &[u8]) {
+    pub(crate) fn fill(&mut self, mut slot: &[u8]) {
         while let Some(part) = self.0.pop_front() {
             let (now, later) = part.split_at_mut(part.len().min(slot.len()));
             let (taken, rest) = slot.split_at(now.len());

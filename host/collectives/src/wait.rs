@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bucketline_core::name_ranks;
+
 use crate::deadlock::{self, Activity};
-use crate::error::name_ranks;
 use crate::patience::Patience;
 use crate::shm::Board;
 use crate::whereabouts::{describe_gone, describe_late};

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
 use crate::deadlock;
-use crate::error::name_ranks;
 use crate::meeting::GROUP;
 use crate::shm::{self, Board, Fate};
 

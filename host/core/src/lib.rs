@@ -6,6 +6,7 @@ mod policy;
 mod ranks;
 mod recipe;
 mod records;
+pub mod sparse;
 
 pub use bucketline_kernels::DType;
 pub use history::{FaultRecord, LogRecord, MAX_SWAPS_KEPT, PolicyChoice, Steering, SwapRecord, SwapRequest, SwapState};

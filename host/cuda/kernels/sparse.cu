@@ -99,17 +99,26 @@ KERNEL(scatter_rows, ScatterArgs) {
     if (args.words) ((u32 *)args.table)[key * args.words + column] = ((const u32 *)args.values)[row * args.words + column];
 }
 
-struct CutArgs { u64 keys, count, step, cuts, cut_count; };
+constexpr u32 MAX_QUERIES = 124;
 
-// Cut c is the number of ascending keys below c times `step`.
-KERNEL(find_cuts, CutArgs) {
+// There are `count` ascending keys.
+struct LookupArgs { u64 keys, count, answers, query_count; u64 queries[MAX_QUERIES]; };
+
+KERNEL(key_at, LookupArgs) {
     const u64 at = thread_number();
-    if (at >= args.cut_count) return;
+    if (at >= args.query_count) return;
+    const u64 position = args.queries[at];
+    ((u64 *)args.answers)[at] = position < args.count ? ((const u64 *)args.keys)[position] : 0;
+}
+
+KERNEL(count_below, LookupArgs) {
+    const u64 at = thread_number();
+    if (at >= args.query_count) return;
     u64 low = 0, high = args.count;
     while (low < high) {
         const u64 middle = (low + high) / 2;
-        if (((const u64 *)args.keys)[middle] < at * args.step) low = middle + 1;
+        if (((const u64 *)args.keys)[middle] < args.queries[at]) low = middle + 1;
         else high = middle;
     }
-    ((u64 *)args.cuts)[at] = low;
+    ((u64 *)args.answers)[at] = low;
 }

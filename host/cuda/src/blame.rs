@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, RankObservation, RankObserver, RankState, Result, name_ranks};
+use bucketline_collectives::{Error, RankObservation, RankObserver, RankState, Result};
+use bucketline_core::name_ranks;
 
 /// A rank that has left or given up may have done its part first, so a collective gets this long to finish.
 const GRACE: Duration = Duration::from_secs(5);

@@ -25,5 +25,6 @@ pub use diagnosis::diagnose;
 pub use driver::{DeviceSlice, Event, Flag, StreamId, Words, on_out_of_memory};
 pub use gpu::{Gpu, Leaving, Stretch};
 pub use inspect::Sketches;
+pub use kernels::sparse::KeyedRows;
 pub use nccl::spare::close_spare_communicators;
-pub use sparse::{DeviceCoo, DeviceRows, DeviceTable};
+pub use sparse::{DeviceCoo, DeviceRows, DeviceTable, RowExchange};

@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, RankObserver, Result, check_interrupt, name_ranks};
+use bucketline_collectives::{Error, RankObserver, Result, check_interrupt};
+use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
 use crate::blame;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use bucketline::internal::collectives::{self, Channel, ChannelQueue, Pending};
 use bucketline::internal::cuda::{Collective, DeviceTable, Event, Gpu, Leaving};
+use bucketline::internal::reducer::sparse::all_reduce_on_device;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -92,9 +93,9 @@ impl DeviceGroup {
         COLLECTIVES.fetch_add(1, Relaxed);
         let job = request.job(|channel, call| {
             let own = DeviceTable { name: "the tensor", entries: &table, weight: 1.0, overflow: None };
-            self.gpu.all_reduce_sparse((channel, call), (op, None), &[own])
+            all_reduce_on_device(&self.gpu, channel, call, op, None, &[own])
         })?;
-        let (mut results, _) = blocking(py, || self.queue.run(job))?;
+        let mut results = blocking(py, || self.queue.run(job))?.tables;
         self.device.sparse_tensor(py, results.remove(0), table.dtype, &table.shape)
     }
 

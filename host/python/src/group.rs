@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bucketline::internal::collectives::{self, Call, Channel, ChannelQueue, Mailbox};
 use bucketline::internal::kernels::{DType, Reduction};
+use bucketline::internal::reducer::sparse::all_reduce_coo;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -53,7 +54,7 @@ impl Group {
     ) -> PyResult<Py<PyAny>> {
         let (op, parts) = (op_named(op, self.queue.size())?, SparseParts::of(tensor)?);
         self.start(py, request, move |channel, call| {
-            Ok(Output::Sparse(channel.all_reduce_coo(call, op, &parts.coo())?, parts.coo().dtype, parts.shape))
+            Ok(Output::Sparse(all_reduce_coo(channel, call, op, &parts.coo())?, parts.coo().dtype, parts.shape))
         })
     }
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use bucketline::internal::collectives::{Error, Pending, SparseTensor, Transfer};
+use bucketline::internal::collectives::{Error, Pending, Transfer};
 use bucketline::internal::kernels::DType;
+use bucketline::internal::reducer::sparse::SparseTensor;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 

@@ -1,9 +1,10 @@
 //! How gradients pass between the trainer and the reducer.
 
-use bucketline_collectives::{Lease, SparseTensor};
+use bucketline_collectives::Lease;
 use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceSlice, Portion};
 use bucketline_kernels::Coo;
 
+use crate::sparse::SparseTensor;
 use crate::{Layout, Result};
 
 /// One rank's gradient for a parameter, borrowed while it is copied.

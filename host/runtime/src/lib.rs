@@ -13,6 +13,7 @@ mod journal;
 mod plan;
 mod planning;
 mod reducer;
+pub mod sparse;
 mod stepping;
 mod timekeeper;
 

@@ -23,7 +23,7 @@ impl Channel {
     }
 
     /// Streams `source` into this rank's sink on every other rank. A rank's own sink is ignored.
-    pub(crate) fn all_gather_streams(
+    pub fn all_gather_streams(
         &mut self,
         call: Call<'_>,
         mut source: Source<'_>,

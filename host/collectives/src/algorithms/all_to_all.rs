@@ -31,9 +31,9 @@ impl Channel {
         self.all_to_all_streams(&|from, to| lengths[from].0[to], sources, sinks)
     }
 
-    /// Continues a collective in which the ranks have agreed on the `length` from each to each, in their last
-    /// messages. A rank's own source and sink are ignored.
-    pub(crate) fn all_to_all_streams(
+    /// Continues the [`Channel::gather_messages`] just before it, in which the ranks have agreed on the `length` from
+    /// each rank to each. A rank's own source and sink are ignored.
+    pub fn all_to_all_streams(
         &mut self,
         length: &dyn Fn(usize, usize) -> usize,
         mut sources: Vec<Source<'_>>,

@@ -10,6 +10,7 @@ mod all_reduce_shared;
 mod all_to_all;
 mod broadcast;
 mod messages;
+mod on_host;
 mod reduce;
 
 use std::ops::Range;

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bucketline_core::name_ranks;
 use serde::{Deserialize, Serialize};
-
-use crate::error::name_ranks;
 
 const MOST_CALLS_NAMED: usize = 4;
 

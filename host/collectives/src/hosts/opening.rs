@@ -2,7 +2,6 @@
 //!
 //! Its course does not depend on what the ranks think they are doing, so ranks that disagree stay in step.
 
-use crate::channel::disagreement;
 use crate::net::{Kind, MAX_FRAME_BYTES, Receipt};
 use crate::patience::Patience;
 use crate::{Channel, Error, Result};
@@ -46,7 +45,7 @@ impl Channel {
         };
         if signatures.iter().any(|&signature| signature != self.signature.as_bytes()) {
             let claims: Vec<_> = signatures.into_iter().map(String::from_utf8_lossy).collect();
-            return Err(disagreement("asked for", &claims));
+            return Err(Error::disagreement(&claims));
         }
         Ok(messages)
     }

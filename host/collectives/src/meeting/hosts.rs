@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
 
+use bucketline_core::name_ranks;
 use serde::{Deserialize, Serialize};
 
 use super::notices::Notices;
 use super::{GRACE, Invitation, Meeting, Place, Roster, create_file, process_identity};
-use crate::error::{FORMING, name_ranks};
+use crate::error::FORMING;
 use crate::net::Switchboard;
 use crate::patience::{Patience, SLICE};
 use crate::shm::{Admission, Board, Door, Knock, SharedFile};

@@ -20,13 +20,14 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{process, thread};
 
+use bucketline_core::name_ranks;
 use serde::{Deserialize, Serialize};
 
 pub use self::group::NAME as GROUP;
 use self::notices::Notices;
 use self::vigil::Vigil;
 use crate::deadlock::{Activity, MeetingInProgress, Watch};
-use crate::error::{FORMING, name_ranks};
+use crate::error::FORMING;
 use crate::patience::Patience;
 use crate::secret::{Secret, secret};
 use crate::shm::{Admission, Board, Door, Knock, Passwords, SharedFile};

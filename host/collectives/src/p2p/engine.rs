@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError};
 
+use bucketline_core::name_ranks;
+
 use super::link::{Early, Link};
 use super::wire::Wire;
 use super::{Direction, Request};
+use crate::Error;
 use crate::shm::Board;
 use crate::whereabouts::describe_gone;
-use crate::{Error, name_ranks};
 
 pub struct Engine {
     board: Arc<Board>,

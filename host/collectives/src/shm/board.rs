@@ -25,7 +25,7 @@ use super::ring;
 use crate::Result;
 use crate::topology::Topology;
 
-/// Small enough that a slot is still in a cache when its reader gets to it.
+/// The most that a rank hands over in one round. It is small enough that a slot is still in a cache when it is read.
 pub const SLOT_BYTES: usize = 256 << 10;
 /// The longest description of a collective.
 pub const SIGNATURE_BYTES: usize = 240;

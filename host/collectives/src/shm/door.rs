@@ -10,6 +10,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
+use bucketline_core::name_ranks;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage};
 use rustix::net::{SendFlags, recvmsg, sendmsg};
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
 use super::file::SharedFile;
-use crate::error::{FORMING, failed_to, name_ranks};
+use crate::error::{FORMING, failed_to};
 use crate::patience::SLICE;
 use crate::secret::Secret;
 use crate::{Error, Membership, Result};

@@ -19,7 +19,8 @@ mod segment;
 mod snapshot;
 mod space;
 
-pub(crate) use board::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots, now_ns};
+pub(crate) use board::{Board, SIGNATURE_BYTES, Slots, now_ns};
+pub use board::{Inbox, SLOT_BYTES};
 pub(crate) use door::{Admission, Door, Knock, Passwords};
 pub(crate) use file::SharedFile;
 pub(crate) use news::{DEADLOCK_BYTES, Fate, Report, STALL_BYTES};

@@ -1,49 +1,21 @@
 //! Several hosts, against the formula written out: a host's ranks in order, then the hosts in order, in f32.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketline_collectives::{Backing, Channel, ChannelQueue, Coalesced, Network, SharedPlan, SparseStrategy};
-use bucketline_kernels::{Coo, DType, Op, Reduction};
+use bucketline_collectives::{Backing, ChannelQueue, Network, SharedPlan};
+use bucketline_kernels::{DType, Op, Reduction};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::numbers::{decode, encode, sample};
+use crate::support::numbers::{decode, encode, floats, mean_by_the_formula, sample};
 use crate::support::{
-    CALL, MemoryCarrier, MemoryStore, SLOT_BYTES, channels_on, in_parallel, join_over, mut_slices, network, noise,
-    noisy_bytes, seeded, slices,
+    CALL, MemoryCarrier, MemoryStore, SLOT_BYTES, channels_on, in_parallel, join_over, layouts, mut_slices, network,
+    noise, noisy_bytes, on_hosts, seeded, slices,
 };
-
-/// Each rank's host. They are unequal, and in no order.
-fn layouts() -> impl Strategy<Value = Vec<usize>> {
-    vec(0..4_usize, 2..7).prop_filter("one host", |hosts| hosts.iter().any(|&host| host != hosts[0]))
-}
 
 /// Small enough for an opening, a few pieces, or enough to fill the pipeline.
 fn lengths() -> impl Strategy<Value = usize> {
     prop_oneof![3 => 0..200_usize, 3 => 8_000..70_000_usize, 3 => SLOT_BYTES - 9..SLOT_BYTES + 9, 1 => 0..20 * SLOT_BYTES]
-}
-
-fn on_hosts<T: Send>(hosts: &[usize], body: impl Fn(usize, &mut Channel) -> T + Sync) -> Vec<T> {
-    in_parallel(&mut channels_on(hosts), body)
-}
-
-fn mean_by_the_formula(hosts: &[usize], dtype: DType, inputs: &[Vec<u8>]) -> Vec<u8> {
-    let add = |sum: Vec<f32>, next: Vec<f32>| sum.into_iter().zip(next).map(|(a, b)| a + b).collect();
-    let widen = |rank: usize| decode(dtype, &inputs[rank]).into_iter().map(|value| value as f32).collect();
-    let leaders = (0..hosts.len()).filter(|&rank| !hosts[..rank].contains(&hosts[rank]));
-    let subtotal = |leader: usize| (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[leader]).map(widen).reduce(add);
-    let total = leaders.filter_map(subtotal).reduce(add).unwrap();
-    let means = total.into_iter().map(|sum| sum / hosts.len() as f32);
-    match dtype {
-        DType::F16 => means.flat_map(|mean| half::f16::from_f32(mean).to_le_bytes()).collect(),
-        DType::BF16 => means.flat_map(|mean| half::bf16::from_f32(mean).to_le_bytes()).collect(),
-        _ => encode(dtype, means.map(f64::from)),
-    }
-}
-
-fn floats() -> impl Strategy<Value = DType> {
-    prop::sample::select(vec![DType::F16, DType::BF16, DType::F32])
 }
 
 proptest! {
@@ -82,36 +54,6 @@ proptest! {
             assert!(segment.bytes() == [&own[..cuts[1]], &expected[cuts[1]..]].concat(), "all_reduce_shared");
             Ok(())
         }).unwrap());
-    }
-
-    #[test]
-    fn every_sparse_strategy_follows_the_formula(hosts in layouts(), dtype in floats(), rows in prop_oneof![1..20_usize, 3000..6000_usize]) {
-        const WIDTH: usize = 33;
-        let (size, row_bytes) = (hosts.len(), WIDTH * dtype.size());
-        let touches = |rank: usize, row: usize| noise([rank, row, 1]) % 5 < rank as u64 % 4;
-        let mut tables: Vec<_> = (0..size).map(|rank| sample(dtype, rank, 0, rows * WIDTH)).collect();
-        let nothing = encode(dtype, [-0.0; WIDTH]);
-        for (rank, table) in tables.iter_mut().enumerate() {
-            let untouched = table.chunks_mut(row_bytes).enumerate().filter(|&(row, _)| !touches(rank, row));
-            untouched.for_each(|(_, values)| values.copy_from_slice(&nothing));
-        }
-        let pick = |table: &[u8], is_wanted: &dyn Fn(usize) -> bool| -> (Vec<i64>, Vec<u8>) {
-            let picked: BTreeMap<_, _> = table.chunks(row_bytes).enumerate().filter(|&(row, _)| is_wanted(row)).collect();
-            (picked.keys().map(|&row| row as i64).collect(), picked.into_values().flatten().copied().collect())
-        };
-        let means = mean_by_the_formula(&hosts, dtype, &tables);
-        let expected = pick(&means, &|row| (0..size).any(|rank| touches(rank, row)));
-
-        on_hosts(&hosts, |rank, channel| {
-            let (indices, values) = &pick(&tables[rank], &|row| touches(rank, row));
-            let own = Coalesced::new("it", &Coo { dtype, shape: &[rows, WIDTH], sparse_dims: 1, count: indices.len(), indices, values });
-            for strategy in [SparseStrategy::AllGather, SparseStrategy::ByOwner, SparseStrategy::Dense] {
-                for result in channel.all_reduce_sparse(CALL, Op::mean_of(size), &[&own, &own], Some(strategy)).unwrap() {
-                    assert!(bytemuck::cast_slice::<u8, i64>(&result.indices) == expected.0, "{strategy:?}");
-                    assert!(*result.values == expected.1, "{strategy:?}");
-                }
-            }
-        });
     }
 
     #[test]

@@ -5,8 +5,7 @@ mod hosts;
 mod hosts_faults;
 mod mailbox;
 mod moving;
-mod numbers;
 mod reductions;
 mod rendezvous;
-mod sparse;
+#[path = "../support/mod.rs"]
 mod support;

@@ -4,7 +4,7 @@ use bucketline_collectives::{Backing, ChannelQueue, SharedPlan};
 use bucketline_kernels::{DType, Op, Reduction};
 use proptest::prelude::*;
 
-use crate::numbers::{assert_close, dtypes, reference, sample};
+use crate::support::numbers::{assert_close, dtypes, reference, sample};
 use crate::support::{CALL, channels, in_parallel, on_ranks, ranks_and_lengths, seeded, slices};
 
 #[derive(Debug)]

@@ -9,6 +9,7 @@ use super::{address_of, blocks_for, launch, type_name};
 use crate::driver::{Event, Flag, Memory, Span, Stream};
 
 const MAX_DIMS: usize = 64;
+const MAX_QUERIES: usize = 124;
 
 /// Writes the keys of `indices`, and sets `fault` if an index is not below its dimension's length.
 pub fn keys_from_indices(
@@ -54,22 +55,23 @@ pub struct RowSum<'a> {
     pub overflow: Option<&'a Flag>,
 }
 
-/// Rows with ascending, distinct keys.
-pub struct Rows {
-    pub keys: Memory,
-    pub values: Memory,
+/// Rows on the device, with ascending and distinct keys.
+pub struct KeyedRows {
+    pub(crate) keys: Memory,
+    pub(crate) values: Memory,
 }
 
-impl Rows {
-    pub fn new(stream: &Stream, count: usize, row_bytes: usize) -> Result<Self> {
+impl KeyedRows {
+    pub(crate) fn new(stream: &Stream, count: usize, row_bytes: usize) -> Result<Self> {
         Ok(Self { keys: Memory::new(stream, count * KEY)?, values: Memory::new(stream, count * row_bytes)? })
     }
 
     /// Hands them to `stream`, once `last_use` has come.
-    pub fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
+    pub(crate) fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
         self.keys.move_to(stream, last_use).and_then(|()| self.values.move_to(stream, last_use))
     }
 
+    /// The number of rows.
     pub fn count(&self) -> usize {
         self.keys.span().len() / KEY
     }
@@ -83,11 +85,11 @@ pub fn sum_rows(
     sorted: Option<&Sorted>,
     values: Span<'_>,
     (starts, count): (&Chosen, usize),
-) -> Result<Rows> {
+) -> Result<KeyedRows> {
     let RowSum { width, from, to, divisor, overflow } = sum;
     let entries = starts.positions.span().len() / POSITION;
     assert!(count <= entries && values.len() >= entries * width * from.size());
-    let rows = Rows::new(stream, count, width * to.size())?;
+    let rows = KeyedRows::new(stream, count, width * to.size())?;
     let [keys, order] = sorted.map_or([0; 2], |sorted| [sorted.keys.address(), sorted.order.address()]);
     let columns_each =
         if width.is_multiple_of(4) && values.address().is_multiple_of(GROUP_BYTES as u64) { 4 } else { 1 };
@@ -103,7 +105,13 @@ pub fn sum_rows(
 }
 
 /// Puts `rows` into `table` and sets their `marks`. There must be a mark, and a row of the table, for every key.
-pub fn scatter_rows(stream: &Stream, rows: &Rows, row_bytes: usize, table: Span<'_>, marks: Span<'_>) -> Result<()> {
+pub fn scatter_rows(
+    stream: &Stream,
+    rows: &KeyedRows,
+    row_bytes: usize,
+    table: Span<'_>,
+    marks: Span<'_>,
+) -> Result<()> {
     let (count, words) = (rows.count(), row_bytes / size_of::<u32>());
     let arguments =
         [rows.keys.address(), rows.values.address(), count as u64, words as u64, table.address(), marks.address()];
@@ -111,11 +119,28 @@ pub fn scatter_rows(stream: &Stream, rows: &Rows, row_bytes: usize, table: Span<
     unsafe { launch(stream, "scatter_rows", blocks_for(count * words.max(1)), &arguments) }
 }
 
-/// For each `c` below `count`, as 8 bytes, how many of the ascending `keys` are below `c * step`.
-pub fn find_cuts(stream: &Stream, keys: Span<'_>, step: usize, count: usize) -> Result<Memory> {
-    let cuts = Memory::new(stream, count * size_of::<u64>())?;
-    let arguments = [keys.address(), (keys.len() / KEY) as u64, step as u64, cuts.address(), count as u64];
-    // SAFETY: the words are those of `CutArgs`, and its counts come from the buffers.
-    unsafe { launch(stream, "find_cuts", blocks_for(count), &arguments) }?;
-    Ok(cuts)
+/// What to find out about ascending keys.
+#[derive(Clone, Copy)]
+pub enum Lookup {
+    /// The key at a position, or 0 if there is none.
+    KeyAt,
+    /// How many keys are below a key.
+    CountBelow,
+}
+
+/// An answer of 8 bytes for each of the `queries`. They travel as kernel arguments, which saves a copy to the device.
+pub fn look_up(stream: &Stream, lookup: Lookup, keys: Span<'_>, queries: &[u64]) -> Result<Memory> {
+    let name = match lookup {
+        Lookup::KeyAt => "key_at",
+        Lookup::CountBelow => "count_below",
+    };
+    let answers = Memory::new(stream, size_of_val(queries))?;
+    for (queries, answers) in queries.chunks(MAX_QUERIES).zip((answers.address()..).step_by(MAX_QUERIES * KEY)) {
+        let mut arguments = [0; 4 + MAX_QUERIES];
+        arguments[..4].copy_from_slice(&[keys.address(), (keys.len() / KEY) as u64, answers, queries.len() as u64]);
+        arguments[4..][..queries.len()].copy_from_slice(queries);
+        // SAFETY: the words are those of `LookupArgs`, and its counts come from the buffers.
+        unsafe { launch(stream, name, blocks_for(queries.len()), &arguments) }?;
+    }
+    Ok(answers)
 }

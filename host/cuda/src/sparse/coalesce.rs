@@ -3,25 +3,25 @@
 use bucketline_collectives::{Error, Result};
 use bucketline_kernels::checked_row_bytes;
 
-use super::{DeviceCoo, DeviceTable};
-use crate::Gpu;
+use super::tensors::{DeviceCoo, DeviceTable};
 use crate::driver::{Flag, Memory, Span, Stream};
+use crate::gpu::Gpu;
 use crate::kernels::dense::{Change, Piece, move_values};
 use crate::kernels::sort::{Chosen, KEY, MAX_ENTRIES, sort};
-use crate::kernels::sparse::{RowSum, Rows, keys_from_indices, sum_rows};
+use crate::kernels::sparse::{KeyedRows, RowSum, keys_from_indices, sum_rows};
 
 /// The number of rows in a whole table with these sparse dimensions.
-pub fn key_limit(lengths: &[usize]) -> usize {
+fn key_limit(lengths: &[usize]) -> usize {
     lengths.iter().fold(1, |rows, &length| rows.saturating_mul(length))
 }
 
 impl Gpu {
     /// This rank's rows in the accumulator type, handed to the communication stream; or else what is wrong with
     /// `table`, which all ranks are to hear of.
-    pub(super) fn coalesce_own(&self, table: &DeviceTable<'_>) -> Result<Result<Rows, String>> {
+    pub fn coalesce_table(&self, table: &DeviceTable<'_>) -> Result<Result<KeyedRows, String>> {
         let DeviceCoo { dtype, ref shape, sparse_dims, count, ref parts } = *table.entries;
         let Some((indices, values)) = parts.as_ref().filter(|_| count > 0) else {
-            return Rows::new(&self.stream, 0, 0).map(Ok);
+            return KeyedRows::new(&self.stream, 0, 0).map(Ok);
         };
         let row_bytes = checked_row_bytes(dtype, (shape, sparse_dims), count, [indices.bytes(), values.bytes()]);
         let Some(row_bytes) = row_bytes.filter(|_| dtype.is_float() && count <= MAX_ENTRIES) else {
@@ -58,7 +58,7 @@ impl Gpu {
         keys: Span<'_>,
         key_limit: usize,
         values: Span<'_>,
-    ) -> Result<Rows> {
+    ) -> Result<KeyedRows> {
         if keys.len() / KEY > MAX_ENTRIES {
             return Err(Error::Invalid(format!("the ranks' sparse tensors have more than {MAX_ENTRIES} rows in all")));
         }

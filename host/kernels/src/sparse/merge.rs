@@ -14,9 +14,12 @@ const BYTES_AHEAD: usize = 4096;
 /// What a table's rows hold, and how the ranks' rows are combined.
 #[derive(Clone, Copy, Debug)]
 pub struct RowFormat {
-    pub(super) dtype: DType,
-    pub(super) width: usize,
-    divisor: u32,
+    /// The type of the result.
+    pub dtype: DType,
+    /// The elements in a row.
+    pub width: usize,
+    /// The sums are divided by this.
+    pub divisor: u32,
 }
 
 impl RowFormat {

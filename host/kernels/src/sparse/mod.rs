@@ -66,9 +66,8 @@ impl Rows {
         RowsRef { keys: &self.keys, values: &self.values }
     }
 
-    /// Borrows the rows whose keys lie in `keys`.
-    pub fn within(&self, keys: Range<u64>) -> RowsRef<'_> {
-        let [start, end] = [keys.start, keys.end].map(|bound| self.keys.partition_point(|&key| key < bound));
+    /// Borrows the rows at these positions.
+    pub fn slice(&self, Range { start, end }: Range<usize>) -> RowsRef<'_> {
         let row_bytes = self.values.len().checked_div(self.keys.len()).unwrap_or(0);
         RowsRef { keys: &self.keys[start..end], values: &self.values[start * row_bytes..end * row_bytes] }
     }

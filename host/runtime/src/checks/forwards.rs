@@ -1,6 +1,6 @@
 //! Notices when ranks stop making as many forwards for each backward, which explains many a later error.
 
-use bucketline_collectives::name_ranks;
+use bucketline_core::name_ranks;
 
 #[derive(Default)]
 pub struct Forwards {

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use bucketline_collectives::{Result, name_ranks};
+use bucketline_collectives::Result;
+use bucketline_core::name_ranks;
 use bucketline_cuda::{Event, Words};
 use serde::{Deserialize, Serialize};
 

@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use bucketline_collectives::{SparseTensor, name_ranks};
+use bucketline_core::name_ranks;
 use bucketline_cuda::Gpu;
 use serde::{Deserialize, Serialize};
 
 use super::sample::{Digest, Moment, Sample, Weights};
 use super::schedule::{Block, Part, Schedule};
 use crate::Parameter;
+use crate::sparse::SparseTensor;
 
 /// With an optimizer for each parameter, sampling after every one would cost too much.
 const MOST_OPTIMIZERS: u32 = 4;

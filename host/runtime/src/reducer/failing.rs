@@ -3,7 +3,8 @@
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Pending, name_ranks};
+use bucketline_collectives::{self as collectives, Call, Channel, Pending};
+use bucketline_core::name_ranks;
 
 use super::Reducer;
 use crate::stepping::{Report, in_step};

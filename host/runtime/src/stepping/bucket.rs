@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use bucketline_collectives::{self as collectives, Call, Channel, Coalesced, Lease, Segment};
+use bucketline_collectives::{self as collectives, Call, Channel, Lease, Segment};
 use bucketline_cuda::DeviceSlice;
 use bucketline_kernels::{all_finite, copy_and_check_on};
 
@@ -13,6 +13,7 @@ use super::device::{DeviceLoad, Marks, not_launched};
 use super::shares::Shares;
 use super::usage::{Note, Status, Usage};
 use crate::plan::{Bucket, Member};
+use crate::sparse::Coalesced;
 use crate::{BucketTiming, Device, Error, Gradient, Layout, Parameter, Reduced, Result};
 
 enum Load {
@@ -229,11 +230,12 @@ impl Filling {
                     tables.iter_mut().for_each(|table| table.scale(bucket.dtype, usage.shares.factor(note.weight)));
                 }
                 let wanted: Vec<_> = usage.positions.iter().map(|&position| &tables[position]).collect();
-                let results = channel.all_reduce_sparse(
+                let results = crate::sparse::all_reduce_on_cpu(
+                    channel,
                     call,
                     bucket.recipe.total.over(usage.shares.ranks),
-                    &wanted,
                     bucket.recipe.sparse,
+                    &wanted,
                 )?;
                 usage
                     .members(&bucket)

@@ -1,6 +1,6 @@
 //! The exchange that ends a step's buckets, and the verdict that every rank draws from it.
 
-use bucketline_collectives::name_ranks;
+use bucketline_core::name_ranks;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::OrderReport;

@@ -16,6 +16,7 @@ use super::dense::reduce_by_guest;
 use super::shares::Shares;
 use super::usage::{Note, Usage};
 use crate::plan::{Bucket, Member};
+use crate::sparse::{DeviceReduction, all_reduce_on_device};
 use crate::{BucketTiming, DType, Layout, Parameter, Reduced};
 
 /// One device in one step.
@@ -192,11 +193,12 @@ impl DeviceLoad {
                     DeviceTable { name, entries: &tables[at], weight, overflow }
                 };
                 let wanted: Vec<_> = names.iter().map(String::as_str).zip(&usage.positions).map(table).collect();
-                let how = (bucket.recipe.total.over(usage.shares.ranks), bucket.recipe.sparse);
-                let (results, stretch) = gpu.all_reduce_sparse((channel, call), how, &wanted)?;
-                timing.bytes_sent = results.iter().map(|result| result.bytes_sent).sum();
+                let op = bucket.recipe.total.over(usage.shares.ranks);
+                let DeviceReduction { tables: results, strategy, bytes_sent, stretch } =
+                    all_reduce_on_device(gpu, channel, call, op, bucket.recipe.sparse, &wanted)?;
+                timing.bytes_sent = bytes_sent;
                 timing.rows = Some(results.iter().map(|result| result.count() as u64).sum());
-                timing.strategy = results.first().map(|result| result.strategy);
+                timing.strategy = results.first().map(|_| strategy);
                 let marks = Marks { origin: origin.clone(), first: self.first, ready: self.ready, stretch };
                 return Ok((usage, results.into_iter().map(Reduced::DeviceSparse).collect(), marks));
             }

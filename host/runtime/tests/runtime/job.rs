@@ -1,6 +1,6 @@
 //! Ranks as threads, each with a reducer of f32 vectors.
 
-#[path = "../../../collectives/tests/collectives/support/memory_store.rs"]
+#[path = "../../../collectives/tests/support/memory_store.rs"]
 mod memory_store;
 
 use std::sync::{Arc, Barrier};

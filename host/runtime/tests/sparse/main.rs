@@ -1,15 +1,19 @@
 //! Sparse all-reduce: each strategy against an f64 reference, and against the others bit for bit.
 
+#[path = "../../../collectives/tests/support/mod.rs"]
+mod support;
+
 use std::collections::BTreeMap;
 
-use bucketline_collectives::{Coalesced, SparseStrategy, SparseTensor};
+use bucketline_core::SparseStrategy;
 use bucketline_kernels::{Coo, DType, Op};
+use bucketline_runtime::sparse::{Coalesced, SparseTensor, all_reduce_coo, all_reduce_on_cpu};
 use bytemuck::cast_slice;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::numbers::{assert_close, decode, encode, finish, sample};
-use crate::support::{CALL, assert_fails, noise, on_ranks, seeded};
+use crate::support::numbers::{assert_close, decode, encode, finish, floats, mean_by_the_formula, sample};
+use crate::support::{CALL, assert_fails, layouts, noise, on_hosts, on_ranks, seeded};
 
 const STRATEGIES: [Option<SparseStrategy>; 4] =
     [Some(SparseStrategy::AllGather), Some(SparseStrategy::ByOwner), Some(SparseStrategy::Dense), None];
@@ -102,8 +106,8 @@ proptest! {
         let results = on_ranks(size, |rank, channel| {
             let parts: Vec<_> = tables.iter().map(|table| table.part(rank)).collect();
             let parts: Vec<_> = parts.iter().collect();
-            let mut results = STRATEGIES.map(|strategy| channel.all_reduce_sparse(CALL, op, &parts, strategy).unwrap()).into_iter().collect::<Vec<_>>();
-            let alone = |table: &Table| table.with_entries(rank, |coo| channel.all_reduce_coo(CALL, op, coo).unwrap());
+            let mut results = STRATEGIES.map(|strategy| all_reduce_on_cpu(channel, CALL, op, strategy, &parts).unwrap()).into_iter().collect::<Vec<_>>();
+            let alone = |table: &Table| table.with_entries(rank, |coo| all_reduce_coo(channel, CALL, op, coo).unwrap());
             results.push(tables.iter().map(alone).collect());
             results
         });
@@ -117,12 +121,46 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+
+    #[test]
+    fn on_several_hosts_every_strategy_follows_the_formula(hosts in layouts(), dtype in floats(), rows in prop_oneof![1..20_usize, 3000..6000_usize]) {
+        const WIDTH: usize = 33;
+        let (size, row_bytes) = (hosts.len(), WIDTH * dtype.size());
+        let touches = |rank: usize, row: usize| noise([rank, row, 1]) % 5 < rank as u64 % 4;
+        let mut tables: Vec<_> = (0..size).map(|rank| sample(dtype, rank, 0, rows * WIDTH)).collect();
+        let nothing = encode(dtype, [-0.0; WIDTH]);
+        for (rank, table) in tables.iter_mut().enumerate() {
+            let untouched = table.chunks_mut(row_bytes).enumerate().filter(|&(row, _)| !touches(rank, row));
+            untouched.for_each(|(_, values)| values.copy_from_slice(&nothing));
+        }
+        let pick = |table: &[u8], is_wanted: &dyn Fn(usize) -> bool| -> (Vec<i64>, Vec<u8>) {
+            let picked: BTreeMap<_, _> = table.chunks(row_bytes).enumerate().filter(|&(row, _)| is_wanted(row)).collect();
+            (picked.keys().map(|&row| row as i64).collect(), picked.into_values().flatten().copied().collect())
+        };
+        let means = mean_by_the_formula(&hosts, dtype, &tables);
+        let expected = pick(&means, &|row| (0..size).any(|rank| touches(rank, row)));
+
+        on_hosts(&hosts, |rank, channel| {
+            let (indices, values) = &pick(&tables[rank], &|row| touches(rank, row));
+            let own = Coalesced::new("it", &Coo { dtype, shape: &[rows, WIDTH], sparse_dims: 1, count: indices.len(), indices, values });
+            for strategy in [SparseStrategy::AllGather, SparseStrategy::ByOwner, SparseStrategy::Dense] {
+                for result in all_reduce_on_cpu(channel, CALL, Op::mean_of(size), Some(strategy), &[&own, &own]).unwrap() {
+                    assert!(bytemuck::cast_slice::<u8, i64>(&result.indices) == expected.0, "{strategy:?}");
+                    assert!(*result.values == expected.1, "{strategy:?}");
+                }
+            }
+        });
+    }
+}
+
 #[test]
 fn rows_that_sum_to_zero_are_kept_with_their_sign() {
     on_ranks(3, |rank, channel| {
         let own = column(DType::F32, 9, &[4, 6 + rank as i64], &[[1.0, -1.0, 0.0][rank], -0.0]);
         for strategy in STRATEGIES {
-            let result = channel.all_reduce_sparse(CALL, Op::Sum, &[&own], strategy).unwrap().remove(0);
+            let result = all_reduce_on_cpu(channel, CALL, Op::Sum, strategy, &[&own]).unwrap().remove(0);
             assert_eq!(cast_slice::<u8, i64>(&result.indices), [4, 6, 7, 8]);
             assert_eq!(*result.values, encode(DType::F32, [0.0, -0.0, -0.0, -0.0]));
         }
@@ -133,7 +171,7 @@ fn rows_that_sum_to_zero_are_kept_with_their_sign() {
 fn a_huge_table_takes_no_memory() {
     on_ranks(3, |rank, channel| {
         let own = column(DType::I64, 1 << 62, &[(1 << 62) - 1, rank as i64], &[1.0, 5.0]);
-        let result = channel.all_reduce_sparse(CALL, Op::Sum, &[&own], None).unwrap().remove(0);
+        let result = all_reduce_on_cpu(channel, CALL, Op::Sum, None, &[&own]).unwrap().remove(0);
         assert_eq!(cast_slice::<u8, i64>(&result.indices), [0, 1, 2, (1 << 62) - 1]);
         assert_eq!(cast_slice::<u8, i64>(&result.values), [5, 5, 5, 3]);
     });
@@ -145,7 +183,7 @@ fn one_ranks_bad_table_fails_on_all() {
         for (length, index, words) in [(9, 9, "on rank 1, the table: index 9"), (9, -1, "index -1"), (8, 0, "[8]")] {
             let (length, index) = if rank == 1 { (length, index) } else { (9, 0) };
             let own = column(DType::F32, length, &[index], &[1.0]);
-            assert_fails(channel.all_reduce_sparse(CALL, Op::Sum, &[&own], None), words);
+            assert_fails(all_reduce_on_cpu(channel, CALL, Op::Sum, None, &[&own]), words);
         }
         channel.barrier(CALL).unwrap();
     });
@@ -158,7 +196,7 @@ fn a_tensor_of_several_slots_is_summed_window_by_window() {
     {
         let table = Table { dtype, sparse_shape: vec![20_000], row_shape: vec![50], counts };
         on_ranks(table.counts.len(), |rank, channel| {
-            let result = table.with_entries(rank, |coo| channel.all_reduce_coo(CALL, Op::Sum, coo).unwrap());
+            let result = table.with_entries(rank, |coo| all_reduce_coo(channel, CALL, Op::Sum, coo).unwrap());
             assert_eq!(result.strategy, SparseStrategy::AllGather);
             table.check(Op::Sum, &result);
         });

@@ -1,7 +1,9 @@
-//! Runs a closure as several ranks.
+//! Runs a closure as several ranks. The tests of the runtime use this folder too.
+#![allow(dead_code, unused_imports, reason = "no test binary uses all of it")]
 
 mod memory_carrier;
 mod memory_store;
+pub mod numbers;
 
 use std::thread;
 use std::time::Duration;
@@ -10,13 +12,13 @@ use bucketline_collectives::{Call, Channel, Membership, Network, Result};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+pub use bucketline_collectives::SLOT_BYTES;
+
 pub use self::memory_carrier::MemoryCarrier;
 pub use self::memory_store::MemoryStore;
 
 /// Only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-/// The most that one round carries.
-pub const SLOT_BYTES: usize = 256 << 10;
 pub const CALL: Call<'_> = Call { name: "test", about: "" };
 
 pub fn seeded() -> ProptestConfig {
@@ -64,6 +66,15 @@ pub fn channels(size: usize) -> Vec<Channel> {
 
 pub fn on_ranks<T: Send>(size: usize, body: impl Fn(usize, &mut Channel) -> T + Sync) -> Vec<T> {
     in_parallel(&mut channels(size), body)
+}
+
+pub fn on_hosts<T: Send>(hosts: &[usize], body: impl Fn(usize, &mut Channel) -> T + Sync) -> Vec<T> {
+    in_parallel(&mut channels_on(hosts), body)
+}
+
+/// Each rank's host. They are unequal, and in no order.
+pub fn layouts() -> impl Strategy<Value = Vec<usize>> {
+    prop::collection::vec(0..4_usize, 2..7).prop_filter("one host", |hosts| hosts.iter().any(|&host| host != hosts[0]))
 }
 
 /// A number of ranks, and for each ordered pair of them a length in bytes near one where an algorithm changes course.

@@ -1,4 +1,4 @@
-//! A store for ranks that are threads. The reducer's tests use this file too.
+//! A store for ranks that are threads.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -4,7 +4,7 @@ use bucketline_kernels::{DType, Op};
 use half::{bf16, f16};
 use proptest::prelude::*;
 
-use crate::support::noise;
+use super::noise;
 
 pub fn dtypes() -> impl Strategy<Value = DType> {
     prop::sample::select(vec![DType::F16, DType::BF16, DType::F32, DType::F64, DType::I8, DType::I32, DType::I64])
@@ -52,6 +52,25 @@ pub fn reference(op: Op, dtype: DType, inputs: &[Vec<u8>]) -> Vec<f64> {
     let decoded = inputs.iter().map(|input| decode(dtype, input));
     let totals = decoded.reduce(|all, next| all.into_iter().zip(next).map(|(a, b)| combine(a, b)).collect());
     totals.unwrap().into_iter().map(|total| finish(op, dtype, total)).collect()
+}
+
+/// A host's ranks in order, then the hosts in order, in f32.
+pub fn mean_by_the_formula(hosts: &[usize], dtype: DType, inputs: &[Vec<u8>]) -> Vec<u8> {
+    let add = |sum: Vec<f32>, next: Vec<f32>| sum.into_iter().zip(next).map(|(a, b)| a + b).collect();
+    let widen = |rank: usize| decode(dtype, &inputs[rank]).into_iter().map(|value| value as f32).collect();
+    let leaders = (0..hosts.len()).filter(|&rank| !hosts[..rank].contains(&hosts[rank]));
+    let subtotal = |leader: usize| (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[leader]).map(widen).reduce(add);
+    let total = leaders.filter_map(subtotal).reduce(add).unwrap();
+    let means = total.into_iter().map(|sum| sum / hosts.len() as f32);
+    match dtype {
+        DType::F16 => means.flat_map(|mean| half::f16::from_f32(mean).to_le_bytes()).collect(),
+        DType::BF16 => means.flat_map(|mean| half::bf16::from_f32(mean).to_le_bytes()).collect(),
+        _ => encode(dtype, means.map(f64::from)),
+    }
+}
+
+pub fn floats() -> impl Strategy<Value = DType> {
+    prop::sample::select(vec![DType::F16, DType::BF16, DType::F32])
 }
 
 pub fn finish(op: Op, dtype: DType, total: f64) -> f64 {
