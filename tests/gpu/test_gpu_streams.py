@@ -15,6 +15,7 @@ import torch.distributed as dist
 import bucketline
 from card import cases_on_cards, claim, needs_the_stand_in
 from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
+from hosts import make_site, needs_namespaces, run_on_hosts
 from ranks import on_ranks
 
 pytestmark = needs_the_stand_in
@@ -242,3 +243,32 @@ def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
         stand_in.stream = 0
         dist.barrier()
     assert ones.isnan().all() and stand_in.library.stand_in_fault() is None
+
+
+@needs_namespaces
+@pytest.mark.parametrize("is_cut", [False, True], ids=["answered", "cut"])
+def test_no_rank_on_another_host_takes_stale_data(is_cut):
+    def on_rank(me):
+        # The stand-in's ranks meet outside the hosts, so their link outlasts the cut.
+        site.leave()
+        stand_in, ones = claim(me), torch.ones(100)
+        dist.all_reduce(torch.ones(1))
+        streams = Streams(me, 1)
+        streams.use(0)
+        stand_in.library.stand_in_hold(me.rank == 1)
+        dist.all_reduce(ones)
+        (me.folder / f"queued-{me.rank}").touch()
+        if me.rank == 1:
+            while len(list(me.folder.glob("queued-*"))) < me.size:
+                time.sleep(0.01)
+            if is_cut:
+                site.cut(1)
+            dist.group.WORLD.abort()
+            stand_in.library.stand_in_hold(0)
+        streams.synchronize()
+        return bool(ones.isnan().all())
+
+    # A rank that waited for the longer timeout, although it has its answers, would exceed the test's own.
+    environment = {"BUCKETLINE_LINK_TIMEOUT": "3" if is_cut else "600"}
+    with make_site(2) as site:
+        assert run_on_hosts(on_rank, [0, 1, 0], site, environment=environment) == [True] * 3

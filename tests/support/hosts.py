@@ -82,6 +82,11 @@ class Namespaces:
             assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 
+    def leave(self):
+        """Moves this thread, and those that it starts, back out. Its open connections stay on its host."""
+        with open(f"/proc/{os.getppid()}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+
     def add_address_that_nobody_reaches(self, host):
         run(f"ip -n {self.name}-{host} address add 10.9.0.1/32 dev eth0")
 

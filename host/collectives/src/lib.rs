@@ -4,6 +4,7 @@
 //! a time. A [`ChannelQueue`] queues collectives for a progress thread, and a [`Mailbox`] carries point-to-point messages
 //! beside them.
 
+mod aborts;
 mod algorithms;
 mod channel;
 mod cores;
@@ -26,6 +27,7 @@ mod topology;
 mod wait;
 mod whereabouts;
 
+pub use aborts::UnwarnedDevice;
 pub use algorithms::SharedPlan;
 pub use channel::{Call, Channel, Membership};
 pub use deadlock::{Threads, set_threads};

@@ -37,21 +37,11 @@ pub struct RankObservation {
 
 /// Looks at a channel's ranks without waiting for any of them. It does not keep the channel alive.
 #[derive(Clone)]
-pub struct RankObserver(Weak<Board>);
+pub struct RankObserver(pub(crate) Weak<Board>);
 
 impl RankObserver {
     pub(crate) fn new(board: &Arc<Board>) -> Self {
         Self(Arc::downgrade(board))
-    }
-
-    /// Tells all ranks that this one is about to abort the work that it has queued on a device.
-    pub fn announce_abort(&self) {
-        self.0.upgrade().inspect(|board| board.announce_abort());
-    }
-
-    /// The ranks that have said so.
-    pub fn aborters(&self) -> Vec<usize> {
-        self.0.upgrade().map_or(Vec::new(), |board| (0..board.size).filter(|&rank| board.is_aborting(rank)).collect())
     }
 
     /// One for each rank, in rank order; none once the channel is gone.

@@ -1,14 +1,16 @@
 //! Ends collectives that cannot finish. A kernel that waits for a dead rank would otherwise hang the device for good.
 //!
 //! An aborted NCCL kernel stops waiting and passes stale data on, with which another rank's ends as if all were well.
-//! So a rank tells the others before it aborts, and each sets a flag by which its device makes the results NaN.
+//! So a rank aborts only once each of the others has set a flag by which its device makes the results NaN.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bucketline_collectives::{Error, RankObserver, Result, check_interrupt};
+use bucketline_collectives::{Error, RankObserver, Result, UnwarnedDevice, check_interrupt};
 use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
@@ -17,8 +19,10 @@ use crate::driver::{Event, Flag, allow_queries_during_capture};
 use crate::nccl::Communicator;
 
 const TICK: Duration = Duration::from_millis(50);
-/// From telling the other ranks to the abort. It spans several heartbeats between hosts.
+/// The least time from the announcement to the abort. A host that hangs up on a cut link looks dead just before its
+/// ranks have set their flags.
 const NOTICE: Duration = Duration::from_secs(1);
+const CUT_OFF: &str = "some ranks on another host can no longer be heard";
 
 struct Watched {
     name: String,
@@ -40,6 +44,10 @@ pub struct Watchdog {
     communicator: Mutex<Option<Arc<Communicator>>>,
     /// Is set before any rank's communicator is aborted.
     pub aborted: Flag,
+    /// Until that flag is set, or no collective is left to need it.
+    unwarned: Mutex<Option<UnwarnedDevice>>,
+    /// Another rank may abort unheard. That harms no collective that has ended, so only a later one fails.
+    is_cut_off: AtomicBool,
     pub timeout: Mutex<Duration>,
     observer: RankObserver,
     unfinished: Mutex<VecDeque<Watched>>,
@@ -51,7 +59,10 @@ impl Watchdog {
     pub fn start(communicator: Arc<Communicator>, observer: RankObserver, timeout: Duration) -> Result<Arc<Self>> {
         let (aborted, communicator) = (Flag::new(communicator.context)?, Mutex::new(Some(communicator)));
         let (timeout, unfinished, failure) = (Mutex::new(timeout), Mutex::default(), OnceLock::new());
-        let watchdog = Arc::new(Self { communicator, aborted, timeout, observer, unfinished, failure });
+        let (unwarned, is_cut_off) = (Mutex::new(Some(observer.add_unwarned_device())), AtomicBool::new(false));
+        let watchdog =
+            Arc::new(Self { communicator, aborted, unwarned, is_cut_off, timeout, observer, unfinished, failure });
+        watchdog.hear_aborts();
         let weak = Arc::downgrade(&watchdog);
         let thread = thread::Builder::new().name("bucketline-nccl".into()).spawn(move || keep_watch(&weak));
         thread.map_err(|error| Error::System(format!("could not start the watchdog's thread: {error}")))?;
@@ -64,7 +75,9 @@ impl Watchdog {
 
     /// Ends the watch, and gives the communicator up if nothing is wrong with it.
     pub fn release(&self) -> Option<Arc<Communicator>> {
-        self.failure.set(Error::Closed).ok().and_then(|()| self.communicator.lock().take())
+        self.failure.set(Error::Closed).ok()?;
+        self.unwarned.lock().take();
+        self.communicator.lock().take()
     }
 
     /// Watches a collective that is about to be queued after `start`.
@@ -72,7 +85,29 @@ impl Watchdog {
         let watched = Watched { name: name.into(), start: start.clone(), end: None, running_since: None };
         self.unfinished.lock().push_back(watched);
         // Another thread may just have found none unfinished, and would abort without setting the flag.
-        self.check()
+        self.check().and_then(|()| self.refuse_if_cut_off(name))
+    }
+
+    fn refuse_if_cut_off(&self, name: &str) -> Result<()> {
+        if !self.is_cut_off.load(SeqCst) {
+            return Ok(());
+        }
+        self.spoil_results();
+        Err(self.explain(name, CUT_OFF))
+    }
+
+    /// Sets the flag, and only then lets the other ranks know that they may abort.
+    fn spoil_results(&self) {
+        self.aborted.set();
+        self.unwarned.lock().take();
+    }
+
+    fn hear_aborts(&self) -> bool {
+        let is_announced = !self.observer.aborters().is_empty();
+        if is_announced {
+            self.spoil_results();
+        }
+        is_announced
     }
 
     /// Gives the last collective its `end`, and keeps what it has `in_use` until then.
@@ -122,17 +157,25 @@ impl Watchdog {
         let first = self.failure.get_or_init(|| if is_interrupt { Error::Broken(error.into()) } else { error }).clone();
         let (communicator, is_idle) = (self.communicator.lock().take(), self.is_idle().unwrap_or(false));
         if let Some(communicator) = communicator {
-            let is_news = !self.aborted.is_set();
-            if !matches!(first, Error::Closed) || !is_idle {
-                self.aborted.set();
-                is_news.then(|| self.observer.announce_abort());
+            if (!matches!(first, Error::Closed) || !is_idle) && !self.hear_aborts() {
+                self.spoil_results();
+                self.observer.announce_abort();
             }
+            self.unwarned.lock().take();
             if !is_idle && communicator.size > 1 {
-                thread::sleep(NOTICE);
+                self.await_warned_ranks();
             }
             communicator.abort();
         }
         if is_interrupt { Error::Interrupted } else { first }
+    }
+
+    fn await_warned_ranks(&self) {
+        let announced = Instant::now();
+        thread::sleep(NOTICE);
+        while !self.observer.may_abort(announced) {
+            thread::sleep(TICK);
+        }
     }
 
     /// The same, for a fault that the trainer may hear of only after it has used the results.
@@ -162,10 +205,10 @@ impl Watchdog {
     }
 
     fn look(&self) -> Result<()> {
-        if !self.observer.aborters().is_empty() {
-            self.aborted.set();
+        if self.hear_aborts() {
             return self.check();
         }
+        self.is_cut_off.store(self.observer.is_cut_off(), SeqCst);
         self.is_idle()?;
         let (name, waited) = {
             let mut unfinished = self.unfinished.lock();
@@ -176,6 +219,7 @@ impl Watchdog {
             // One that has not started is never late, but a death dooms it too.
             (oldest.name.clone(), oldest.running_since.map_or(Duration::ZERO, |since| since.elapsed()))
         };
+        self.refuse_if_cut_off(&name)?;
         self.communicator()?.is_ready().map_err(|error| self.explain(&name, &error.to_string()))?;
         let timeout = *self.timeout.lock();
         blame::judge(&self.observer, &name, waited, timeout)

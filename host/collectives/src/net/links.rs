@@ -70,6 +70,7 @@ impl Links {
     pub(super) fn start(board: &Arc<Board>, sockets: Vec<Option<(Socket, Socket)>>, network: &Network) -> Result<Self> {
         let (reactor, reports, tasks) = (Reactor::start()?, watch::Sender::default(), Receipt::new());
         let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
+        board.note_link_timeout(network.link_timeout);
         for (host, pair) in sockets.into_iter().enumerate() {
             let start = |(heartbeats, collectives): (Socket, Socket)| {
                 let link = Link {

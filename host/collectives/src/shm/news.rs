@@ -27,6 +27,8 @@ pub(super) struct GroupNews {
     opened: AtomicU64,
     opened_as: Signature,
     deadlock: Note<{ DEADLOCK_BYTES / 8 }>,
+    /// The longest that any host has; 0 on one host.
+    link_timeout_ms: AtomicU64,
 }
 
 #[repr(C)]
@@ -36,6 +38,10 @@ pub(super) struct DeskNews {
     died: AtomicU64,
     is_unreachable: AtomicU64,
     is_aborting: AtomicU64,
+    /// Of a rank on this host: how many of its devices still take the results of collectives for good.
+    unwarned_devices: AtomicU64,
+    /// Of a rank on another host: none of them does, since an abort was announced.
+    is_warned: AtomicU64,
     /// Of a leader: when its last report was written or read here.
     heard_ns: AtomicU64,
     /// When the rank was last seen waiting for others.
@@ -51,6 +57,7 @@ pub enum Fate {
     Died,
     Unreachable,
     Aborting,
+    Warned,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +79,7 @@ pub struct Report {
     /// One for each of its own ranks.
     statuses: Vec<Status>,
     deadlock: Vec<u8>,
+    link_timeout: Duration,
 }
 
 impl Board {
@@ -127,6 +135,7 @@ impl Board {
                 Fate::Died => &desk.news.died,
                 Fate::Unreachable => &desk.news.is_unreachable,
                 Fate::Aborting => &desk.news.is_aborting,
+                Fate::Warned => &desk.news.is_warned,
             };
             flag.store(1, SeqCst);
         }
@@ -139,6 +148,29 @@ impl Board {
 
     pub fn is_aborting(&self, rank: usize) -> bool {
         self.desk(rank).news.is_aborting.load(SeqCst) != 0
+    }
+
+    pub fn unwarned_devices(&self) -> &AtomicU64 {
+        &self.desk(self.rank).news.unwarned_devices
+    }
+
+    /// Whether `rank` is known to use no more results from its devices. It is final once an abort is announced.
+    pub fn is_warned(&self, rank: usize) -> bool {
+        let news = &self.desk(rank).news;
+        if self.is_neighbour(rank) { news.unwarned_devices.load(SeqCst) == 0 } else { news.is_warned.load(SeqCst) != 0 }
+    }
+
+    pub fn note_link_timeout(&self, timeout: Duration) {
+        self.header().news.link_timeout_ms.fetch_max(timeout.as_millis().try_into().unwrap_or(u64::MAX), SeqCst);
+    }
+
+    pub fn link_timeout(&self) -> Duration {
+        Duration::from_millis(self.header().news.link_timeout_ms.load(SeqCst))
+    }
+
+    /// For how long nothing has been heard of `rank`, on another host.
+    pub fn silence_of(&self, rank: usize) -> Duration {
+        Duration::from_nanos(now_ns().saturating_sub(self.desk(rank).news.heard_ns.load(SeqCst)))
     }
 
     pub fn note_waiting(&self) {
@@ -196,10 +228,7 @@ impl Board {
 
     /// The ranks that hold this one up, on any host, as far as it can tell.
     pub fn laggards(&self) -> Vec<usize> {
-        let is_silent = |leader: usize| {
-            let heard_ns = self.desk(leader).news.heard_ns.load(SeqCst);
-            leader != self.rank && Duration::from_nanos(now_ns().saturating_sub(heard_ns)) > SILENCE
-        };
+        let is_silent = |leader: usize| leader != self.rank && self.silence_of(leader) > SILENCE;
         let lags = |&rank: &usize| {
             let leader = self.topology.leader_of(self.topology.host_of(rank));
             let is_late = self.stage_of(rank) < self.stage() || self.is_behind(rank);
@@ -222,9 +251,11 @@ impl Board {
         }
         // Read before the fates, which then hold its cause.
         let doomed = self.header().news.doomed.load(SeqCst);
+        let is_any_aborting = (0..self.size).any(|rank| self.is_aborting(rank));
         let fates_of = |rank| {
             let fates = self.has_given_up(rank).then_some(Fate::GaveUp).into_iter().chain(self.end_of(rank));
-            fates.chain(self.is_aborting(rank).then_some(Fate::Aborting)).map(move |fate| (rank, fate))
+            let fates = fates.chain(self.is_aborting(rank).then_some(Fate::Aborting));
+            fates.chain((is_any_aborting && self.is_warned(rank)).then_some(Fate::Warned)).map(move |fate| (rank, fate))
         };
         let status = |&rank: &usize| {
             let (stage, (posted_ns, place)) = (self.stage_of(rank), self.last_signature(rank));
@@ -238,7 +269,8 @@ impl Board {
             }
         };
         let fates = (0..self.size).flat_map(fates_of).collect();
-        Report { doomed, fates, statuses: self.neighbours().iter().map(status).collect(), deadlock: self.deadlock() }
+        let statuses = self.neighbours().iter().map(status).collect();
+        Report { doomed, fates, statuses, deadlock: self.deadlock(), link_timeout: self.link_timeout() }
     }
 
     /// Takes in the report of another `host`.
@@ -254,6 +286,7 @@ impl Board {
             desk.news.stall.replace(&status.stall);
         }
         self.post_deadlock(&report.deadlock);
+        self.note_link_timeout(report.link_timeout);
         report.fates.iter().for_each(|&(rank, fate)| self.note_fate(rank, fate));
         if report.doomed != 0 {
             self.doom(report.doomed);
