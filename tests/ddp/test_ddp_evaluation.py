@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import itertools
-import logging.handlers
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bucketline import DistributedDataParallel
+from bucketline._ddp import snapshots
 from ranks import assert_same_on_all_ranks, cases_on_ranks, free_port, on_ranks, run_ranks
 from reference import batch, net_loss
 
@@ -51,7 +52,8 @@ def rank_0_first(me, evaluate):
     """Rank 0 has finished before the others begin."""
     result = evaluate() if me.rank == 0 else None
     dist.barrier()
-    return evaluate() if me.rank else result
+    with mock.patch.object(snapshots, "_WAIT_FOR_RANK_0_S", 0.01):
+        return evaluate() if me.rank else result
 
 
 def rank_0_last(me, evaluate):
@@ -74,21 +76,48 @@ def evaluate_on_rank_0_between_epochs(me):
             assert_same_state(wrapped, undisturbed)
 
 
+def after_rank_0_has_evaluated_an_average(me, wrapped):
+    """Returns the buffer that rank 0 has restored."""
+    train(wrapped, me.rank, range(2))
+    dist.broadcast(restored := wrapped.module.centre.clone(), 0)
+    wrapped.eval()
+    if me.rank == 0:
+        with torch.no_grad():
+            wrapped.module.centre.data.fill_(7)
+            wrapped(batch(0, 0))
+            wrapped.module.centre.data.copy_(restored)
+    dist.barrier()
+    return restored
+
+
+def all_evaluate_after_rank_0_has_evaluated_an_average(me):
+    wrapped = DistributedDataParallel(Drifting())
+    for late_rank in (0, 2):
+        restored = after_rank_0_has_evaluated_an_average(me, wrapped)
+        time.sleep(0.2 * (me.rank == late_rank))
+        for number in range(3):
+            with torch.no_grad():
+                assert_same_on_all_ranks([wrapped(batch(0, number))])
+        assert wrapped.module.centre.equal(restored)
+
+
 @on_ranks(backend="gloo", timeout=20)
 def test_rank_0_alone_on_gloo(me):
     evaluate_on_rank_0_between_epochs(me)
+    all_evaluate_after_rank_0_has_evaluated_an_average(me)
 
 
 def test_a_snapshot_in_a_tcp_store_that_ends_with_rank_0():
     def job(me):
         dist.init_process_group("bucketline", f"tcp://127.0.0.1:{port}", rank=me.rank, world_size=me.size)
-        logging.getLogger("bucketline").addHandler(log := logging.handlers.BufferingHandler(10))
         model = Drifting()
         model.register_buffer("longer_than_a_value", torch.arange(2_500_000.0) + me.rank)
         wrapped = DistributedDataParallel(model, init_sync=False)
         with torch.no_grad():
             rank_0_first(me, lambda: wrapped(batch(0, 0)))
         assert model.longer_than_a_value.equal(torch.arange(2_500_000.0))
+        constant = DistributedDataParallel(Drifting().eval())
+        net_loss(constant, me.rank, 0).backward()
         train(wrapped, me.rank, [0])
         dist.barrier()
         if me.rank == 0:
@@ -96,8 +125,9 @@ def test_a_snapshot_in_a_tcp_store_that_ends_with_rank_0():
         with pytest.raises(dist.DistError):
             dist.group.WORLD.get_group_store().wait(["a key that never comes"])
         with torch.no_grad():
-            assert wrapped.eval()(batch(0, 0)).equal(model(batch(0, 0)))
-        assert any("its own buffers" in record.getMessage() for record in log.buffer)
+            assert constant(batch(0, 0)).equal(constant.module(batch(0, 0)))
+            with pytest.raises(RuntimeError, match="would evaluate with its own centre"):
+                wrapped.eval()(batch(0, 0))
 
     port = free_port()
     run_ranks(job, backend=None, dies=[0])
@@ -107,6 +137,32 @@ def test_a_snapshot_in_a_tcp_store_that_ends_with_rank_0():
 class TestEvaluation:
     def test_rank_0_alone(me):
         evaluate_on_rank_0_between_epochs(me)
+
+    def test_buffers_that_rank_0_has_swapped_in_for_itself_reach_no_other(me):
+        all_evaluate_after_rank_0_has_evaluated_an_average(me)
+
+    def test_rank_0_raises_if_the_others_have_gone_on_with_buffers_that_it_has_replaced(me):
+        wrapped = DistributedDataParallel(Drifting())
+        after_rank_0_has_evaluated_an_average(me, wrapped)
+        with torch.no_grad(), mock.patch.object(snapshots, "_WAIT_FOR_RANK_0_S", 0.01):
+            if me.rank:
+                wrapped(batch(0, 0))
+                dist.send(torch.ones(1), 0)
+                return
+            for rank in range(1, me.size):
+                dist.recv(torch.ones(1), rank)
+            with pytest.raises(RuntimeError, match=r"rank 0 came to this evaluation more than 0\.01 s after"):
+                wrapped(batch(0, 0))
+
+    def test_rank_0_leaves_no_more_snapshots_once_all_have_read_one(me):
+        wrapped, keys = DistributedDataParallel(Drifting().eval()), []
+        with torch.no_grad():
+            rank_0_first(me, lambda: wrapped(batch(0, 0)))
+            for number in range(3):
+                dist.barrier()
+                wrapped(batch(0, number))
+                keys.append(dist.group.WORLD.get_group_store().num_keys())
+        assert len(set(keys)) == 1
 
     def test_all_ranks_get_what_pytorchs_wrapper_gives_whoever_comes_first(me):
         for order, mode, training in itertools.product((rank_0_first, rank_0_last), MODES, (False, True)):

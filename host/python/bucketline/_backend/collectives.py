@@ -57,8 +57,10 @@ class Collectives(dist.ProcessGroup):
         self._native = native
         self._routes = Routes(native)
         self._backlog = Backlog()
+        self.collectives_called = 0
 
     def _work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
+        self.collectives_called += 1
         work = Work(started, outputs, None if staging.is_empty() else staging.copy_back)
         if work._running:
             if staging.written_in_place:
@@ -260,6 +262,7 @@ class Collectives(dist.ProcessGroup):
         One in the background does not wait for those on a device.
         """
         options = Options(given, named)
+        self.collectives_called += 1
         started = self._native.barrier(options.request("barrier", ""))
         if not options.background:
             for on_device in self._routes.on_devices.values():

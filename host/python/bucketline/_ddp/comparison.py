@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from .._backend.groups import store_of
 from .fingerprint import first_difference
 
 _EQUAL = b"equal"
@@ -81,8 +82,7 @@ class Comparisons:
 
     def _store(self) -> Store | None:
         group = self._group()
-        known = None if group is None else dist.distributed_c10d._world.pg_map.get(group)
-        return known[1] if known else None
+        return None if group is None else store_of(group)
 
     def _post(self, store: Store, key: str, own: bytes) -> None:
         first = store.compare_set(f"{key}/first", "", b"%d %b" % (self._rank, own))  # type: ignore[arg-type]

@@ -1,13 +1,14 @@
 """Gives every rank the parameters and the buffers of one."""
 
+import functools
 import json
-import logging
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._backend.groups import count_collectives
 from .._backend.tensors import Staging, fill_from_bytes, to_bytes, to_send
 from .._support import cuda
 from .contents import Contents, Part, SparseSizes
@@ -15,15 +16,13 @@ from .layouts import Layout, check_layout, describe_changes, raise_if_buffers_di
 from .reducer import Reducer
 from .snapshots import Snapshot, Snapshots
 
-_LOG = logging.getLogger("bucketline")
-
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
 class StateSync:
-    """The methods are collectives, but for `note_versions` and `share_for_evaluation`."""
+    """The methods are collectives, but for those under "Evaluation"."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, reducer: Reducer) -> None:
         self._module = module
@@ -32,7 +31,9 @@ class StateSync:
         self._snapshots: Snapshots | None = None
         self._buffer_layout: Layout | None = None
         self._versions: dict[str, tuple[Tensor, int]] = {}
+        self._earlier_versions = self._versions
         self._broadcasts = 0
+        self._collectives_at_broadcast = self._count_collectives()
         self._last_occasion = (0, 0, 0)
         self.any_rank_has_buffers = False
         # An evaluation used a snapshot. Ranks that did not evaluate will broadcast in their next forward.
@@ -53,6 +54,7 @@ class StateSync:
         self._broadcast("buffers", contents, root, self._buffer_layout, buffers if keep_own else ())
         self._buffer_layout, self.owes_broadcast = contents.layout, False
         self._broadcasts += 1
+        self._collectives_at_broadcast = self._count_collectives()
 
     def broadcast_unnamed(self, tensors: Sequence[Tensor], root: int) -> None:
         contents = Contents({f"tensor {number}": tensor for number, tensor in enumerate(tensors)})
@@ -113,6 +115,7 @@ class StateSync:
 
     def note_versions(self, buffers: Mapping[str, Tensor]) -> None:
         """After a synchronised forward. Later writes to the buffers are the user's own."""
+        self._earlier_versions = self._versions
         self._versions = {name: (buffer, _version(buffer)) for name, buffer in buffers.items()}
 
     def _count_writes(self, name: str, buffer: Tensor) -> int:
@@ -126,34 +129,65 @@ class StateSync:
         else:
             self.broadcast_buffers(buffers, root=0)
 
+    def continue_evaluation(self, buffers: Callable[[], Mapping[str, Tensor]]) -> None:
+        """For a forward under `no_grad` that follows another, which may be the first of the other ranks."""
+        if self._snapshots is not None and self.owes_broadcast and self._group.rank() == 0:
+            self._snapshots.renew(self._collectives_since_broadcast(), lambda: self._take_snapshot(buffers()))
+
+    def _count_collectives(self) -> int:
+        return sum(count_collectives(group) for group in {self._group, dist.group.WORLD} if group is not None)
+
+    def _collectives_since_broadcast(self) -> int:
+        return self._count_collectives() - self._collectives_at_broadcast
+
     def _use_snapshot(self, snapshots: Snapshots, buffers: Mapping[str, Tensor]) -> bool:
         now = (self._reducer.steps.finished, self._broadcasts)
         self._last_occasion = (*now, self._last_occasion[2] + 1 if now == self._last_occasion[:2] else 0)
-        occasion = "-".join(map(str, self._last_occasion))
+        occasion, collectives = "-".join(map(str, self._last_occasion)), self._collectives_since_broadcast()
+        take_own = functools.partial(self._take_snapshot, buffers)
         if self._group.rank() == 0:
-            return snapshots.offer(occasion, self._reducer.steps.finished, lambda: self._take_snapshot(buffers))
+            return snapshots.offer(occasion, self._reducer.steps.finished, collectives, take_own)
         try:
-            snapshot = snapshots.take(occasion)
+            return snapshots.take(
+                occasion, collectives, functools.partial(self._apply_snapshot, buffers=buffers), take_own
+            )
         except dist.DistError as error:
             # Rank 0 may serve the store, and may have ended its last evaluation and exited.
-            _LOG.warning("this rank evaluates with its own buffers, as rank 0's cannot be read: %s", error)
+            if (name := self._find_own_buffer(buffers)) is not None:
+                raise RuntimeError(
+                    f"this rank would evaluate with its own {name}, since rank 0's buffers cannot be read: {error}. If "
+                    f"rank 0 has exited, end the script with torch.distributed.barrier()"
+                ) from error
             return True
-        if snapshot is not None:
-            self._apply_snapshot(snapshot, buffers)
-        return snapshot is not None
+
+    def _find_own_buffer(self, buffers: Mapping[str, Tensor]) -> str | None:
+        """One that the last training forward has written, and which the script has not loaded since."""
+        layers = (layer for layer in self._module.modules() if isinstance(layer, nn.SyncBatchNorm))
+        kept_equal = {buffer for layer in layers for buffer in layer.buffers()}
+        for name, (buffer, version) in self._versions.items():
+            earlier, earlier_version = self._earlier_versions.get(name, (None, 0))
+            was_written = earlier is not buffer or earlier_version != version
+            if (
+                was_written
+                and buffer not in kept_equal
+                and name in buffers
+                and not self._count_writes(name, buffers[name])
+            ):
+                return name
+        return None
 
     def _take_snapshot(self, buffers: Mapping[str, Tensor]) -> Snapshot:
         contents = Contents(buffers)
         writes = [self._count_writes(*each) for each in buffers.items()]
         description = [contents.layout, unset_buffers(self._module), contents.sparse_sizes(), writes]
-        return description, to_bytes([tensor for tensor, _ in contents.to_send()])
+        return Snapshot(description, to_bytes([tensor for tensor, _ in contents.to_send()]))
 
     def _apply_snapshot(self, snapshot: Snapshot, buffers: Mapping[str, Tensor]) -> None:
-        (layout, unset, sizes, writes), data = snapshot
+        layout, unset, sizes, writes = snapshot.description
         contents = Contents(buffers)
         check_layout("buffers", layout, contents.layout, self._group.rank(), {*unset, *unset_buffers(self._module)})
         # The snapshot may be from an evaluation of rank 0 alone, since which all ranks have loaded a checkpoint.
         pairs = zip(buffers.items(), writes, strict=True)
         newer = {name for (name, buffer), count in pairs if self._count_writes(name, buffer) > count}
-        fill_from_bytes([tensor for tensor, _ in contents.to_receive(sizes, newer)], data)
+        fill_from_bytes([tensor for tensor, _ in contents.to_receive(sizes, newer)], snapshot.data)
         contents.finish()

@@ -264,6 +264,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             return super()._pre_forward(*inputs, **kwargs)
         if self.require_forward_param_sync and self.will_sync_module_buffers():
             self._state_sync.share_for_evaluation(self._present_buffers())
+        else:
+            self._state_sync.continue_evaluation(self._present_buffers)
         return self._on_own_device(inputs, kwargs)
 
     def _on_own_device(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
