@@ -18,8 +18,6 @@ const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_JSON_DEPTH: usize = 32;
 /// The longest component takes this long at 110 kB/s.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
-/// Frees the place of a client that vanished.
-const PAUSE_LIMIT: Duration = Duration::from_secs(20);
 
 /// A body whose declared length, if it has one, is within its limit.
 pub(crate) struct Limited {
@@ -40,12 +38,12 @@ impl Limited {
         Ok(Self { body, what, max_bytes })
     }
 
-    pub(crate) async fn read(self) -> Result<Vec<u8>, Refusal> {
+    pub(crate) async fn read(self, pause: Duration) -> Result<Vec<u8>, Refusal> {
         let Self { body, what, max_bytes } = self;
-        let too_slow = |_| Refusal::BodyTooSlow { pause: PAUSE_LIMIT, total: TIME_LIMIT };
+        let too_slow = |_| Refusal::BodyTooSlow { pause, total: TIME_LIMIT };
         let reading = async {
             let (mut bytes, mut pieces) = (Vec::new(), body.into_data_stream());
-            while let Some(piece) = timeout(PAUSE_LIMIT, pieces.next()).await.map_err(too_slow)? {
+            while let Some(piece) = timeout(pause, pieces.next()).await.map_err(too_slow)? {
                 let piece = piece.map_err(|_| Refusal::BodyBroken)?;
                 if piece.len() > max_bytes - bytes.len() {
                     return Err(Refusal::BodyTooLong { what, max_bytes });
@@ -59,8 +57,8 @@ impl Limited {
 }
 
 /// Reads JSON whatever the content type says, since `curl -d` calls everything a form.
-pub(crate) async fn swap_request(body: Body) -> Result<SwapRequest, Refusal> {
-    let bytes = Limited::new(body, "JSON body", MAX_JSON_BYTES)?.read().await?;
+pub(crate) async fn swap_request(body: Body, pause: Duration) -> Result<SwapRequest, Refusal> {
+    let bytes = Limited::new(body, "JSON body", MAX_JSON_BYTES)?.read(pause).await?;
     // `curl -d @file` sends the byte order mark that some editors save.
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let mut request: Value = serde_json::from_slice(text).map_err(Refusal::NotJson)?;

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use bucketline_core::{Library, Steering};
 use bucketline_telemetry::{Monitor, ProcessBound, Record};
 
 use crate::error::StartError;
 use crate::models::Models;
 use crate::server::{Server, StopSignal};
+use crate::timeouts::ClientTimeouts;
 use crate::tokens::Tokens;
 use crate::{address, routes};
 
@@ -35,22 +37,36 @@ pub struct Dashboard {
 impl Dashboard {
     /// Starts serving. If the port is taken, it logs a warning and takes a free one.
     pub fn start(config: Config, library: Arc<dyn Library>) -> Result<Self, StartError> {
-        Self::serve(config, Models::default(), Some(library))
+        Self::start_with_timeouts(config, library, ClientTimeouts::default())
+    }
+
+    /// The same, with other times to wait for a client.
+    pub fn start_with_timeouts(
+        config: Config,
+        library: Arc<dyn Library>,
+        timeouts: ClientTimeouts,
+    ) -> Result<Self, StartError> {
+        Self::serve(config, Models::default(), Some(library), timeouts)
     }
 
     /// Starts serving `record` as model 0, read-only.
     pub fn view(config: Config, record: Record) -> Result<Self, StartError> {
-        Self::serve(config, Models::of_record(record), None)
+        Self::serve(config, Models::of_record(record), None, ClientTimeouts::default())
     }
 
-    fn serve(config: Config, models: Models, library: Option<Arc<dyn Library>>) -> Result<Self, StartError> {
+    fn serve(
+        config: Config,
+        models: Models,
+        library: Option<Arc<dyn Library>>,
+        timeouts: ClientTimeouts,
+    ) -> Result<Self, StartError> {
         let tokens = Tokens::new(config.token, config.view_token)?;
         let listener = address::listen(&config.address)?;
         let url = address::page_url(listener.local_addr()?, tokens.full());
         let models = Arc::new(models);
         let stop = StopSignal::default();
-        let router = routes::router(Arc::clone(&models), library, tokens, stop.clone());
-        Ok(Self { url, models, _server: ProcessBound::new(Server::start(listener, router, stop)?) })
+        let router = routes::router(Arc::clone(&models), library, tokens, stop.clone()).layer(Extension(timeouts));
+        Ok(Self { url, models, _server: ProcessBound::new(Server::start(listener, router, timeouts.idle, stop)?) })
     }
 
     /// Serves `monitor` as model `number`, in place of any earlier model of that number.

@@ -17,8 +17,10 @@ mod page;
 mod refusal;
 mod routes;
 mod server;
+mod timeouts;
 mod tokens;
 mod workers;
 
 pub use dashboard::{Config, Dashboard};
 pub use error::StartError;
+pub use timeouts::ClientTimeouts;

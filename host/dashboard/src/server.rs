@@ -18,8 +18,6 @@ use tokio::{runtime, select, task, time};
 
 /// Each connection takes one of the training process's file descriptors, of which there may be only 1,024.
 const MAX_CONNECTIONS: usize = 256;
-/// How long a connection may stay open without sending a request.
-const IDLE_LIMIT: Duration = Duration::from_secs(10);
 /// How long the rest of a refused body is read and thrown away, in all and after its latest byte.
 const LINGER_LIMIT: Duration = Duration::from_secs(60);
 const LINGER_PAUSE_LIMIT: Duration = Duration::from_secs(2);
@@ -44,14 +42,19 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn start(listener: std::net::TcpListener, router: Router, stop: StopSignal) -> io::Result<Self> {
+    pub(crate) fn start(
+        listener: std::net::TcpListener,
+        router: Router,
+        idle: Duration,
+        stop: StopSignal,
+    ) -> io::Result<Self> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         listener.set_nonblocking(true)?;
         let listener = {
             let _context = runtime.enter();
             TcpListener::from_std(listener)?
         };
-        let serving = serve(listener, router, stop.clone());
+        let serving = serve(listener, router, idle, stop.clone());
         let thread = thread::Builder::new().name("bucketline-http".into()).spawn(move || runtime.block_on(serving))?;
         Ok(Self { stop, thread: Some(thread) })
     }
@@ -67,7 +70,7 @@ impl Drop for Server {
 }
 
 /// Stands in for `axum::serve`, which limits neither the number of connections nor how long one may idle.
-async fn serve(mut listener: TcpListener, router: Router, stop: StopSignal) {
+async fn serve(mut listener: TcpListener, router: Router, idle: Duration, stop: StopSignal) {
     let mut connections = JoinSet::new();
     loop {
         select! {
@@ -77,7 +80,7 @@ async fn serve(mut listener: TcpListener, router: Router, stop: StopSignal) {
             // axum's `accept` backs off after an error, such as running out of file descriptors.
             (socket, _) = Listener::accept(&mut listener) => {
                 if connections.len() < MAX_CONNECTIONS {
-                    connections.spawn(serve_connection(socket, router.clone(), stop.clone()));
+                    connections.spawn(serve_connection(socket, router.clone(), idle, stop.clone()));
                 }
             }
         }
@@ -86,10 +89,10 @@ async fn serve(mut listener: TcpListener, router: Router, stop: StopSignal) {
     let _ = time::timeout(STOP_GRACE, async { while connections.join_next().await.is_some() {} }).await;
 }
 
-async fn serve_connection(mut socket: TcpStream, router: Router, stop: StopSignal) {
+async fn serve_connection(mut socket: TcpStream, router: Router, idle: Duration, stop: StopSignal) {
     let _ = socket.set_nodelay(true);
     // A failure concerns only the client, which sees it for itself.
-    if serve_requests(&mut socket, router, &stop).await.is_ok() {
+    if serve_requests(&mut socket, router, idle, &stop).await.is_ok() {
         select! {
             _ = time::timeout(LINGER_LIMIT, discard_input(&socket)) => {}
             () = stop.raised() => {}
@@ -99,9 +102,14 @@ async fn serve_connection(mut socket: TcpStream, router: Router, stop: StopSigna
     let _ = socket.into_std().and_then(|socket| socket.shutdown(Shutdown::Both));
 }
 
-async fn serve_requests(socket: &mut TcpStream, router: Router, stop: &StopSignal) -> hyper::Result<()> {
+async fn serve_requests(
+    socket: &mut TcpStream,
+    router: Router,
+    idle: Duration,
+    stop: &StopSignal,
+) -> hyper::Result<()> {
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+    builder.timer(TokioTimer::new()).header_read_timeout(idle);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router)));
     select! {
         outcome = &mut connection => outcome,

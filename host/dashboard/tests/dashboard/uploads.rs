@@ -1,13 +1,15 @@
 //! Listing and uploading policies.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use bucketline_core::MAX_COMPONENT_BYTES;
+use bucketline_dashboard::{ClientTimeouts, Dashboard};
 use serde_json::json;
 
-use crate::fake::Call;
-use crate::support::{TOKEN, UPLOAD, VIEW_TOKEN, assert_refused, json_of, serve_one_model};
+use crate::fake::{Call, Fake};
+use crate::support::{Client, TOKEN, UPLOAD, VIEW_TOKEN, assert_refused, config, json_of, serve_one_model};
 
 #[test]
 fn policies_are_listed_with_the_documented_fields() {
@@ -92,14 +94,16 @@ fn an_upload_that_breaks_off_never_reaches_the_library() {
 
 #[test]
 fn a_slow_upload_outlasts_the_idle_limit_but_a_stalled_one_is_refused() {
-    let (_dashboard, _monitor, client) = serve_one_model();
+    let timeouts = ClientTimeouts { idle: Duration::from_secs(1), pause: Duration::from_secs(3) };
+    let dashboard = Dashboard::start_with_timeouts(config(), Arc::new(Fake::default()), timeouts).unwrap();
+    let client = Client::of(&dashboard);
     let [mut slow, stalled] = [(); 2].map(|()| client.begin("PUT", UPLOAD, "Content-Length: 2"));
     for _ in 0..2 {
-        thread::sleep(Duration::from_secs(11));
+        thread::sleep(Duration::from_millis(1600));
         slow.send(b"x");
     }
     assert_eq!(slow.answer().0, 200);
     let (status, body) = stalled.answer();
     assert_eq!(status, 408);
-    assert!(body["error"].as_str().unwrap().contains("20 s"), "{body}");
+    assert!(body["error"].as_str().unwrap().contains("3 s"), "{body}");
 }
