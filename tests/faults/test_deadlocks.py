@@ -21,8 +21,8 @@ from reference import net_loss, small_net
 LONG_S = 3
 
 
-def wrapped():
-    model = bucketline.DistributedDataParallel(small_net())
+def wrapped(**options):
+    model = bucketline.DistributedDataParallel(small_net(), **options)
     step(model)
     return model
 
@@ -249,16 +249,18 @@ def test_a_thread_that_keeps_a_deadlock_from_being_certain_is_named(me):
 @pytest.mark.parametrize("layout", [(0, 0, 0), (0, 1, 1)], ids=["one host", "two hosts"])
 def test_a_rank_in_a_collective_of_gloo_is_said_to_be_outside(layout):
     def on_rank(me):
-        model = wrapped()
+        # What is slow only the first time comes before the short timeout.
+        wrapped()
+        model = wrapped(process_group=dist.new_group(timeout=timedelta(seconds=6)))
         if me.rank == 2:
             with pytest.raises(RuntimeError):
-                all_reduce(async_op=True).wait(timedelta(seconds=9))
+                all_reduce(async_op=True).wait(timedelta(seconds=4.5))
             return model.reducer.native.shut_down()
         logging.getLogger("bucketline").addHandler(log := logging.handlers.BufferingHandler(100))
         with pytest.raises(dist.DistBackendError) as error:
             step(model)
         error.match(r"rank 2 did not arrive; it was outside bucketline for \d+\.\d s after step 0, .* Gloo or NCCL")
-        warning = r"rank 2 did not arrive within 7 s; it was last in step 0, .* outside bucketline for \d+\.\d s"
+        warning = r"rank 2 did not arrive within 3 s; it was last in step 0, .* outside bucketline for \d+\.\d s"
         assert any(re.search(warning, line.getMessage()) for line in log.buffer)
 
-    run_on_hosts(on_rank, layout, backend="gloo", timeout=14)
+    run_on_hosts(on_rank, layout, backend="gloo")

@@ -119,11 +119,13 @@ def test_a_rank_that_left_is_named(me):
         pytest.param("blocking", False, 2, r"all_reduce #\d+", id="stalled"),
         pytest.param("background", True, 2, r"all_reduce #\d+", id="frozen"),
         # A wrapper keeps the timeout that it was made with, so this one must also cover making it.
-        pytest.param("backward", True, 12, r"step 2, bucket 0 \(", id="frozen before backward"),
+        pytest.param("backward", True, 4, r"step 2, bucket 0 \(", id="frozen before backward"),
     ],
 )
 def test_a_late_rank_is_named_in_a_warning_and_then_an_error(wait, frozen, seconds, place):
     def on_rank(me):
+        # What is slow only the first time comes before the short timeout.
+        WAITS[wait]()
         dist.barrier()
         dist.group.WORLD.set_timeout(timedelta(seconds=seconds))
         action = WAITS[wait]()
