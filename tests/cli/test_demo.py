@@ -44,6 +44,7 @@ def saved(folder, data):
         pytest.param(codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"), id="utf-16-be"),
         pytest.param(PROSE.encode("utf-16-le"), id="utf-16-without-bom"),
         pytest.param(PROSE.encode("utf-32"), id="utf-32"),
+        pytest.param(PROSE.encode("cp1252"), id="cp1252"),
     ],
 )
 def test_the_way_a_text_was_saved_changes_no_word(data, tmp_path):
@@ -94,7 +95,6 @@ def test_rare_words_share_one_number(tmp_path):
         pytest.param(b"la " * 200, "repeats one word", id="one-word"),
         pytest.param(gzip.compress(PROSE.encode()), "binary data", id="gzip"),
         pytest.param(bytes(4096), "binary data", id="zeros"),
-        pytest.param(("Title\n" + PROSE).encode("cp1252"), "not UTF-8: line 2 has the byte 0xe9", id="cp1252"),
     ],
 )
 def test_an_unusable_text_gets_one_line(data, cause, tmp_path, capsys):

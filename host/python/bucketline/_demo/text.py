@@ -1,12 +1,11 @@
 """Turns text into numbered words."""
 
-import codecs
-import json
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._support import missing
 from .._support.command import UserError
 
 MAX_MIB = 8
@@ -39,27 +38,22 @@ def read(path: Path) -> Corpus:
             is_whole = not file.read(1)
     except OSError as error:
         raise UserError(f"cannot read {name}: {error.strerror}") from None
-    text = _decode(name, data, is_whole)
-    return _number(name if is_whole else f"the first {MAX_MIB} MiB of {name}", text)
+    if is_whole:
+        return _number(name, _decode(name, data))
+    return _number(f"the first {MAX_MIB} MiB of {name}", _decode(name, _without_last_word(data)))
 
 
-def _decode(name: str, data: bytes, is_whole: bool) -> str:
-    encoding = json.detect_encoding(data)
-    binary = UserError(f"{name} holds binary data; give a plain text file, in UTF-8")
-    try:
-        # The limit on size may have cut the last character in two.
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
-    except UnicodeDecodeError as error:
-        if b"\0" in data:
-            raise binary from None
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{name} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}. If it is text in an "
-            "older encoding, convert it, for example with: iconv -f WINDOWS-1252 -t UTF-8"
-        ) from None
-    if "\0" in text:
-        raise binary
-    return text
+def _without_last_word(data: bytes) -> bytes:
+    """The limit on size may have cut a character in two, so this cuts after a blank, at a multiple of four bytes."""
+    return data[: next((end for end in range(len(data), 0, -4) if data[end - 1] <= ord(" ")), len(data))]
+
+
+def _decode(name: str, data: bytes) -> str:
+    with missing.needs("--text", "charset_normalizer", "charset-normalizer"):
+        import charset_normalizer
+    if (text := charset_normalizer.from_bytes(data).best()) is None:
+        raise UserError(f"{name} holds binary data, or text in no known encoding; give a plain text file, in UTF-8")
+    return str(text)
 
 
 def split_words(text: str) -> list[str]:
