@@ -52,7 +52,7 @@ pub mod internal {
     pub use crate::dashboards::{enrol_model, start_dashboard, view_record};
     pub use crate::policy::{library, select, set_compiler};
     pub use bucketline_dashboard::Dashboard;
-    pub use bucketline_sandbox::compiler_main;
+    pub use bucketline_sandbox::{compiler_main, did_you_mean};
     pub use bucketline_telemetry::{Recorder, recorded_parameters};
 }
 

@@ -13,7 +13,7 @@ with needs(__name__, "accelerate", "'bucketline[accelerate]'"):
 from torch import nn
 
 from ._ddp.wrapper import DistributedDataParallel
-from ._support.spelling import did_you_mean
+from ._native import did_you_mean
 
 __all__ = ["enable"]
 
@@ -53,7 +53,7 @@ def _check_names(options: dict[str, Any]) -> None:
     names -= {"module", "args", "kwargs"}
     for name in options:
         if name not in names:
-            raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, names)}")
+            raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, [*names])}")
 
 
 def _replace_next_wrapper(options: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ mod _native {
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
-    use crate::policies::{check_policy, compiler_main, set_compiler};
+    use crate::policies::{check_policy, compiler_main, did_you_mean, set_compiler};
     #[pymodule_export]
     use crate::reducer::Reducer;
     #[pymodule_export]

@@ -8,6 +8,7 @@ use bucketline::internal::reducer::{DType, Device, Layout, Parameter, Selection,
 use bucketline::internal::{self, library, select};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -92,4 +93,11 @@ fn check(policy: &Policy, parameters_json: &str, ranks: usize) -> Result<String,
     let monitor = rehearse(&*library, selection, sample.into_iter().map(declare).collect(), ranks);
     let monitor = monitor.map_err(|refusal| refusal.to_string())?;
     Ok(json!({ "policy": info, "plan": monitor.plan(), "log": monitor.log() }).to_string())
+}
+
+/// A remark to put after `given` in an error; empty if no name is close.
+#[pyfunction]
+pub fn did_you_mean(given: &Bound<'_, PyString>, names: Vec<String>) -> String {
+    // An argument on the command line need not be UTF-8.
+    internal::did_you_mean(&given.to_string_lossy(), names.iter().map(String::as_str), '\'')
 }

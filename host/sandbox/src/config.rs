@@ -37,7 +37,7 @@ fn unknown_key(key: &str, properties: &Value) -> String {
     if known.is_empty() {
         return format!("unknown key `{key}`; remove it, as no keys are taken here");
     }
-    format!("unknown key `{key}`{}; the keys are {}", did_you_mean(&key, known.iter().copied()), known.join(", "))
+    format!("unknown key `{key}`{}; the keys are {}", did_you_mean(&key, known.iter().copied(), '`'), known.join(", "))
 }
 
 #[cfg(test)]

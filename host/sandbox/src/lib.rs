@@ -23,3 +23,4 @@ mod uploads;
 pub use compiler::{compiler_main, is_compiler};
 pub use identity::component;
 pub use sandbox::{Options, Sandbox};
+pub use spelling::did_you_mean;

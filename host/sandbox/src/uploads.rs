@@ -66,7 +66,7 @@ impl Uploads {
         Refusal::Unknown(format!(
             "there is no policy `{name}`{}; the built-in ones are {}, and any other must be uploaded first, or be \
              given as a .wasm file",
-            did_you_mean(&name, known),
+            did_you_mean(&name, known, '`'),
             builtins.join(", ")
         ))
     }

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from .._native import did_you_mean
 from .._support.command import UserError
-from .._support.spelling import did_you_mean
 from .client import Job
 from .config import read_config
 from .text import config_keys, say, say_table, size

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
+from .._native import did_you_mean
 from .._support.command import UserError
-from .._support.spelling import did_you_mean
 from .config import parse_json
 
 Parameter = dict[str, Any]
@@ -64,7 +64,7 @@ def read_model(source: str) -> list[Any]:
     except FileNotFoundError:
         known = ", ".join(SAMPLES)
         raise UserError(
-            f"--model {source}{did_you_mean(source, SAMPLES)} is neither a file nor one of {known}"
+            f"--model {source}{did_you_mean(source, [*SAMPLES])} is neither a file nor one of {known}"
         ) from None
     if _RECORD_OPENING.match(saved):
         return _recorded(source)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .._native import did_you_mean
 from .._support.command import UserError
-from .._support.spelling import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -59,5 +59,5 @@ def choose(patterns: Sequence[str]) -> list[str]:
     by_lower_case = {pattern.lower(): names for pattern, names in meanings.items()}
     for pattern in patterns:
         if pattern.lower() not in by_lower_case:
-            raise UserError(f"there is no work {pattern!r}{did_you_mean(pattern, meanings)}; --help lists it all")
+            raise UserError(f"there is no work {pattern!r}{did_you_mean(pattern, [*meanings])}; --help lists it all")
     return [*dict.fromkeys(name for pattern in patterns for name in by_lower_case[pattern.lower()])] or [*WORK]

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import _authoring, _bench, _demo
-from .._native import __version__
-from .._support.spelling import did_you_mean
+from .._native import __version__, did_you_mean
 from . import doctor, view
 
 _EXAMPLES = """\
@@ -36,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
     def _check_value(self, action: argparse.Action, value: str) -> None:
         if action.choices is not None and value not in action.choices:
-            hint, choices = did_you_mean(value, action.choices), ", ".join(action.choices)
+            hint, choices = did_you_mean(value, [*action.choices]), ", ".join(action.choices)
             raise argparse.ArgumentError(action, f"invalid choice: {value!r}{hint}; choose from {choices}")
 
 

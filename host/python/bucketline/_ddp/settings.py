@@ -9,9 +9,8 @@ import torch
 
 from .._policy import Policy, PolicyLike, as_policy
 from .._support.address import dashboard_address
+from .._support.switches import parse_switch
 from .nonfinite import Action, checked_action
-
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ def settle(
 def _checks_replicas(given: bool | None) -> bool:
     if given is None:
         text = os.environ.get("BUCKETLINE_CHECK_REPLICAS", "").strip() or "1"
-        if text.lower() not in _YES + _NO:
+        if (is_on := parse_switch(text)) is None:
             raise ValueError(f"BUCKETLINE_CHECK_REPLICAS must be 1 or 0, not {text!r}")
-        return text.lower() in _YES
+        return is_on
     if not isinstance(given, bool):
         raise TypeError(f"check_replicas must be True or False, not {given!r}")
     return given

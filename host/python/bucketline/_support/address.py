@@ -2,14 +2,15 @@
 
 import os
 
+from .switches import parse_switch
+
 DEFAULT_DASHBOARD = "127.0.0.1:7070"
 
 
 def dashboard_address(dashboard: bool | str | None) -> str | None:
     if dashboard is None:
-        text = os.environ.get("BUCKETLINE_DASHBOARD", "").strip()
-        switches = {"": False, "0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
-        dashboard = switches.get(text.lower(), text)
+        text = os.environ.get("BUCKETLINE_DASHBOARD", "").strip() or "0"
+        dashboard = text if (is_on := parse_switch(text)) is None else is_on
     if isinstance(dashboard, bool):
         return DEFAULT_DASHBOARD if dashboard else None
     if not isinstance(dashboard, str):

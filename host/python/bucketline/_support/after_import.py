@@ -1,4 +1,9 @@
-"""Puts work off until a module is imported. PyTorch's take seconds, and the `policy` commands do without them."""
+"""Puts work off until a module is imported. PyTorch's take seconds, and the `policy` commands do without them.
+
+Python has no hook for that but a finder in `sys.meta_path`. Nothing simpler lets `import bucketline` come before
+`import torch` and still register the backend, since PyTorch 2.11 does not read our entry point for backends. Importing
+the other two modules at once would add seconds to scripts that neither compile nor use `torch.distributed.checkpoint`.
+"""
 
 import importlib.util
 import sys
