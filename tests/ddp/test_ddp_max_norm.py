@@ -133,6 +133,23 @@ class TestMaxNorm:
         for rank in range(me.size):
             assert first.weight[ids(rank, 0)[7:]].norm(1, -1).max() < 9.001
 
+    def test_a_forward_that_rescales_a_table_outside_its_layer_raises(me):
+        def past_the_layer(self, x):
+            return nn.functional.embedding(x, self.table.weight, max_norm=LIMIT)
+
+        def alike_on_all_ranks(self, x):
+            with torch.no_grad():
+                self.table.weight[0] = 0
+            return self.table(x)
+
+        for forward, options in [(alike_on_all_ranks, {}), (past_the_layer, {"check_replicas": False})]:
+            wrapped = DistributedDataParallel(Custom(forward, table=table()), **options)
+            loss(wrapped, me.rank, 0).backward()
+            assert_same_on_all_ranks([wrapped.module.table.weight.grad])
+        wrapped = DistributedDataParallel(Custom(past_the_layer, table=table()))
+        with pytest.raises(RuntimeError, match=r"table\.weight is not the same on rank 1 as on rank 0"):
+            loss(wrapped, me.rank, 0).backward()
+
     def test_join(me):
         pair, counts = Pair(me, table(sparse=True)), [1, 4, 2]
         with pair.wrapped.join():

@@ -7,7 +7,7 @@ from torch import nn
 from bucketline import DistributedDataParallel
 from ranks import assert_same_on_all_ranks, cases_on_ranks, on_ranks, seeded
 from reference import Custom, batch, net_loss
-from subclasses import Opaque, Quantised, nested
+from subclasses import InContainers, Opaque, Quantised, nested
 
 
 def with_buffers(**buffers):
@@ -149,7 +149,7 @@ def adapted(frozen, buffer, plain):
 @cases_on_ranks()
 class TestWrapperSubclasses:
     def test_frozen_parameters_and_buffers_get_rank_0s_values(me):
-        for make in (Quantised.random, Opaque.random, nested):
+        for make in (Quantised.random, Opaque.random, InContainers.random, nested):
             model = adapted(make(me.rank), make(10 + me.rank), Opaque.plain)
             wrapped = DistributedDataParallel(model)
             assert model.base.plain().equal(make(0).plain()) and model.extra.plain().equal(make(10).plain())

@@ -43,3 +43,13 @@ class Quantised(Opaque):
 def nested(seed):
     """Its scales are quantised too."""
     return Quantised(Quantised.random(seed).codes, Quantised.random(seed + 100), 0.0)
+
+
+class InContainers(Opaque):
+    """Its scale lies in a list, and its offset in a tuple in a dict."""
+
+    def __init__(self, codes, scale, offset):
+        self.codes, self.scales, self.offsets = codes, [scale], {"rows": (offset, "unused")}
+
+    scale = property(lambda self: self.scales[0])
+    offset = property(lambda self: self.offsets["rows"][0])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from .._backend.tensors import describe, replace_sparse, type_name
 from .._support import cuda
@@ -35,7 +36,25 @@ def _inner_tensors(wrapper: Any) -> dict[str, Tensor]:
         names = wrapper.__tensor_flatten__()[0]
     else:
         names = [*vars(wrapper), *(name for kind in type(wrapper).__mro__ for name in vars(kind).get("__slots__", ()))]
-    return {name: value for name in names if isinstance(value := getattr(wrapper, name, None), Tensor)}
+    leaves = (each for name in names for each in _leaves(name, getattr(wrapper, name, None)).items())
+    return {name: value for name, value in leaves if isinstance(value, Tensor)}
+
+
+def _leaves(name: str, attribute: object) -> dict[str, Any]:
+    """The attribute itself, or what it holds if it is a list, a tuple or a dict."""
+    if pytree.tree_is_leaf(attribute):
+        return {name: attribute}
+    return {f"{name}[{number}]": leaf for number, leaf in enumerate(pytree.tree_leaves(attribute))}
+
+
+def _numbers(wrapper: Tensor) -> dict[str, float]:
+    """Integers in a container are sizes or positions, which may be a rank's own."""
+    return {
+        key: leaf
+        for name, attribute in vars(wrapper).items()
+        for key, leaf in _leaves(name, attribute).items()
+        if type(leaf) is float or type(attribute) is int
+    }
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -69,9 +88,12 @@ def _set_sparse(tensor: Tensor, parts: Sequence[Tensor], is_coalesced: bool) -> 
 
 
 def _set_numbers(wrapper: Tensor, numbers: Mapping[str, float], values: Tensor) -> None:
-    for (name, own), value in zip(numbers.items(), values.tolist(), strict=True):
-        if float(own) != value:
-            setattr(wrapper, name, type(own)(value))
+    pairs = zip(numbers.items(), values.tolist(), strict=True)
+    changed = {key: type(own)(value) for (key, own), value in pairs if float(own) != value}
+    for name, attribute in [*vars(wrapper).items()] if changed else ():
+        if not changed.keys().isdisjoint(leaves := _leaves(name, attribute)):
+            new = [changed.get(key, leaf) for key, leaf in leaves.items()]
+            setattr(wrapper, name, pytree.tree_unflatten(new, pytree.tree_structure(attribute)))
 
 
 class Contents:
@@ -107,7 +129,7 @@ class Contents:
                 f"bucketline cannot broadcast {name}, a {kind} with no memory of its own and no tensor among its "
                 f"attributes; give {kind} a __tensor_flatten__ method"
             )
-        if numbers := {key: value for key, value in vars(wrapper).items() if type(value) in (int, float)}:
+        if numbers := _numbers(wrapper):
             self._numbers.append((name, wrapper, numbers))
         return f"{kind} {describe(wrapper)} of ({', '.join([*inner, *numbers])})"
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .. import _native
 from .._backend.tensors import fill_from_bytes, to_bytes
 from .declared import shared_parameters
+from .fingerprint import fingerprint, first_difference
 
 _Layer = nn.Embedding | nn.EmbeddingBag
 # A layer's `max_norm` and `norm_type`.
@@ -78,8 +79,10 @@ def _bits(rows: Tensor) -> Tensor:
 class _Table:
     """One rank's lookups in a table since the last step."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
+    def __init__(self, name: str, weight: Tensor) -> None:
+        self.name, self.weight = name, weight
+        # By how much the layers' lookups have raised the table's version, in all.
+        self._versions_by_lookups = self._version_before_lookup = 0
         self._before: Tensor | None = None
         self.forget()
 
@@ -90,11 +93,17 @@ class _Table:
         self._last_seen: tuple[Tensor, Tensor, int] | None = None
         self._was_written = False
 
+    @property
+    def other_writes(self) -> int:
+        return self.weight._version - self._versions_by_lookups
+
     def before_lookup(self, shows_rows: bool) -> None:
         self._note_writes()
+        self._version_before_lookup = self.weight._version
         self._before = None if shows_rows else self.weight.data.clone()
 
     def after_lookup(self, limit: _Limit, ids: Tensor | None) -> None:
+        self._versions_by_lookups += self.weight._version - self._version_before_lookup
         if self._before is not None:
             ids, self._before = (_bits(self._before) != _bits(self.weight.data)).any(1).nonzero(), None
         if ids is not None and ids.numel():
@@ -224,21 +233,50 @@ class Lookups:
     def __init__(self, module: nn.Module, ignored: Collection[str], rank: int) -> None:
         self._rank = rank
         self._tables: list[_Table] = []
+        self._writes_before_forward: list[int] = []
+        self._written_in_forward: set[int] = set()
+        names = {weight: name for name, weight in shared_parameters(module, ignored).items()}
         for weight, layers in tables_with_max_norm(module, ignored).items():
-            self._tables.append(table := _Table(weight))
+            self._tables.append(table := _Table(names[weight], weight))
             for layer in layers:
                 _watch(layer, table)
                 weakref.finalize(self, _stop_watching, layer, table)
+
+    def forward_began(self) -> None:
+        self._writes_before_forward = [table.other_writes for table in self._tables]
+
+    def forward_ended(self) -> None:
+        """Notes the tables that the forward has written outside their layers, as `F.embedding(max_norm=)` does."""
+        for number, before in enumerate(self._writes_before_forward):
+            if self._tables[number].other_writes != before and self._tables[number].weight.requires_grad:
+                self._written_in_forward.add(number)
 
     def repeat_on_all_ranks(self, native: _native.Reducer) -> None:
         """A collective, if the model has such tables."""
         if not self._tables:
             return
-        answers = native.gather("lookups under max_norm", json.dumps([table.report() for table in self._tables]))
-        for table, *reports in zip(self._tables, *map(json.loads, answers), strict=True):
+        own = [[table.report() for table in self._tables], [*self._written_in_forward]]
+        answers = native.gather("lookups under max_norm", json.dumps(own))
+        all_reports, written = zip(*map(json.loads, answers), strict=True)
+        for table, *reports in zip(self._tables, *all_reports, strict=True):
             table.apply(native, self._rank, reports)
         self.forget()
+        if numbers := set().union(*written):
+            self._compare(native, numbers)
+
+    def _compare(self, native: _native.Reducer, numbers: Collection[int]) -> None:
+        """The usual comparison of the replicas leaves these tables out, since they differ between steps."""
+        own = fingerprint({number: self._tables[number].weight for number in sorted(numbers)})
+        first, *others = map(bytes.fromhex, native.gather("tables with max_norm", own.hex()))
+        for rank, theirs in enumerate(others, 1):
+            if (number := first_difference(first, theirs)) is not None:
+                raise RuntimeError(
+                    f"the replicas differ: {self._tables[number].name} is not the same on rank {rank} as on rank 0, "
+                    f"after a forward wrote to it outside its layer, as F.embedding(max_norm=) does. Look rows up by "
+                    f"calling the layer. If the ranks are meant to differ, wrap the model with check_replicas=False."
+                )
 
     def forget(self) -> None:
+        self._written_in_forward.clear()
         for table in self._tables:
             table.forget()

@@ -255,6 +255,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     @torch.compiler.disable
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self.reducer.before_forward()
+        if self._settings.check_replicas:
+            self._lookups.forward_began()
         if torch.is_grad_enabled() and self._was_training != self.module.training:
             self._was_training = self.module.training
         if in_backward():
@@ -286,6 +288,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         return output
 
     def _end_forward(self) -> None:
+        self._lookups.forward_ended()
         if self._check_sync_bufs_post_fwd() and not in_backward():
             self._sync_buffers()
         self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
