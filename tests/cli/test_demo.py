@@ -44,7 +44,6 @@ def saved(folder, data):
         pytest.param(codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"), id="utf-16-be"),
         pytest.param(PROSE.encode("utf-16-le"), id="utf-16-without-bom"),
         pytest.param(PROSE.encode("utf-32"), id="utf-32"),
-        pytest.param(PROSE.encode("cp1252"), id="cp1252"),
     ],
 )
 def test_the_way_a_text_was_saved_changes_no_word(data, tmp_path):
@@ -69,13 +68,13 @@ def test_words_in_other_scripts(sentence, words):
 
 
 def test_a_large_file_is_cut_even_inside_a_character(tmp_path):
-    line = "я" * 500 + " " + "ю" * 499 + "x\n"
-    assert len(line.encode()) == 2001
-    data = (" " + line * 5000).encode()
+    line = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n"
+    lines = (text.MAX_MIB << 20) // len(line.encode())
+    data = (" " + line * (lines + 1)).encode()
     with pytest.raises(UnicodeDecodeError):
         data[: text.MAX_MIB << 20].decode()
     corpus = text.read(saved(tmp_path, data))
-    assert len(corpus.words) == 2 * 4192 + 1
+    assert corpus.vocabulary_size == 10 and abs(len(corpus.words) - 10 * lines) < 10
     assert corpus.description.startswith("the first 8 MiB of")
 
 
@@ -94,7 +93,8 @@ def test_rare_words_share_one_number(tmp_path):
         pytest.param(b"far too short", "and it has 3", id="short"),
         pytest.param(b"la " * 200, "repeats one word", id="one-word"),
         pytest.param(gzip.compress(PROSE.encode()), "binary data", id="gzip"),
-        pytest.param(bytes(4096), "binary data", id="zeros"),
+        pytest.param(bytes(4096), "and it has 0", id="zeros"),
+        pytest.param(PROSE.encode("cp1252"), "not in UTF-8, UTF-16 or UTF-32", id="cp1252"),
     ],
 )
 def test_an_unusable_text_gets_one_line(data, cause, tmp_path, capsys):

@@ -36,7 +36,7 @@ def add_commands(subparsers: Subparsers) -> None:
         "--text",
         type=Path,
         metavar="FILE",
-        help=f"plain text in any common encoding, of {text.MIN_WORDS} words or more. Its first {text.MAX_MIB} MiB "
+        help=f"plain text in UTF-8, UTF-16 or UTF-32, of {text.MIN_WORDS} words or more. Its first {text.MAX_MIB} MiB "
         f"are read, and its {text.MAX_VOCABULARY:,} commonest words told apart (default: Python's help topics)",
     )
     parser.add_argument(

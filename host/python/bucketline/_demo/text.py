@@ -12,6 +12,8 @@ MAX_MIB = 8
 MAX_VOCABULARY = 4000
 MIN_WORDS = 100
 
+# Among the older encodings the library could only guess.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # How Unicode's names begin in scripts that put no spaces between words. There each character counts as a word.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "YI ")
 
@@ -51,8 +53,11 @@ def _without_last_word(data: bytes) -> bytes:
 def _decode(name: str, data: bytes) -> str:
     with missing.needs("--text", "charset_normalizer", "charset-normalizer"):
         import charset_normalizer
-    if (text := charset_normalizer.from_bytes(data).best()) is None:
-        raise UserError(f"{name} holds binary data, or text in no known encoding; give a plain text file, in UTF-8")
+    if (text := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()) is None:
+        raise UserError(
+            f"{name} holds binary data, or text that is not in UTF-8, UTF-16 or UTF-32. Convert text in an older "
+            "encoding, for example with: iconv -f WINDOWS-1252 -t UTF-8"
+        )
     return str(text)
 
 
