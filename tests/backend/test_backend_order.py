@@ -5,7 +5,7 @@ import random
 import torch
 import torch.distributed as dist
 
-from bucketline._backend.footprint import footprints
+from bucketline._backend.regions import regions_of
 from chains import CHAINS
 from ranks import on_ranks
 
@@ -72,4 +72,4 @@ def test_views_that_share_an_element_always_meet():
 
     for one, other in ((view(), view()) for _ in range(3000)):
         if set(one.flatten().tolist()) & set(other.flatten().tolist()):
-            assert footprints(one)[0].meets(footprints(other)[0])
+            assert regions_of(one)[0].overlaps(regions_of(other)[0])

@@ -14,8 +14,8 @@ from .config import parse_json
 
 DEFAULT_ADDRESS = "127.0.0.1:7070"
 # An upload is answered once it is compiled, for which the job allows ten minutes.
-_PATIENCE_S = 660
-_READING_PATIENCE_S = 60
+_WRITE_TIMEOUT_S = 660
+_READ_TIMEOUT_S = 60
 _LONGEST_ANSWER = 64 << 20
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 _URL_HINT = "pass the address that the job printed as --url"
@@ -57,7 +57,7 @@ class Job:
         request = urllib.request.Request(f"{self.url}/api/v1/{route}", body, headers, method=method)
         try:
             try:
-                answer = self._opener.open(request, timeout=_READING_PATIENCE_S if body is None else _PATIENCE_S)
+                answer = self._opener.open(request, timeout=_READ_TIMEOUT_S if body is None else _WRITE_TIMEOUT_S)
             except urllib.error.HTTPError as refusal:
                 answer = refusal
             with answer:

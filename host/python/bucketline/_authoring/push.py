@@ -89,9 +89,9 @@ def _described(policy: dict[str, Any]) -> str:
     return f"{policy['name']}, a {policy['world']} policy of {size(policy['bytes'])}, SHA-256 {policy['sha256'][:12]}"
 
 
-def _wait(job: Job, model: int, number: int, name: str, patience_s: float) -> int:
+def _wait(job: Job, model: int, number: int, name: str, timeout_s: float) -> int:
     """The step from which the swap holds."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while True:
         history = {swap["id"]: swap for swap in job.swaps(model)}
         swap = history.get(number, {"state": "pending"})
@@ -105,7 +105,7 @@ def _wait(job: Job, model: int, number: int, name: str, patience_s: float) -> in
             return step
         if time.monotonic() >= deadline:
             raise UserError(
-                f"swap {number} is still pending after {patience_s:g} s; it stays queued, and holds once every rank "
+                f"swap {number} is still pending after {timeout_s:g} s; it stays queued, and holds once every rank "
                 "has prepared it and ended a step"
             )
         time.sleep(_POLL_S)

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .backlog import Backlog
 from .options import Options
+from .pending import PendingWork
 from .routes import Routes, needs_cpu
 from .tensors import Staging, describe, type_name
 from .work import Work
@@ -56,7 +56,7 @@ class Collectives(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type, call-overload]
         self._native = native
         self._routes = Routes(native)
-        self._backlog = Backlog()
+        self._pending = PendingWork()
         self.collectives_called = 0
 
     def _work(self, started: Sequence[Any], outputs: Sequence[Tensor], staging: Staging) -> Work:
@@ -64,24 +64,24 @@ class Collectives(dist.ProcessGroup):
         work = Work(started, outputs, None if staging.is_empty() else staging.copy_back)
         if work._running:
             if staging.written_in_place:
-                self._backlog.add_in_place(work._running, staging.written_in_place)
+                self._pending.add_in_place(work._running, staging.written_in_place)
             if not staging.is_empty():
-                self._backlog.add_copying(work, staging.written_later())
-        elif self._backlog.to_copy_back and started:
-            self._backlog.after_blocking_call()
+                self._pending.add_copying(work, staging.written_later())
+        elif self._pending.to_copy_back and started:
+            self._pending.after_blocking_call()
         return work
 
     # Reductions
 
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options = _only(tensors), Options(given, named)
-        staging = Staging(needs_cpu(options.op, [tensor]), self._backlog)
+        staging = Staging(needs_cpu(options.op, [tensor]), self._pending)
         started = [self._all_reduce("all_reduce", tensor, options, staging)]
         return self._work(started, [tensor], staging)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
         name, options = _coalesced("all_reduce", tensors), Options(given, named)
-        staging = Staging(needs_cpu(options.op, tensors), self._backlog)
+        staging = Staging(needs_cpu(options.op, tensors), self._pending)
         started = [self._all_reduce(name, tensor, options, staging) for tensor in tensors]
         return self._work(started, tensors, staging)
 
@@ -95,7 +95,7 @@ class Collectives(dist.ProcessGroup):
 
     def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options = _only(tensors), Options(given, named)
-        staging, root = Staging(needs_cpu(options.op, [tensor]), self._backlog), self._root(options)
+        staging, root = Staging(needs_cpu(options.op, [tensor]), self._pending), self._root(options)
         own = options.contribution(tensor, staging)
         plain = staging.to_update(tensor, own) if root == self.rank() else staging.to_read(own)
         request = options.request("reduce", describe(tensor))
@@ -106,7 +106,7 @@ class Collectives(dist.ProcessGroup):
         self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any
     ) -> Work:
         output, options = _only(outputs), Options(given, named)
-        staging = Staging(needs_cpu(options.op, [output]), self._backlog)
+        staging = Staging(needs_cpu(options.op, [output]), self._pending)
         started = self._reduce_scatter("reduce_scatter", output, _parts(inputs), options, staging)
         return self._work([started], [output], staging)
 
@@ -117,7 +117,7 @@ class Collectives(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
     ) -> Work:
         name, options = _coalesced("reduce_scatter", inputs), Options(given, named)
-        staging = Staging(needs_cpu(options.op, outputs), self._backlog)
+        staging = Staging(needs_cpu(options.op, outputs), self._pending)
         started = [
             self._reduce_scatter(
                 name, output, self._equal_parts(name, staging.to_read(whole), output), options, staging
@@ -136,13 +136,13 @@ class Collectives(dist.ProcessGroup):
     # Collectives that only move bytes
 
     def broadcast(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        tensor, options, staging = _only(tensors), Options(given, named), Staging(backlog=self._backlog)
+        tensor, options, staging = _only(tensors), Options(given, named), Staging(pending=self._pending)
         request, root = options.request("broadcast", describe(tensor)), self._root(options)
         plain = staging.to_send(tensor) if root == self.rank() else staging.to_receive(tensor)
         return self._work([self._routes.of(tensor, staging).broadcast(request, root, plain)], [tensor], staging)
 
     def allgather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        parts, options, staging = _parts(outputs), Options(given, named), Staging(backlog=self._backlog)
+        parts, options, staging = _parts(outputs), Options(given, named), Staging(pending=self._pending)
         return self._work([self._all_gather("all_gather", parts, _only(inputs), options, staging)], parts, staging)
 
     def allgather_coalesced(
@@ -150,7 +150,7 @@ class Collectives(dist.ProcessGroup):
     ) -> Work:
         if len(outputs) != self.size() or any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise RuntimeError(f"all_gather_coalesced needs {self.size()} output lists of {len(inputs)} tensors each")
-        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(backlog=self._backlog)
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(pending=self._pending)
         started = [
             self._all_gather(name, [of_rank[at] for of_rank in outputs], own, options, staging)
             for at, own in enumerate(inputs)
@@ -163,7 +163,7 @@ class Collectives(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
     ) -> Work:
-        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(backlog=self._backlog)
+        name, options, staging = _coalesced("all_gather", inputs), Options(given, named), Staging(pending=self._pending)
         started = [
             self._all_gather(name, self._equal_parts(name, staging.to_update(whole), own), own, options, staging)
             for whole, own in zip(outputs, inputs, strict=True)
@@ -177,11 +177,11 @@ class Collectives(dist.ProcessGroup):
         )
 
     def gather(self, outputs: Sequence[Any], inputs: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        parts, options, staging = _parts(outputs), Options(given, named), Staging(backlog=self._backlog)
+        parts, options, staging = _parts(outputs), Options(given, named), Staging(pending=self._pending)
         return self._work([self._gather(parts, _only(inputs), options, staging)], parts, staging)
 
     def gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
-        options, staging = Options(given, named), Staging(backlog=self._backlog)
+        options, staging = Options(given, named), Staging(pending=self._pending)
         parts = self._equal_parts("gather", staging.to_update(output), input) if options.root == self.rank() else []
         return self._work([self._gather(parts, input, options, staging)], [output], staging)
 
@@ -191,14 +191,14 @@ class Collectives(dist.ProcessGroup):
         return self._all_to_all(f"gather to rank {root}", received, self._only_for(root, own), options, staging, own)
 
     def scatter(self, outputs: Sequence[Tensor] | Tensor, inputs: Sequence[Any], *given: Any, **named: Any) -> Work:
-        own, options, staging = _only(outputs), Options(given, named), Staging(backlog=self._backlog)
+        own, options, staging = _only(outputs), Options(given, named), Staging(pending=self._pending)
         root = self._root(options)
         sent = _parts(inputs) if root == self.rank() else self._only_for(None, own)
         started = self._all_to_all(f"scatter from rank {root}", self._only_for(root, own), sent, options, staging, own)
         return self._work([started], [own], staging)
 
     def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *given: Any, **named: Any) -> Work:
-        options, staging = Options(given, named), Staging(backlog=self._backlog)
+        options, staging = Options(given, named), Staging(pending=self._pending)
         return self._work([self._all_to_all("all_to_all", outputs, inputs, options, staging)], outputs, staging)
 
     def all_to_all_single(
@@ -210,7 +210,7 @@ class Collectives(dist.ProcessGroup):
         *given: Any,
         **named: Any,
     ) -> Work:
-        options, staging = Options(given, named), Staging(backlog=self._backlog)
+        options, staging = Options(given, named), Staging(pending=self._pending)
         outputs = self._split_rows(staging.to_update(output), output_splits)
         started = self._all_to_all("all_to_all", outputs, self._split_rows(input, input_splits), options, staging)
         return self._work([started], [output], staging)
@@ -267,7 +267,7 @@ class Collectives(dist.ProcessGroup):
         if not options.background:
             for on_device in self._routes.on_devices.values():
                 on_device.wait_for_all()
-        return Work([started], [], lambda _: self._backlog.copy_back_finished())
+        return Work([started], [], lambda _: self._pending.copy_back_finished())
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the ranks that are late."""
@@ -277,11 +277,11 @@ class Collectives(dist.ProcessGroup):
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
         """Messages go through main memory, as NCCL's have no tags and must be made in one order by both ranks."""
-        plain = Staging(on_cpu=True, backlog=self._backlog).to_send(_only(tensors))
+        plain = Staging(on_cpu=True, pending=self._pending).to_send(_only(tensors))
         return Work([self._native.send(peer, tag, plain)], tensors)
 
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
-        staging = Staging(on_cpu=True, backlog=self._backlog)
+        staging = Staging(on_cpu=True, pending=self._pending)
         started = self._native.receive(peer, tag, staging.to_receive(_only(tensors)))
         return Work([started], tensors, staging.copy_back)
 

@@ -10,25 +10,25 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import _native
-from .footprint import Footprint, footprints
+from .regions import Region, regions_of
 from .work import Work
 
 _LEAST_TO_PRUNE = 32
 
 
-class Backlog:
+class PendingWork:
     """A group's background work. Futures' threads use it too, so it is only ever gone through in a copy."""
 
     def __init__(self) -> None:
         # Work whose results still have to be copied to the caller's tensors, and where those lie.
-        self.to_copy_back: dict[Work, list[Footprint]] = {}
+        self.to_copy_back: dict[Work, list[Region]] = {}
         # Calls that write in place, with the address and the length of each tensor. Many of them are done.
         self._in_place: dict[_native.Work, list[tuple[int, int]]] = {}
         self._prune_at = _LEAST_TO_PRUNE
 
     def add_copying(self, work: Work, targets: Sequence[Tensor]) -> None:
         """It stays until it is seen done, so that its results arrive even if the caller drops it."""
-        work.keep_in(self.to_copy_back, [each for tensor in targets for each in footprints(tensor)])
+        work.keep_in(self.to_copy_back, [each for tensor in targets for each in regions_of(tensor)])
 
     def add_in_place(self, running: Sequence[_native.Work], targets: Sequence[Tensor]) -> None:
         spans = [(tensor.data_ptr(), tensor.nbytes) for tensor in targets]
@@ -38,9 +38,9 @@ class Backlog:
             self._prune()
 
     def before_use_in_place(self, tensor: Tensor) -> None:
-        used = footprints(tensor)
+        used = regions_of(tensor)
         for work, written in self.to_copy_back.copy().items():
-            if any(one.meets(other) for one in used for other in written):
+            if any(one.overlaps(other) for one in used for other in written):
                 work.conclude()
 
     def before_copying(self, tensor: Tensor) -> None:
@@ -48,9 +48,9 @@ class Backlog:
             self.before_use_in_place(tensor)
         if self._in_place:
             self._prune()
-            used = footprints(tensor)
+            used = regions_of(tensor)
             for call, spans in self._in_place.copy().items():
-                if any(one.meets(Footprint(*span)) for one in used for span in spans):
+                if any(one.overlaps(Region(*span)) for one in used for span in spans):
                     call.wait(None)
 
     def after_blocking_call(self) -> None:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Footprint(NamedTuple):
+class Region(NamedTuple):
     """Runs of `width` bytes, repeated from `start` along `axes`, each a length and a stride in bytes."""
 
     start: int
     width: int
     axes: tuple[tuple[int, int], ...] = ()
 
-    def meets(self, other: "Footprint") -> bool:
+    def overlaps(self, other: "Region") -> bool:
         """True if they share a byte. Rarely it is also true of two that interleave in an irregular way."""
         gap = other.start - self.start
         if not (self.width and other.width and -other._reach() < gap < self._reach()):
@@ -26,15 +26,15 @@ class Footprint(NamedTuple):
         return self.width + sum((length - 1) * stride for length, stride in self.axes if not period or stride % period)
 
 
-def footprints(tensor: Tensor) -> list[Footprint]:
+def regions_of(tensor: Tensor) -> list[Region]:
     # No tensor's memory overlaps a Python object, so the object's address can stand for memory that is out of sight.
-    itself = Footprint(id(tensor), 1)
+    itself = Region(id(tensor), 1)
     if tensor.is_sparse:
-        return [itself, *footprints(tensor._values())]
+        return [itself, *regions_of(tensor._values())]
     if tensor.numel() == 0:
         return []
     if tensor.data_ptr() == 0:
         return [itself]
     width, axes = tensor.element_size(), zip(tensor.shape, tensor.stride(), strict=True)
     moving = tuple((length, stride * width) for length, stride in axes if length > 1 and stride)
-    return [Footprint(tensor.data_ptr(), width, moving)]
+    return [Region(tensor.data_ptr(), width, moving)]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._support import cuda
-from .backlog import Backlog
 from .complex import complex_argument
+from .pending import PendingWork
 
-_NO_BACKLOG = Backlog()
+_NONE_PENDING = PendingWork()
 
 
 def coalesced_tensor(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
@@ -112,15 +112,15 @@ def _places_in(data: bytearray, tensors: Sequence[Tensor]) -> Iterator[tuple[Ten
 class Staging:
     """Stands plain tensors in for those that a collective uses, and copies the results back when it is done.
 
-    `backlog` has the group's earlier work, whose results the collective must see.
+    `pending` has the group's earlier work, whose results the collective must see.
     """
 
     # Few calls have any, and a small one should not pay for making a list.
     _sparse: Sequence[list[Tensor]] = ()
 
-    def __init__(self, on_cpu: bool = False, backlog: Backlog = _NO_BACKLOG) -> None:
+    def __init__(self, on_cpu: bool = False, pending: PendingWork = _NONE_PENDING) -> None:
         self.on_cpu = on_cpu
-        self._backlog = backlog
+        self._pending = pending
         self._copies: list[tuple[Tensor, Tensor]] = []
         self.written_in_place: list[Tensor] = []
 
@@ -128,8 +128,8 @@ class Staging:
         """A plain tensor with the values of one that is only read."""
         if not _is_plain(tensor, self.on_cpu):
             return _plain_copy(self.current(tensor), self.on_cpu)
-        if self._backlog.to_copy_back:
-            self._backlog.before_use_in_place(tensor)
+        if self._pending.to_copy_back:
+            self._pending.before_use_in_place(tensor)
         return tensor
 
     def to_send(self, tensor: Tensor) -> Tensor:
@@ -139,8 +139,8 @@ class Staging:
         """The stand-in has the values of `start`, if that is given."""
         start = tensor if start is None else start
         if _is_plain(tensor, self.on_cpu) and start is tensor:
-            if self._backlog.to_copy_back:
-                self._backlog.before_use_in_place(tensor)
+            if self._pending.to_copy_back:
+                self._pending.before_use_in_place(tensor)
             self.written_in_place.append(tensor)
             return tensor
         self.current(tensor)
@@ -164,7 +164,7 @@ class Staging:
 
     def current(self, tensor: Tensor) -> Tensor:
         """`tensor`, once it has the results of the earlier work."""
-        self._backlog.before_copying(tensor)
+        self._pending.before_copying(tensor)
         return tensor
 
     def written_later(self) -> list[Tensor]:

@@ -31,7 +31,7 @@ class Work(dist.Work):
     _results: Sequence[Any] | None = None
     _error: Exception | None = None
     _future: Future[Any] | None = None
-    _backlog: "dict[Work, Any] | None" = None
+    _pending: "dict[Work, Any] | None" = None
 
     def __init__(
         self, started: Sequence[Any], outputs: Sequence[Tensor], on_done: Callable[[Sequence[Any]], None] | None = None
@@ -49,10 +49,10 @@ class Work(dist.Work):
             on_done(results)
         self._results = results
 
-    def keep_in(self, backlog: "dict[Work, Any]", value: Any) -> None:
-        """Stays in `backlog` until it is seen done."""
-        self._backlog = backlog
-        backlog[self] = value
+    def keep_in(self, pending: "dict[Work, Any]", value: Any) -> None:
+        """Stays in `pending` until it is seen done."""
+        self._pending = pending
+        pending[self] = value
 
     def is_on_device(self) -> bool:
         return any(work.is_on_device for work in self._running)
@@ -71,8 +71,8 @@ class Work(dist.Work):
                     self._finish(results, self._on_done)
                 except Exception as error:
                     self._error = error
-                if self._backlog is not None:
-                    self._backlog.pop(self, None)
+                if self._pending is not None:
+                    self._pending.pop(self, None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """For work on a CUDA device this makes the current stream wait, at each call, and not the host."""

@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
 
 
 class Snapshots:
-    """The arguments place an evaluation: `occasion` is the ranks' name for the first since a training forward, `step`
+    """The arguments place an evaluation: `evaluation` is the ranks' name for the first since a training forward, `step`
     the number of steps before it, and `collectives` the number that the script has called since the last broadcast.
     """
 
@@ -69,18 +69,18 @@ class Snapshots:
 
     # Rank 0
 
-    def offer(self, occasion: str, step: int, collectives: int, take_snapshot: Callable[[], Snapshot]) -> bool:
+    def offer(self, evaluation: str, step: int, collectives: int, take_snapshot: Callable[[], Snapshot]) -> bool:
         """Returns False if another rank came first, and waits in a broadcast."""
         self._delete_keys_before(step)
-        self._steps_of_keys[occasion], self._unread = step, None
+        self._steps_of_keys[evaluation], self._unread = step, None
         deadline = time.monotonic() + _HEAD_START_S
-        while not self._store.check([occasion]):
+        while not self._store.check([evaluation]):
             if time.monotonic() > deadline:
-                self._write(f"{occasion}/{collectives}", step, take_snapshot())
-                self._set(f"{occasion}/log", step, "\n")
-                if self._store.compare_set(occasion, "", str(collectives)) == _BROADCAST:
+                self._write(f"{evaluation}/{collectives}", step, take_snapshot())
+                self._set(f"{evaluation}/log", step, "\n")
+                if self._store.compare_set(evaluation, "", str(collectives)) == _BROADCAST:
                     return False
-                self._unread = (occasion, step, collectives)
+                self._unread = (evaluation, step, collectives)
                 return True
             time.sleep(_POLL_S)
         return False
@@ -89,14 +89,14 @@ class Snapshots:
         """For each further forward before the next broadcast."""
         if self._unread is None or collectives == self._unread[2]:
             return
-        (occasion, step, _), self._unread = self._unread, None
-        served = [entry for entry in self._log(occasion) if entry.event != _Event.RENEWED]
+        (evaluation, step, _), self._unread = self._unread, None
+        served = [entry for entry in self._log(evaluation) if entry.event != _Event.RENEWED]
         if sum(entry.event == _Event.READ or entry.collectives < collectives for entry in served) >= self._readers:
             return
-        self._unread, snapshot = (occasion, step, collectives), take_snapshot()
-        self._write(f"{occasion}/{collectives}", step, snapshot)
-        self._append(occasion, renewal := _Entry(_Event.RENEWED, collectives))
-        log = self._log(occasion)
+        self._unread, snapshot = (evaluation, step, collectives), take_snapshot()
+        self._write(f"{evaluation}/{collectives}", step, snapshot)
+        self._append(evaluation, renewal := _Entry(_Event.RENEWED, collectives))
+        log = self._log(evaluation)
         for entry in log[: log.index(renewal)]:
             if entry[:2] == (_Event.STOPPED_WAITING, collectives) and entry.digest != snapshot.digest():
                 raise RuntimeError(
@@ -124,33 +124,33 @@ class Snapshots:
     # The other ranks
 
     def take(
-        self, occasion: str, collectives: int, apply: Callable[[Snapshot], None], take_snapshot: Callable[[], Snapshot]
+        self, evaluation: str, collectives: int, apply: Callable[[Snapshot], None], take_own: Callable[[], Snapshot]
     ) -> bool:
         """Returns False if rank 0 has not come yet; it will then broadcast."""
-        if (answer := self._store.compare_set(occasion, "", _BROADCAST)) == _BROADCAST:
+        if (answer := self._store.compare_set(evaluation, "", _BROADCAST)) == _BROADCAST:
             return False
         first = int(answer)
-        found = first if collectives <= first else self._await_renewal(occasion, collectives)
-        apply(self._read(f"{occasion}/{first if found is None else found}"))
+        found = first if collectives <= first else self._await_renewal(evaluation, collectives)
+        apply(self._read(f"{evaluation}/{first if found is None else found}"))
         if found is not None:
-            self._append(occasion, _Entry(_Event.READ, collectives))
+            self._append(evaluation, _Entry(_Event.READ, collectives))
             return True
-        self._append(occasion, _Entry(_Event.STOPPED_WAITING, collectives, take_snapshot().digest()))
+        self._append(evaluation, _Entry(_Event.STOPPED_WAITING, collectives, take_own().digest()))
         # If rank 0 has come just before that entry, it has not seen it.
-        if (found := self._find_renewal(occasion, collectives)) is not None:
-            apply(self._read(f"{occasion}/{found}"))
+        if (found := self._find_renewal(evaluation, collectives)) is not None:
+            apply(self._read(f"{evaluation}/{found}"))
         return True
 
-    def _await_renewal(self, occasion: str, collectives: int) -> int | None:
+    def _await_renewal(self, evaluation: str, collectives: int) -> int | None:
         start = time.monotonic()
-        while (found := self._find_renewal(occasion, collectives)) is None:
+        while (found := self._find_renewal(evaluation, collectives)) is None:
             if (waited := time.monotonic() - start) >= _WAIT_FOR_RANK_0_S:
                 break
             time.sleep(min(waited / 4, _LONGEST_PAUSE_S))
         return found
 
-    def _find_renewal(self, occasion: str, collectives: int) -> int | None:
-        renewals = (entry.collectives for entry in self._log(occasion) if entry.event == _Event.RENEWED)
+    def _find_renewal(self, evaluation: str, collectives: int) -> int | None:
+        renewals = (entry.collectives for entry in self._log(evaluation) if entry.event == _Event.RENEWED)
         return next((count for count in renewals if count >= collectives), None)
 
     def _read(self, name: str) -> Snapshot:
@@ -159,9 +159,9 @@ class Snapshots:
 
     # The log
 
-    def _append(self, occasion: str, entry: _Entry) -> None:
-        self._store.append(f"{occasion}/log", f"{json.dumps(entry)}\n")
+    def _append(self, evaluation: str, entry: _Entry) -> None:
+        self._store.append(f"{evaluation}/log", f"{json.dumps(entry)}\n")
 
-    def _log(self, occasion: str) -> list[_Entry]:
-        lines = self._store.get(f"{occasion}/log").strip().splitlines()
+    def _log(self, evaluation: str) -> list[_Entry]:
+        lines = self._store.get(f"{evaluation}/log").strip().splitlines()
         return [_Entry(_Event(event), *rest) for event, *rest in map(json.loads, lines)]

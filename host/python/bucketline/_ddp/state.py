@@ -34,7 +34,7 @@ class StateSync:
         self._earlier_versions = self._versions
         self._broadcasts = 0
         self._collectives_at_broadcast = self._count_collectives()
-        self._last_occasion = (0, 0, 0)
+        self._last_evaluation = (0, 0, 0)
         self.any_rank_has_buffers = False
         # An evaluation used a snapshot. Ranks that did not evaluate will broadcast in their next forward.
         self.owes_broadcast = False
@@ -142,14 +142,14 @@ class StateSync:
 
     def _use_snapshot(self, snapshots: Snapshots, buffers: Mapping[str, Tensor]) -> bool:
         now = (self._reducer.steps.finished, self._broadcasts)
-        self._last_occasion = (*now, self._last_occasion[2] + 1 if now == self._last_occasion[:2] else 0)
-        occasion, collectives = "-".join(map(str, self._last_occasion)), self._collectives_since_broadcast()
+        self._last_evaluation = (*now, self._last_evaluation[2] + 1 if now == self._last_evaluation[:2] else 0)
+        evaluation, collectives = "-".join(map(str, self._last_evaluation)), self._collectives_since_broadcast()
         take_own = functools.partial(self._take_snapshot, buffers)
         if self._group.rank() == 0:
-            return snapshots.offer(occasion, self._reducer.steps.finished, collectives, take_own)
+            return snapshots.offer(evaluation, self._reducer.steps.finished, collectives, take_own)
         try:
             return snapshots.take(
-                occasion, collectives, functools.partial(self._apply_snapshot, buffers=buffers), take_own
+                evaluation, collectives, functools.partial(self._apply_snapshot, buffers=buffers), take_own
             )
         except dist.DistError as error:
             # Rank 0 may serve the store, and may have ended its last evaluation and exited.

@@ -25,17 +25,17 @@ Action = Callable[[Optimizer], None]
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _TentativeStep:
     """A step on gradients that differ, by an optimizer that may yet reduce them itself. Its result decides."""
 
     tracker: Tracker
-    complaint: str
+    error: str
     parameters: list[Tensor]
     before: list[Tensor]
 
 
 # Both are keyed by optimizer.
-_trials = WeakIdKeyDictionary()
+_tentative_steps = WeakIdKeyDictionary()
 _known_to_reduce = WeakIdKeyDictionary()
 
 
@@ -46,16 +46,16 @@ def install() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    actions: list[Action] = [_judge] if TRACKERS and not _is_nested() else []
+    actions: list[Action] = [_check_gradients] if TRACKERS and not _is_nested() else []
     if sharded_join.is_needed(optimizer):
         actions.append(sharded_join.before_step)
     if not actions:
         return None
-    # The first of `args` is the optimizer. A closure makes the gradients, so they are judged after it.
+    # The first of `args` is the optimizer. A closure makes the gradients, so they are checked after it.
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _JudgedClosure(optimizer, kwargs["closure"], actions)}
+        return args, {**kwargs, "closure": _CheckedClosure(optimizer, kwargs["closure"], actions)}
     if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
-        return (args[0], _JudgedClosure(optimizer, args[1], actions), *args[2:]), kwargs
+        return (args[0], _CheckedClosure(optimizer, args[1], actions), *args[2:]), kwargs
     for action in actions:
         action(optimizer)
     return None
@@ -63,11 +63,11 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     sharded_join.after_step(optimizer)
-    if not _trials or _is_nested():
+    if not _tentative_steps or _is_nested():
         return
-    complaints = [trial.complaint for trial in _trials.pop(optimizer, ()) if not _passes(optimizer, trial)]
-    if complaints:
-        raise RuntimeError(f"{complaints[0]} The weights are as they were before this step.")
+    errors = [tentative.error for tentative in _tentative_steps.pop(optimizer, ()) if not _passes(optimizer, tentative)]
+    if errors:
+        raise RuntimeError(f"{errors[0]} The weights are as they were before this step.")
 
 
 def _is_nested() -> bool:
@@ -82,7 +82,7 @@ def _is_nested() -> bool:
 _STEP_CODE = Optimizer.profile_hook_step(_is_nested).__code__
 
 
-class _JudgedClosure:
+class _CheckedClosure:
     """A closure, followed by a look at its gradients. Some optimizers read the attributes of their closure."""
 
     def __init__(self, optimizer: Optimizer, closure: Callable[..., Any], actions: list[Action]) -> None:
@@ -98,21 +98,21 @@ class _JudgedClosure:
         return loss
 
 
-def _judge(optimizer: Optimizer) -> None:
-    _trials.pop(optimizer, None)
+def _check_gradients(optimizer: Optimizer) -> None:
+    _tentative_steps.pop(optimizer, None)
     parameters = _parameters(optimizer)
     held = frozenset(map(id, parameters))
     shares = [(tracker, own) for tracker in TRACKERS.copy() if (own := tracker.share_of(held))]
     for tracker, _ in shares:
         tracker.refuse_scaled_step_after_joining()
-    doubts = [tracker.doubts(own) for tracker, own in shares]
-    if any(doubts) and optimizer not in _known_to_reduce:
+    maybe_unreduced = [tracker.maybe_unreduced(own) for tracker, own in shares]
+    if any(maybe_unreduced) and optimizer not in _known_to_reduce:
         # Where wrappers share a parameter, one that has reduced it is enough. Otherwise the latest one compares it.
-        doubted = held.difference(*(own - some for (_, own), some in zip(shares, doubts, strict=True)))
+        to_compare = held.difference(*(own - some for (_, own), some in zip(shares, maybe_unreduced, strict=True)))
         for tracker, own in reversed(shares):
-            if not doubted.isdisjoint(own):
+            if not to_compare.isdisjoint(own):
                 _compare(optimizer, tracker, [each for each in parameters if id(each) in own])
-                doubted -= own
+                to_compare -= own
     for tracker, own in shares:
         tracker.note_updated(own)
 
@@ -122,20 +122,20 @@ def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor]) -
     for pair in optimizer._pairs if isinstance(optimizer, MasterWeights) else ():
         if id(pair.parameter) in gradients:
             gradients[id(pair.parameter)] = pair._latest_gradient()
-    if (complaint := tracker.compare_gradients(gradients)) is None:
+    if (error := tracker.compare_gradients(gradients)) is None:
         return
     if _applies_gradients_as_they_are(optimizer):
-        raise RuntimeError(complaint)
+        raise RuntimeError(error)
     before = [each.detach().to("cpu", copy=True) for each in parameters]
-    _trials.setdefault(optimizer, []).append(_Trial(tracker, complaint, parameters, before))
+    _tentative_steps.setdefault(optimizer, []).append(_TentativeStep(tracker, error, parameters, before))
 
 
 @torch.no_grad()
-def _passes(optimizer: Optimizer, trial: _Trial) -> bool:
+def _passes(optimizer: Optimizer, tentative: _TentativeStep) -> bool:
     """Puts the weights back if not."""
-    pairs = list(zip(trial.parameters, trial.before, strict=True))
+    pairs = list(zip(tentative.parameters, tentative.before, strict=True))
     updates = {id(now): now.cpu() - before for now, before in pairs}
-    if not trial.tracker.updates_agree(updates):
+    if not tentative.tracker.updates_agree(updates):
         for now, before in pairs:
             now.copy_(before)
         return False

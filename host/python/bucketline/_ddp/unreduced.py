@@ -140,7 +140,7 @@ class Tracker:
                 )
             self._has_sought_scaler = True
 
-    def doubts(self, parameters: frozenset[int]) -> frozenset[int]:
+    def maybe_unreduced(self, parameters: frozenset[int]) -> frozenset[int]:
         """Those of `parameters`, which must be this wrapper's, whose gradients may be this rank's own."""
         if self._comparisons is None or self.has_joined():
             return frozenset()
