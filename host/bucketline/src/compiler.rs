@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, iter, process};
 
-use bucketline_runtime::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal};
+use bucketline_core::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal};
 use bucketline_sandbox::{compiler_main, is_compiler};
 use serde_json::Value;
 

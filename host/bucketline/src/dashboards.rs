@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bucketline_collectives::{RankObservation, RankState as ObservedState};
+use bucketline_core::Library;
 use bucketline_dashboard::{Config, Dashboard, StartError};
-use bucketline_runtime::{Library, Reducer};
+use bucketline_runtime::Reducer;
 use bucketline_telemetry::{RankState, RankStatus, Record};
 use parking_lot::Mutex;
 

@@ -1,7 +1,8 @@
 //! The crate's one error type.
 
 use bucketline_collectives as collectives;
-use bucketline_runtime as reducer;
+use bucketline_core::{Error as Verdict, name_ranks};
+use bucketline_runtime as runtime;
 
 /// Why a call failed. Match a variant as `Error::Abandoned { .. }`. The text names the cause, and the rank where there
 /// is one; its wording may change.
@@ -36,12 +37,15 @@ impl Error {
         }
     }
 
-    pub(crate) fn from_reducer(error: reducer::Error) -> Self {
+    pub(crate) fn from_reducer(error: runtime::Error) -> Self {
         match error {
-            reducer::Error::Collective(error) => Self::from_collective(error),
-            reducer::Error::Policy(text) => Self::Policy(text),
-            reducer::Error::Abandoned { step, ranks } => Self::Abandoned(format!(
-                "step {step} was dropped unfinished on {ranks}, so the gradients are not reduced; skip it on all ranks"
+            runtime::Error::Collective(error) => Self::from_collective(error),
+            runtime::Error::Verdict(Verdict::PolicyRefused(_) | Verdict::GuestFailed(_)) => {
+                Self::Policy(error.to_string())
+            }
+            runtime::Error::Verdict(Verdict::Abandoned { step, ranks }) => Self::Abandoned(format!(
+                "step {step} was dropped unfinished on {}, so the gradients are not reduced; skip it on all ranks",
+                name_ranks(&ranks)
             )),
             other => Self::Invalid(other.to_string()),
         }

@@ -23,6 +23,7 @@
 //! A *collective* call must be made by every rank, in the same order. It waits for the others, and fails if one has
 //! died or is later than the group's timeout. Warnings go to the `log` crate.
 
+pub mod adapter;
 mod compiler;
 mod dashboards;
 mod element;
@@ -30,6 +31,7 @@ mod error;
 mod group;
 mod launch;
 mod loss_scaler;
+mod model;
 mod policy;
 mod reducer;
 mod store;
@@ -40,21 +42,6 @@ pub use error::Error;
 pub use group::Group;
 pub use loss_scaler::{LossScaler, LossScalerState};
 pub use reducer::{Bucket, Plan, Policy, Reducer, ReducerBuilder, Step};
-
-/// What the Python binding is built on. It is no part of the API, and any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    pub use {
-        bucketline_collectives as collectives, bucketline_cuda as cuda, bucketline_kernels as kernels,
-        bucketline_runtime as reducer,
-    };
-
-    pub use crate::dashboards::{enrol_model, start_dashboard, view_record};
-    pub use crate::policy::{library, select, set_compiler};
-    pub use bucketline_dashboard::Dashboard;
-    pub use bucketline_sandbox::{compiler_main, did_you_mean};
-    pub use bucketline_telemetry::{Recorder, recorded_parameters};
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]

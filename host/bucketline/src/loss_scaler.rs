@@ -1,5 +1,6 @@
 //! Loss scaling whose ranks reach one verdict a step.
 
+use bucketline_core::scaler::Rule;
 use bucketline_kernels::{Coo, DType, scale_and_check};
 use serde::{Deserialize, Serialize};
 
@@ -139,16 +140,9 @@ impl LossScaler {
     pub fn update(&mut self, group: &Group) -> Result<bool, Error> {
         let overflowed = group.gather("loss scaler update", &self.overflowed)?.contains(&true);
         self.overflowed = false;
-        let state = &mut self.state;
-        state.clean_steps = if overflowed { 0 } else { state.clean_steps.saturating_add(1) };
-        let grows = state.clean_steps >= state.growth_interval;
-        if overflowed || grows {
-            let factor = if grows { state.growth_factor } else { state.backoff_factor };
-            let moved = (f64::from(state.scale) * factor) as f32;
-            // A scale of zero or infinity could never recover.
-            state.scale = if moved.is_normal() { moved } else { state.scale };
-            state.clean_steps = 0;
-        }
+        let LossScalerState { scale, clean_steps, growth_factor, backoff_factor, growth_interval, .. } = self.state;
+        let rule = Rule { growth_factor, backoff_factor, growth_interval: growth_interval.into() };
+        (self.state.scale, self.state.clean_steps) = rule.next(scale, clean_steps, overflowed);
         Ok(!overflowed)
     }
 }

@@ -7,7 +7,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use bucketline_runtime::{Component, Library, MAX_COMPONENT_BYTES, Selected};
+use bucketline_core::{Component, Library, MAX_COMPONENT_BYTES};
+use bucketline_runtime::Selected;
 use bucketline_sandbox::{Options, Sandbox, component};
 
 static COMPILER: OnceLock<Vec<OsString>> = OnceLock::new();

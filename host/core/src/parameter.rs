@@ -61,7 +61,7 @@ pub struct Parameter {
 
 impl Parameter {
     /// Equal for parameters that may share a bucket.
-    pub fn kind(&self) -> (Device, DType, Layout) {
+    pub(crate) fn kind(&self) -> (Device, DType, Layout) {
         (self.device, self.dtype, self.layout)
     }
 

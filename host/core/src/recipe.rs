@@ -75,8 +75,13 @@ impl Total {
 }
 
 impl Recipe {
+    /// Whether values travel as they are, and need no guest.
+    pub fn is_plain(self) -> bool {
+        self.wire.is_none() && self.predivide == 1.0 && self.custom.is_none()
+    }
+
     /// The nearest recipe that loses nothing and needs no guest.
-    pub fn lossless(self) -> Self {
+    pub(crate) fn lossless(self) -> Self {
         let total = match self.custom {
             Some(Fallback::Sum) => Total::Sum,
             Some(Fallback::Mean | Fallback::Raise) => Total::Mean,
@@ -87,22 +92,21 @@ impl Recipe {
 
     /// With its default filled in, for a bucket of that `layout` that starts with `first`. On CUDA a sum in f32 needs an
     /// all-to-all, which loads the network several times as much as NCCL's all-reduce.
-    pub fn settled(self, first: &Parameter, layout: Layout) -> Self {
+    pub(crate) fn settled(self, first: &Parameter, layout: Layout) -> Self {
         let is_16_bit = self.wire.unwrap_or(first.dtype.real()).size() == 2;
         let is_summed_by_nccl = first.device != Device::Cpu && layout == Layout::Dense && self.custom.is_none();
         Self { accumulate_f32: self.accumulate_f32.or(Some(!(is_16_bit && is_summed_by_nccl))), ..self }
     }
 
     /// Whether 16-bit values are rounded after each rank's are added.
-    pub fn rounds_each(self) -> bool {
+    pub(crate) fn rounds_each(self) -> bool {
         self.accumulate_f32 == Some(false)
     }
 
     /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
-    pub fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
+    pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
         let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
-        let changes_values = self.wire.is_some() || self.predivide != 1.0 || self.custom.is_some();
-        if layout == Layout::Sparse && changes_values {
+        if layout == Layout::Sparse && !self.is_plain() {
             Err("a sparse bucket can have neither a wire type, nor a pre-divide factor, nor a custom reduction".into())
         } else if layout == Layout::Sparse {
             Ok(Self { accumulate_f32: None, ..self })

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bucketline_collectives::{Error, Result};
+use bucketline_core::{Scaling, Sum};
 use bucketline_kernels::{DType, Op};
 use parking_lot::Mutex;
 
@@ -15,35 +16,20 @@ use crate::kernels::dense::{Change, GROUP_BYTES, Piece, move_values, sum_parts};
 use crate::nccl::Arithmetic;
 use crate::{Gpu, Stretch};
 
-/// How a bucket's values travel.
+/// How gradients get into a bucket.
 #[derive(Clone, Copy)]
-pub struct Passage {
-    /// The type of the gradients.
+pub struct Packing {
+    /// Their type.
     pub dtype: DType,
     /// The real type that they travel in.
     pub wire: DType,
-    /// They are divided by this before, and the result multiplied by it.
-    pub predivide: f64,
-    /// Whether the result is a mean, and not a sum.
-    pub is_mean: bool,
-    /// Whether 16-bit values are summed in f32 and rounded once, which NCCL's all-reduce does not do.
-    pub accumulate_f32: bool,
-    /// Whether the ranks sum it where its gradients lie, and so must divide first.
+    /// They are scaled by this first.
+    pub scaling: Scaling,
+    /// Whether the ranks sum the bucket where its gradients lie.
     pub in_place: bool,
-    /// This rank's gradients are multiplied by this.
-    pub weight: f64,
 }
 
-impl Passage {
-    /// Whether a bucket that travels so can be summed where its gradients lie.
-    pub fn can_be_in_place(self) -> bool {
-        self.wire == self.dtype.real() && !self.is_summed_in_order()
-    }
-
-    fn is_summed_in_order(self) -> bool {
-        self.accumulate_f32 && self.wire.accumulator() != self.wire
-    }
-
+impl Packing {
     /// Where bytes of the bucket lie on the wire.
     fn on_wire(self, bytes: &Range<usize>) -> Range<usize> {
         let place = |offset: usize| offset / self.dtype.real().size() * self.wire.size();
@@ -87,9 +73,9 @@ impl Buffer {
 /// A packed bucket. Its memory belongs to the communication stream.
 pub struct PackedBucket {
     buffer: Buffer,
-    passage: Passage,
-    /// The number of ranks that it has been divided by, or 1; none if the values are a final result.
-    divided_by: Option<usize>,
+    packing: Packing,
+    /// What its sum is still to be divided by.
+    divisor: usize,
     /// When it was packed.
     pub packed: Event,
     /// Its reduction.
@@ -99,54 +85,17 @@ pub struct PackedBucket {
 }
 
 impl Gpu {
-    /// Packs each of `parts`, a gradient or else zeros, into its bytes of a bucket, and queues the bucket's sum over the
-    /// ranks. The last part ends the bucket. If the trainer gives its `memory`, gradients may be there already.
-    pub fn all_reduce_bucket(
+    /// Packs each of `parts`, a gradient or else zeros, into its bytes of a bucket. The last part ends the bucket. If the
+    /// trainer gives its `memory`, gradients may be there already.
+    pub fn pack(
         &self,
-        name: &str,
-        passage: Passage,
+        packing: Packing,
         parts: &[Part<'_>],
         memory: Option<&DeviceSlice>,
         overflows: &Words,
     ) -> Result<PackedBucket> {
-        // An f16 sum may overflow where its mean does not, and a sum in place gets no later pass. A pre-divided one
-        // would lose its small values.
-        let divides_first = (passage.wire == DType::F16 && !passage.is_summed_in_order()) || passage.in_place;
-        let ranks = if divides_first && passage.is_mean && passage.predivide == 1.0 { self.size } else { 1 };
-        let mut packed_bucket = self.pack(passage, parts, memory, ranks, overflows)?;
-        packed_bucket.all_reduce(self, name, ranks).map(|()| packed_bucket)
-    }
-
-    /// Packs a bucket likewise, waits for the device, and shows the bucket to `reduce`. If that does not say that it
-    /// has replaced it by the result, its sum is queued.
-    pub fn reduce_bucket_on_host(
-        &self,
-        name: &str,
-        passage: Passage,
-        parts: &[Part<'_>],
-        overflows: &Words,
-        reduce: impl FnOnce(&mut [u8]) -> Result<bool>,
-    ) -> Result<PackedBucket> {
-        let (mut packed_bucket, mut is_done) = (self.pack(passage, parts, None, 1, overflows)?, false);
-        let start = self.stream.timed_mark()?;
-        self.on_host(&self.stream, packed_bucket.buffer.span(), |values| {
-            reduce(values).inspect(|&done| is_done = done)
-        })?;
-        packed_bucket.stretch = Stretch { start, end: self.stream.timed_mark()? };
-        if is_done { Ok(packed_bucket) } else { packed_bucket.all_reduce(self, name, 1).map(|()| packed_bucket) }
-    }
-
-    /// The values are divided by `ranks`.
-    fn pack(
-        &self,
-        passage: Passage,
-        parts: &[Part<'_>],
-        memory: Option<&DeviceSlice>,
-        ranks: usize,
-        overflows: &Words,
-    ) -> Result<PackedBucket> {
-        let len = parts.last().map_or(0, |part| passage.on_wire(&part.bytes).end);
-        if memory.is_some_and(|memory| memory.bytes() != len || !passage.in_place) {
+        let len = parts.last().map_or(0, |part| packing.on_wire(&part.bytes).end);
+        if memory.is_some_and(|memory| memory.bytes() != len || !packing.in_place) {
             return Err(Error::Internal("a bucket does not fit the memory that it was given".into()));
         }
         if parts.iter().any(|part| part.gradient.is_some_and(|gradient| gradient.bytes() != part.bytes.len())) {
@@ -157,29 +106,25 @@ impl Gpu {
         others.iter().try_for_each(|other| stream.follow(other))?;
         let mut buffer = match memory {
             Some(slice) => Buffer::Trainers(slice.clone()),
-            None if passage.in_place => Buffer::Own(Memory::new(&stream, len)?),
+            None if packing.in_place => Buffer::Own(Memory::new(&stream, len)?),
             None => Buffer::Own(Memory::new(&stream, self.in_equal_shares(len))?),
         };
         let pieces: Vec<_> = parts
             .iter()
             .map(|part| Piece {
                 source: part.gradient.map(DeviceSlice::span),
-                target: buffer.span().part(passage.on_wire(&part.bytes)),
+                target: buffer.span().part(packing.on_wire(&part.bytes)),
                 word: part.word,
             })
             .collect();
-        let (from, to, divisor, overflows) = (passage.dtype.real(), passage.wire, passage.predivide, Some(overflows));
-        move_values(
-            &stream,
-            Change { from, to, multiplier: passage.weight / ranks as f64, divisor, overflows },
-            &pieces,
-        )?;
+        let (from, to, Scaling { multiplier, divisor }) = (packing.dtype.real(), packing.wire, packing.scaling);
+        move_values(&stream, Change { from, to, multiplier, divisor, overflows: Some(overflows) }, &pieces)?;
 
         let packed = stream.timed_mark()?;
         others.iter().try_for_each(|other| other.wait_for(&packed))?;
         buffer.move_to(&self.stream, &packed)?;
         let stretch = Stretch { start: packed.clone(), end: packed.clone() };
-        Ok(PackedBucket { buffer, passage, divided_by: None, packed, stretch, bytes_sent: 0 })
+        Ok(PackedBucket { buffer, packing, divisor: 1, packed, stretch, bytes_sent: 0 })
     }
 
     /// A stream to read `slices` on, and the other streams that some of them are ready on.
@@ -221,11 +166,11 @@ impl Gpu {
 }
 
 impl PackedBucket {
-    /// Queues its sum over the ranks. Packing has divided it by `divided_by`.
-    fn all_reduce(&mut self, gpu: &Gpu, name: &str, divided_by: usize) -> Result<()> {
-        let Passage { wire, predivide, is_mean, .. } = self.passage;
-        let in_order = gpu.size > 1 && self.passage.is_summed_in_order();
-        let divisor = if in_order && is_mean && predivide == 1.0 { gpu.size } else { 1 };
+    /// Queues its sum over the ranks.
+    pub fn all_reduce(&mut self, gpu: &Gpu, name: &str, Sum { divisor, rounds_each }: Sum) -> Result<()> {
+        let wire = self.packing.wire;
+        // NCCL's all-reduce neither sums in a wider type nor divides.
+        let in_order = gpu.size > 1 && !rounds_each && wire.accumulator() != wire;
         let in_use = if let Buffer::Trainers(slice) = &self.buffer { Some(slice.clone()) } else { None };
         let data = self.buffer.span();
         self.stretch = gpu.collective(name, &gpu.stream, in_use, |turn| {
@@ -235,30 +180,34 @@ impl PackedBucket {
                 turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))
             }
         })?;
-        (self.divided_by, self.bytes_sent) = (Some(divided_by * divisor), gpu.all_reduce_traffic(data.len()));
+        (self.divisor, self.bytes_sent) = (if in_order { 1 } else { divisor }, gpu.all_reduce_traffic(data.len()));
         Ok(())
     }
 
-    /// The results for `ranges` of the bucket, times `factor`. That and the `ranks` of a mean are known only after the
-    /// launch.
-    pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, ranks: usize, factor: f64) -> Vec<Portion> {
-        let Self { buffer, passage, divided_by, stretch, .. } = self;
-        let factors = |by: usize| {
-            (passage.predivide * by as f64 * factor, if passage.is_mean { ranks.max(1) as f64 } else { 1.0 })
-        };
-        let (multiplier, divisor) = divided_by.map(factors).filter(|(up, down)| up != down).unwrap_or((1.0, 1.0));
+    /// Waits for the device, and shows the bucket to `edit`, which says whether it has changed it.
+    pub fn edit_on_host(&mut self, gpu: &Gpu, edit: impl FnOnce(&mut [u8]) -> Result<bool>) -> Result<bool> {
+        let (start, mut is_changed) = (gpu.stream.timed_mark()?, false);
+        gpu.on_host(&gpu.stream, self.buffer.span(), |values| edit(values).inspect(|&changed| is_changed = changed))?;
+        self.stretch = Stretch { start, end: gpu.stream.timed_mark()? };
+        Ok(is_changed)
+    }
+
+    /// The results for `ranges` of the bucket, which are scaled as they are unpacked.
+    pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, scaling: Scaling) -> Vec<Portion> {
+        let Self { buffer, packing, divisor, stretch, .. } = self;
+        let (multiplier, divisor) = (scaling.multiplier, scaling.divisor * divisor as f64);
         // A division takes a 16-bit kernel longer than its memory does, and by a power of two the product is the same.
         let is_power_of_two = (divisor as usize).is_power_of_two();
         let (multiplier, divisor) = if is_power_of_two { (multiplier / divisor, 1.0) } else { (multiplier, divisor) };
-        let change = Change { from: passage.wire, to: passage.dtype.real(), multiplier, divisor, overflows: None };
-        let landed = Arc::new(Landed { buffer: Mutex::new(buffer), change, end: stretch.end });
+        let change = Change { from: packing.wire, to: packing.dtype.real(), multiplier, divisor, overflows: None };
+        let summed = Arc::new(Summed { buffer: Mutex::new(buffer), change, end: stretch.end });
         ranges
-            .map(|range| Portion { landed: Arc::clone(&landed), on_wire: passage.on_wire(&range), bytes: range.len() })
+            .map(|range| Portion { summed: Arc::clone(&summed), on_wire: packing.on_wire(&range), bytes: range.len() })
             .collect()
     }
 }
 
-struct Landed {
+struct Summed {
     buffer: Mutex<Buffer>,
     change: Change<'static>,
     end: Event,
@@ -266,7 +215,7 @@ struct Landed {
 
 /// One parameter's result, still in its bucket.
 pub struct Portion {
-    landed: Arc<Landed>,
+    summed: Arc<Summed>,
     on_wire: Range<usize>,
     bytes: usize,
 }
@@ -280,8 +229,8 @@ impl Gpu {
         }
         let Some((_, first)) = portions.first() else { return Ok(()) };
         let stream = self.trainer(first.stream())?;
-        for run in portions.chunk_by(|a, b| Arc::ptr_eq(&a.0.landed, &b.0.landed)) {
-            let Landed { buffer, change, end } = &*run[0].0.landed;
+        for run in portions.chunk_by(|a, b| Arc::ptr_eq(&a.0.summed, &b.0.summed)) {
+            let Summed { buffer, change, end } = &*run[0].0.summed;
             let mut buffer = buffer.lock();
             buffer.move_to(&stream, end)?;
             let is_unchanged = (change.multiplier, change.divisor) == (1.0, 1.0);

@@ -20,7 +20,7 @@ mod sparse;
 mod watchdog;
 
 pub use backend::{Collective, Terms};
-pub use dense::{PackedBucket, Part, Passage, Portion};
+pub use dense::{PackedBucket, Packing, Part, Portion};
 pub use diagnosis::diagnose;
 pub use driver::{DeviceSlice, Event, Flag, StreamId, Words, on_out_of_memory};
 pub use gpu::{Gpu, Leaving, Stretch};

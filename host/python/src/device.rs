@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use bucketline::internal::cuda::{self, DeviceCoo, DeviceRows, DeviceSlice, StreamId};
-use bucketline::internal::kernels::DType;
+use bucketline::adapter::DType;
+use bucketline::adapter::cuda::{self, DeviceCoo, DeviceRows, DeviceSlice, StreamId};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;

@@ -8,9 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bucketline::internal::collectives::{self, Channel, ChannelQueue, Pending};
-use bucketline::internal::cuda::{Collective, DeviceTable, Event, Gpu, Leaving};
-use bucketline::internal::reducer::sparse::all_reduce_on_device;
+use bucketline::adapter::collectives::{self, Channel, ChannelQueue, Pending};
+use bucketline::adapter::cuda::{Collective, DeviceTable, Event, Gpu, Leaving, all_reduce_on_device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 

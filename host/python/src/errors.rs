@@ -1,6 +1,6 @@
 //! Turns Rust errors into the exceptions that PyTorch's users catch.
 
-use bucketline::internal::{collectives, reducer};
+use bucketline::adapter::{self, Verdict, collectives};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::prelude::*;
 
@@ -18,14 +18,14 @@ impl IntoException for collectives::Error {
     }
 }
 
-impl IntoException for reducer::Error {
+impl IntoException for adapter::Error {
     fn into_exception(self, py: Python<'_>) -> PyErr {
         match self {
             Self::Collective(error) => error.into_exception(py),
             Self::Trainer(error) => {
                 error.downcast().map_or_else(|other| PyRuntimeError::new_err(other.to_string()), |error| *error)
             }
-            Self::Abandoned { .. } => backend_error(py, self.to_string()),
+            Self::Verdict(Verdict::Abandoned { .. }) => backend_error(py, self.to_string()),
             other => PyRuntimeError::new_err(other.to_string()),
         }
     }

@@ -1,63 +1,87 @@
 //! The hook that autograd calls for each gradient, and the state that it shares with its reducer.
 
 use std::sync::Weak;
+use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use bucketline::internal::cuda::StreamId;
-use bucketline::internal::reducer;
+use bucketline::adapter::cuda::StreamId;
+use bucketline::adapter::{self, GradientUse, Owner, Steps, WrapperId};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::arming::WRAPPERS;
 use crate::device::Device;
 use crate::errors::IntoException;
 use crate::gradients::{Held, Slot};
-use crate::handling::Handling;
 use crate::views::Views;
 use crate::waiting::blocking;
 
-pub struct State {
-    pub reducer: reducer::Reducer,
-    /// For each parameter, during a step.
-    pub handlings: Vec<Handling>,
-    pub views: Views,
-    /// Whether this rank's gradients are left out of the step.
-    pub has_no_weight: bool,
+/// What PyTorch's side of a step needs.
+#[derive(Default)]
+pub struct Backward {
+    /// Whether another wrapper may write a gradient before this one has reduced it.
+    pub is_shared: bool,
     /// Gives the number of collectives that this backward has made on devices.
     pub count_collectives: Option<Py<PyAny>>,
+    /// For each parameter.
+    pub owners: Vec<Owner>,
+    /// For each parameter that its bucket owns from its arrival, the view that it becomes. They are made ahead, since a
+    /// small block between two large gradients would keep glibc from reusing those.
+    views: Vec<Option<Py<PyAny>>>,
+}
+
+pub struct State {
+    pub reducer: Steps,
+    pub backward: Backward,
+    pub views: Views,
 }
 
 impl State {
     pub fn note_collectives(&mut self, py: Python<'_>, parameter: Option<usize>) -> PyResult<()> {
-        if let Some(count) = &self.count_collectives {
+        if let Some(count) = &self.backward.count_collectives {
             self.reducer.note_collectives(parameter, count.call0(py)?.extract(py)?);
         }
+        Ok(())
+    }
+
+    /// For a step that has just begun.
+    pub fn prepare(
+        &mut self,
+        py: Python<'_>,
+        slots: &[Slot],
+        is_shared: bool,
+        count: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let mut backward = Backward { is_shared, count_collectives: count, ..Backward::default() };
+        for (index, slot) in slots.iter().enumerate() {
+            let usage = GradientUse { is_shared, is_kept: self.reducer.is_kept(index) };
+            let owner = self.reducer.machine().owner_of(index, usage, || slot.grad(py).map(|grad| grad.is_none()))?;
+            let place = (owner == Owner::BucketFromArrival).then(|| self.reducer.place_of(index)).flatten();
+            backward.views.push(place.map(|lease| slot.view_of(py, lease).map(Bound::unbind)).transpose()?);
+            backward.owners.push(owner);
+        }
+        self.backward = backward;
         Ok(())
     }
 }
 
 pub struct Shared {
+    pub id: WrapperId,
     pub state: Mutex<State>,
     pub slots: Vec<Slot>,
     pub devices: Vec<Device>,
     /// Autograd has a thread for each device, and their gradients take turns.
     pub arrivals: ReentrantMutex<()>,
-    pub in_place: bool,
-    pub retain_buffers: bool,
-    /// Whether another wrapper may write a gradient before this one has reduced it.
-    pub has_rival: AtomicBool,
-    /// Whether gradients belong to a synchronised backward.
-    pub armed: AtomicBool,
     /// The autograd task that the last gradient came from; `on_task` is told of each change.
     pub task: AtomicI64,
     pub on_task: Py<PyAny>,
 }
 
 /// Adds the step at which the ranks' counts of forwards parted, if they have, to an error's message.
-pub fn explained(py: Python<'_>, error: PyErr, reducer: &reducer::Reducer) -> PyErr {
-    if let Some(parting) = reducer.parting().filter(|_| error.is_instance_of::<PyRuntimeError>(py)) {
+pub fn explained(py: Python<'_>, error: PyErr, reducer: &Steps) -> PyErr {
+    if let Some(parting) = reducer.machine().forwards_parted().filter(|_| error.is_instance_of::<PyRuntimeError>(py)) {
         let message = format!("{}\n{parting}", error.value(py));
         let _keeps_its_own = error.value(py).setattr("args", (message,));
     }
@@ -73,7 +97,7 @@ impl Shared {
     pub fn blocking<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut reducer::Reducer) -> reducer::Result<T> + Send,
+        work: impl FnOnce(&mut Steps) -> adapter::Result<T> + Send,
     ) -> PyResult<T> {
         let reducer = &mut self.state()?.reducer;
         blocking(py, || work(reducer)).map_err(|error| explained(py, error, reducer))
@@ -92,34 +116,42 @@ impl Shared {
                 None => py.detach(|| drop(self.arrivals.lock())),
             }
         };
-        let (slot, armed) = (&self.slots[index], self.armed.load(Relaxed));
+        let (slot, armed) = (&self.slots[index], WRAPPERS.lock().is_armed(self.id));
         if armed {
             let task = CURRENT_TASK.import(py, "torch._C", "_current_graph_task_id")?.call0()?.extract()?;
             if self.task.swap(task, Relaxed) != task {
                 self.on_task.call0(py)?;
             }
         }
-        if !armed || slot.delayed || self.state()?.has_no_weight {
+        let (is_taken, is_shared) = {
+            let State { reducer, backward, .. } = &*self.state()?;
+            (reducer.machine().options().is_some_and(|options| !options.is_idle()), backward.is_shared)
+        };
+        if !armed || !is_taken || slot.delayed {
             self.state()?.reducer.touch(index);
             return Ok(());
         }
-        let gradient = slot.read(py, false, self.has_rival.load(Relaxed))?;
+        let gradient = slot.read(py, false, is_shared)?;
         let mut state = self.state()?;
-        if state.reducer.counts_collectives() {
+        if state.reducer.machine().counts_collectives() {
             state.note_collectives(py, Some(index))?;
         }
-        let State { reducer, handlings, views, .. } = &mut *state;
-        let place =
+        let State { reducer, backward, views } = &mut *state;
+        let went_in =
             reducer.arrive(index, gradient.as_ref().map(Held::view)).map_err(|error| error.into_exception(py))?;
-        if self.devices.is_empty() {
-            reducer.launch_due().map_err(|error| error.into_exception(py))?;
-        } else if reducer.has_bucket_due() {
-            let packed = blocking(py, || reducer.launch_due())?;
-            packed.into_iter().try_for_each(|index| views.adopt(py, index, &self.slots[index]))?;
+        let is_view = went_in && backward.owners.get(index) == Some(&Owner::BucketAlways);
+        let place = is_view.then(|| reducer.place_of(index)).flatten();
+        if reducer.machine().has_actions() {
+            let packed = if self.devices.is_empty() {
+                reducer.launch_due().map_err(|error| error.into_exception(py))
+            } else {
+                blocking(py, || reducer.launch_due())
+            };
+            packed?.into_iter().try_for_each(|index| views.adopt(py, index, &self.slots[index]))?;
         }
-        match (place, handlings.get(index)) {
-            (Some(_), Some(Handling::MoveInto(view))) => slot.move_into(view.bind(py)),
-            (Some(lease), _) if self.in_place => slot.rebind(py, lease),
+        match (backward.views.get(index), place) {
+            (Some(Some(view)), _) if went_in => slot.move_into(view.bind(py)),
+            (_, Some(lease)) => slot.rebind(py, lease),
             _ => Ok(()),
         }
     }

@@ -1,8 +1,8 @@
 //! Reads the `.grad` of a model's parameters.
 
-use bucketline::internal::cuda::{DeviceCoo, DeviceSlice};
-use bucketline::internal::kernels::DType;
-use bucketline::internal::reducer::{self, Gradient, Layout, Parameter};
+use bucketline::adapter::DType;
+use bucketline::adapter::cuda::{DeviceCoo, DeviceSlice};
+use bucketline::adapter::{self, Gradient, Layout, Parameter};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -54,6 +54,10 @@ pub fn is_sparse(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     tensor.getattr(intern!(tensor.py(), "is_sparse"))?.is_truthy()
 }
 
+pub fn address_of(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
+}
+
 /// Under `create_graph` a gradient has one, which a new tensor would lose.
 pub fn has_history(grad: &Bound<'_, PyAny>) -> PyResult<bool> {
     grad.getattr(intern!(grad.py(), "requires_grad"))?.is_truthy()
@@ -66,12 +70,8 @@ impl Slot {
         let number =
             self.device.as_ref().and_then(|device| ordinals.iter().position(|&ordinal| ordinal == device.ordinal));
         let (device, Self { name, shape, dtype, trainable, .. }) =
-            (number.map_or(reducer::Device::Cpu, reducer::Device::Cuda), self);
+            (number.map_or(adapter::Device::Cpu, adapter::Device::Cuda), self);
         Parameter { name: name.clone(), shape: shape.clone(), dtype: *dtype, device, layout, trainable: *trainable }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
     }
 
     pub fn grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {

@@ -4,9 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketline::internal::collectives::{self, Call, Channel, ChannelQueue, Mailbox};
-use bucketline::internal::kernels::{DType, Reduction};
-use bucketline::internal::reducer::sparse::all_reduce_coo;
+use bucketline::adapter::DType;
+use bucketline::adapter::collectives::{self, Call, Channel, ChannelQueue, Mailbox, Reduction, all_reduce_coo};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use bucketline::internal::collectives::Lease;
-use bucketline::internal::cuda::{DeviceSlice, Gpu, Portion};
-use bucketline::internal::reducer::Reduced;
+use bucketline::adapter::collectives::Lease;
+use bucketline::adapter::cuda::{DeviceSlice, Gpu, Portion};
+use bucketline::adapter::{Owner, Reduced};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,8 +13,7 @@ use pyo3::types::IntoPyDict;
 use crate::device::Device;
 use crate::dlpack::{self, Memory};
 use crate::errors::IntoException;
-use crate::gradients::{Slot, has_history, is_sparse};
-use crate::handling::Handling;
+use crate::gradients::{Slot, address_of, has_history, is_sparse};
 use crate::sparse;
 use crate::tensor::Tensor;
 use crate::views::Views;
@@ -25,7 +24,7 @@ type Object<'py> = Bound<'py, PyAny>;
 pub fn hand_over(
     py: Python<'_>,
     slots: &[Slot],
-    handlings: &[Handling],
+    owners: &[Owner],
     views: &Views,
     gpus: &[Arc<Gpu>],
     results: Vec<(usize, Reduced)>,
@@ -33,16 +32,18 @@ pub fn hand_over(
     let mut portions: Vec<Vec<(Portion, DeviceSlice)>> = gpus.iter().map(|_| Vec::new()).collect();
     let mut stand_ins = Vec::new();
     for (index, result) in results {
-        let slot = &slots[index];
+        let (slot, owner) = (&slots[index], owners.get(index).copied().unwrap_or(Owner::Trainer));
         let device = || slot.device.as_ref().ok_or_else(|| PyRuntimeError::new_err("a result is on the wrong device"));
         match result {
-            Reduced::Dense(lease) => slot.write(py, lease, handlings.get(index).unwrap_or(&Handling::Copy))?,
+            Reduced::Dense(lease) => slot.write(py, lease, owner)?,
             Reduced::Sparse(rows) => slot.set_sparse(sparse::to_torch(py, rows, slot.dtype, &slot.shape)?)?,
             Reduced::DeviceSparse(rows) => {
                 slot.set_sparse(device()?.sparse_tensor(py, rows, slot.dtype, &slot.shape)?)?
             }
             Reduced::DeviceDense(portion) => {
-                views.adopt(py, index, slot)?;
+                if owner == Owner::BucketAlways {
+                    views.adopt(py, index, slot)?;
+                }
                 let (device, (target, stand_in)) = (device()?, slot.target(py, device()?)?);
                 let number = gpus.iter().position(|gpu| gpu.ordinal == device.ordinal).unwrap_or_default();
                 portions[number].push((portion, target));
@@ -59,7 +60,7 @@ pub fn hand_over(
 }
 
 fn lies_in(grad: &Object<'_>, lease: &Lease) -> PyResult<bool> {
-    Ok(grad.call_method0(intern!(grad.py(), "data_ptr"))?.extract::<usize>()? == lease.as_raw().addr())
+    Ok(address_of(grad)? == lease.as_raw().addr())
 }
 
 fn copy_into(grad: &Object<'_>, values: Object<'_>) -> PyResult<()> {
@@ -113,9 +114,9 @@ impl Slot {
         }
     }
 
-    fn write(&self, py: Python<'_>, lease: Lease, handling: &Handling) -> PyResult<()> {
+    fn write(&self, py: Python<'_>, lease: Lease, owner: Owner) -> PyResult<()> {
         let Some(grad) = self.dense_grad(py)? else { return self.set_dense(self.view_of(py, lease)?) };
-        if !matches!(handling, Handling::Copy) && !has_history(&grad)? {
+        if owner != Owner::Trainer && !has_history(&grad)? {
             return if lies_in(&grad, &lease)? { Ok(()) } else { self.set_dense(self.view_of(py, lease)?) };
         }
         if Tensor::if_plain(&self.in_memory_order(&grad)?)?.is_some_and(|mut plain| plain.copy_from(&lease)) {

@@ -1,5 +1,6 @@
 //! The native module of the Python package. It links no part of PyTorch, and reaches tensors through their methods.
 
+mod arming;
 mod device;
 mod device_group;
 mod dlpack;
@@ -8,15 +9,15 @@ mod gradient_hook;
 mod gradients;
 mod group;
 mod hand_over;
-mod handling;
 mod logs;
-mod model_gradients;
 mod policies;
 mod reducer;
 mod request;
+mod scaler;
 mod sparse;
 mod store;
 mod tensor;
+mod trainer;
 mod viewer;
 mod views;
 mod waiting;
@@ -27,6 +28,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::arming::Arming;
+    #[pymodule_export]
     use crate::device::{close_spare_communicators, diagnose_cuda};
     #[pymodule_export]
     use crate::device_group::{DeviceGroup, count_device_collectives};
@@ -36,6 +39,8 @@ mod _native {
     use crate::policies::{check_policy, compiler_main, did_you_mean, set_compiler};
     #[pymodule_export]
     use crate::reducer::Reducer;
+    #[pymodule_export]
+    use crate::scaler::{ballot, count_ballots, next_scale};
     #[pymodule_export]
     use crate::viewer::{Viewer, recorded_parameters};
     #[pymodule_export]

@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use bucketline::internal::collectives::{MAX_RANKS, Pending};
-use bucketline::internal::reducer::{DType, Device, Layout, Parameter, Selection, World, rehearse};
-use bucketline::internal::{self, library, select};
+use bucketline::adapter::collectives::{MAX_RANKS, Pending};
+use bucketline::adapter::{self, library, select};
+use bucketline::adapter::{DType, Device, Layout, Parameter, Selection, World, rehearse};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -33,13 +33,13 @@ pub fn selection(bucketing: Option<&Policy>, reduction: Option<&Policy>) -> Resu
 
 #[pyfunction]
 pub fn set_compiler(command: Vec<OsString>) {
-    internal::set_compiler(command);
+    adapter::set_compiler(command);
 }
 
 /// The body of the child process that compiles a component. Returns its exit status.
 #[pyfunction]
 pub fn compiler_main(py: Python<'_>) -> i32 {
-    py.detach(internal::compiler_main)
+    py.detach(adapter::compiler_main)
 }
 
 #[derive(Deserialize)]
@@ -99,5 +99,5 @@ fn check(policy: &Policy, parameters_json: &str, ranks: usize) -> Result<String,
 #[pyfunction]
 pub fn did_you_mean(given: &Bound<'_, PyString>, names: Vec<String>) -> String {
     // An argument on the command line need not be UTF-8.
-    internal::did_you_mean(&given.to_string_lossy(), names.iter().map(String::as_str), '\'')
+    adapter::did_you_mean(&given.to_string_lossy(), names.iter().map(String::as_str), '\'')
 }

@@ -3,28 +3,25 @@
 use std::iter::repeat_n;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use bucketline::internal::collectives::ChannelQueue;
-use bucketline::internal::cuda::{Gpu, Leaving};
-use bucketline::internal::reducer::{self, Buffers, Hook, Moment, Monitor, Setup, StepOptions};
-use bucketline::internal::{Recorder, enrol_model, library, start_dashboard};
+use bucketline::adapter::collectives::ChannelQueue;
+use bucketline::adapter::{self, Model, Moment, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard};
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 
+use crate::arming::Arming;
 use crate::device::Device;
 use crate::errors::IntoException;
-use crate::gradient_hook::{GradientHook, Shared, State, explained};
+use crate::gradient_hook::{Backward, GradientHook, Shared, State, explained};
 use crate::gradients::Slot;
 use crate::hand_over::hand_over;
-use crate::handling;
-use crate::model_gradients::{ModelGradients, PythonHook};
 use crate::policies::{Policy, selection};
 use crate::store::Rendezvous;
 use crate::tensor::Tensor;
+use crate::trainer::TorchTrainer;
 use crate::views::Views;
-use crate::waiting::{PARTING_GRACE, blocking};
+use crate::waiting::blocking;
 
 const NO_TASK: i64 = -1;
 
@@ -45,7 +42,6 @@ struct Settings {
 #[derive(Default, FromPyObject)]
 struct Forecast {
     unreached: Vec<usize>,
-    /// Whether a bucket may be launched without waiting for those.
     skips_unreached: bool,
     communicates: bool,
     gives_way: bool,
@@ -55,12 +51,8 @@ struct Forecast {
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Reducer {
     shared: Arc<Shared>,
-    queue: Arc<ChannelQueue>,
-    gpus: Vec<Arc<Gpu>>,
-    monitor: Arc<Monitor>,
-    recorder: Option<Recorder>,
-    #[pyo3(get)]
-    dashboard_url: Option<String>,
+    model: Model,
+    retains_buffers: bool,
 }
 
 #[pymethods]
@@ -68,56 +60,35 @@ impl Reducer {
     #[new]
     fn new(
         py: Python<'_>,
-        meeting: Rendezvous,
+        rendezvous: Rendezvous,
+        arming: &Arming,
         slots: Vec<Slot>,
         devices: Vec<Device>,
         settings: Settings,
         on_task: Py<PyAny>,
     ) -> PyResult<Self> {
-        let queue = Arc::new(ChannelQueue::new(meeting.connect(py, "model")?));
+        let queue = ChannelQueue::new(rendezvous.connect(py, "model")?);
         let ordinals: Vec<usize> = devices.iter().map(|device| device.ordinal).collect();
         let parameters: Vec<_> = slots.iter().map(|slot| slot.parameter(&ordinals)).collect();
-        let buffers = Buffers { in_place: settings.in_place, retained: settings.retain_buffers };
-        let (mut dashboard, mut recorder) = (None, None);
-        let record = |path| Recorder::create(path, &settings.model_name, parameters.iter().cloned());
-        let acts_on_nonfinite = settings.on_nonfinite != "report";
-        let setup = Setup { parameters: parameters.clone(), buffers, ordinals, acts_on_nonfinite, may_skip: true };
-        // What only rank 0 does goes here, so that its failure is raised on every rank.
-        let set_up = || {
-            dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
-            recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
-            selection(Some(&settings.bucketing), Some(&settings.reduction))
+        let setup = Setup {
+            parameters: parameters.clone(),
+            ordinals,
+            in_place: settings.in_place,
+            frees_buffers: !settings.retain_buffers,
+            acts_on_nonfinite: settings.on_nonfinite != "report",
+            may_skip: true,
         };
-        let reducer = blocking(py, || reducer::Reducer::new(Arc::clone(&queue), setup, library(), set_up))?;
-        let (monitor, gpus) = (Arc::clone(reducer.monitor()), reducer.gpus().to_vec());
-        recorder.iter().for_each(|recorder| recorder.follow(&monitor));
-        let dashboard_url = enrol_model(dashboard.as_deref(), &settings.model_name, &reducer);
-        let state = Mutex::new(State {
-            reducer,
-            handlings: Vec::new(),
-            views: Views::default(),
-            has_no_weight: false,
-            count_collectives: None,
-        });
-        Ok(Self {
-            dashboard_url,
-            shared: Arc::new(Shared {
-                state,
-                slots,
-                devices,
-                arrivals: ReentrantMutex::default(),
-                in_place: settings.in_place,
-                retain_buffers: settings.retain_buffers,
-                has_rival: false.into(),
-                armed: false.into(),
-                task: NO_TASK.into(),
-                on_task,
-            }),
-            queue,
-            gpus,
-            monitor,
-            recorder,
-        })
+        let choose = || {
+            let record = |path| Recorder::create(path, &settings.model_name, parameters.iter().cloned());
+            let dashboard = settings.dashboard.as_deref().map(start_dashboard).transpose()?;
+            let recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
+            Ok((selection(Some(&settings.bucketing), Some(&settings.reduction))?, Outlets { dashboard, recorder }))
+        };
+        let (model, reducer) = blocking(py, || Model::start(&settings.model_name, queue, setup, choose))?;
+        let state = Mutex::new(State { reducer, backward: Backward::default(), views: Views::default() });
+        let (id, arrivals, task) = (arming.id, ReentrantMutex::default(), NO_TASK.into());
+        let shared = Arc::new(Shared { id, state, slots, devices, arrivals, task, on_task });
+        Ok(Self { shared, model, retains_buffers: settings.retain_buffers })
     }
 
     /// The hook for a parameter. A gradient that it has already is taken to be this rank's own.
@@ -129,71 +100,59 @@ impl Reducer {
         Ok(GradientHook { shared: Arc::downgrade(&self.shared), index })
     }
 
-    fn set_armed(&self, armed: bool) {
-        self.shared.armed.store(armed, Relaxed);
-        self.shared.task.store(NO_TASK, Relaxed);
-    }
-
+    /// A rank that has run out of input has no `weight`, and says whether it `counts`.
+    #[allow(clippy::too_many_arguments)]
     fn begin(
         &self,
         py: Python<'_>,
-        weight: f64,
-        hooked: bool,
+        weight: Option<f64>,
+        counts: bool,
+        is_hooked: bool,
         loss_scale: Option<f32>,
         is_shared: bool,
         forecast: Option<Forecast>,
     ) -> PyResult<()> {
-        let Shared { slots, in_place, has_rival, .. } = &*self.shared;
-        has_rival.store(is_shared, Relaxed);
-        let streams = &self.shared.streams(py)?;
-        let State { reducer, handlings, views, has_no_weight, count_collectives } = &mut *self.shared.state()?;
-        handlings.clear();
-        *has_no_weight = weight == 0.0;
-        let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives: count } =
+        let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
+        let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives } =
             forecast.unwrap_or_default();
-        *count_collectives = count;
-        let forecast = reducer::Forecast { unreached: &unreached, communicates, gives_way };
-        let memories = &if hooked { Vec::new() } else { views.provide(py, reducer.in_place_buckets(), slots)? };
-        let options = StepOptions { weight, hooked, loss_scale, streams, memories, forecast };
-        reducer.begin(options).map_err(|error| error.into_exception(py))?;
-        if skips_unreached {
-            let mut gradients = ModelGradients { slots: Some(slots), views, snapshot: is_shared };
-            reducer.skip_unreached(&mut gradients).map_err(|error| error.into_exception(py))?;
-        }
-        let place_of = |index| reducer.place_of(index).filter(|_| !is_shared);
-        *handlings = handling::choose(py, slots, *in_place, place_of, |index| reducer.is_kept(index))?;
-        Ok(())
+        let options = StepOptions { role: weight.map_or(Role::Joined { counts }, Role::Trains), is_hooked, loss_scale };
+        let mut state = self.shared.state()?;
+        let State { reducer, backward, views } = &mut *state;
+        *backward = Backward::default();
+        let memories =
+            if is_hooked { Vec::new() } else { views.provide(py, reducer.machine().in_place_buckets(), slots)? };
+        let trainer =
+            &mut TorchTrainer { slots: Some(slots), views, snapshot: is_shared, hook: None, streams, memories };
+        let forecast = adapter::Forecast { unreached, skips_unreached, communicates, gives_way };
+        reducer.begin(options, forecast, trainer).map_err(|error| error.into_exception(py))?;
+        state.prepare(py, slots, is_shared, count_collectives)
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.state()?.handlings.clear();
-        self.shared.blocking(py, reducer::Reducer::abandon)
+        self.shared.state()?.backward = Backward::default();
+        self.shared.blocking(py, Steps::abandon)
     }
 
-    /// Ends the step and hands the results over. A `joined` rank brings no gradients. Returns the
-    /// fields of the package's `NonFinite` for each step that has been found to be so.
-    fn finish(
-        &self,
-        py: Python<'_>,
-        joined: bool,
-        hook: Option<Py<PyAny>>,
-    ) -> PyResult<Vec<(u64, usize, bool, String)>> {
+    /// Ends the step and hands the results over. Returns the fields of the package's `NonFinite` for each step that has
+    /// been found to be so.
+    fn finish(&self, py: Python<'_>, hook: Option<Py<PyAny>>) -> PyResult<Vec<(u64, usize, bool, String)>> {
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let mut state = self.shared.state()?;
         state.note_collectives(py, None)?;
-        let State { reducer, handlings, views, has_no_weight, .. } = &mut *state;
-        let handlings = std::mem::take(handlings);
-        let mut gradients =
-            ModelGradients { slots: (!joined && !*has_no_weight).then_some(slots), views, snapshot: false };
-        let mut hook = hook.map(PythonHook);
-        let results = blocking(py, || {
-            let results = reducer.finish(&mut gradients, hook.as_mut().map(|hook| hook as &mut dyn Hook), &streams);
-            // A joined rank is inside `Join`, where nobody could catch an error and go on as the other ranks may.
-            results.or_else(|error| if joined && error.leaves_ranks_in_step() { Ok(Vec::new()) } else { Err(error) })
-        });
-        let results = results.map_err(|error| explained(py, error, reducer))?;
-        hand_over(py, slots, &handlings, views, &self.gpus, results)?;
-        if !self.shared.retain_buffers {
+        let State { reducer, backward, views } = &mut *state;
+        let (backward, is_idle) =
+            (std::mem::take(backward), reducer.machine().options().is_some_and(|it| it.is_idle()));
+        let mut trainer = TorchTrainer {
+            slots: (!is_idle).then_some(slots),
+            views,
+            snapshot: false,
+            hook,
+            streams,
+            memories: Vec::new(),
+        };
+        let results = blocking(py, || reducer.finish(&mut trainer)).map_err(|error| explained(py, error, reducer))?;
+        hand_over(py, slots, &backward.owners, views, self.model.gpus(), results)?;
+        if !self.retains_buffers {
             *views = Views::default();
         }
         Ok(reducer
@@ -204,11 +163,8 @@ impl Reducer {
     }
 
     /// A forward begins that may be differentiated, and whose backward may be `synchronised`.
-    fn note_forward(&self, synchronised: bool) -> PyResult<()> {
-        let reducer = &mut self.shared.state()?.reducer;
-        reducer.decline_to_skip();
-        synchronised.then(|| reducer.note_forward());
-        Ok(())
+    fn begin_forward(&self, py: Python<'_>, synchronised: bool) -> PyResult<()> {
+        self.shared.state()?.reducer.begin_forward(synchronised).map_err(|error| error.into_exception(py))
     }
 
     /// Shows the weights to the check of the replicas, after an optimizer's step or else before a forward.
@@ -227,7 +183,7 @@ impl Reducer {
     }
 
     fn offer_to_skip(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.blocking(py, reducer::Reducer::offer_to_skip)
+        self.shared.blocking(py, Steps::offer_to_skip)
     }
 
     fn publish_warning(&self, step: u64, rank: usize, text: String) -> PyResult<()> {
@@ -250,12 +206,12 @@ impl Reducer {
         self.shared.blocking(py, |reducer| reducer.check_same(what, entries))
     }
 
-    fn gather(&self, py: Python<'_>, what: &str, message: &str) -> PyResult<Vec<String>> {
+    fn gather(&self, py: Python<'_>, what: &str, message: String) -> PyResult<Vec<String>> {
         self.shared.blocking(py, |reducer| reducer.gather(what, message))
     }
 
     fn unreduced(&self) -> PyResult<Vec<usize>> {
-        self.shared.state().map(|state| state.reducer.unreduced())
+        self.shared.state().map(|state| state.reducer.machine().unreduced())
     }
 
     fn broadcast(&self, py: Python<'_>, what: &str, root: usize, mut tensors: Vec<Tensor>) -> PyResult<()> {
@@ -279,36 +235,37 @@ impl Reducer {
 
     /// How many collectives this model has made on the CPU, once those that are queued are done.
     fn count_exchanges(&self, py: Python<'_>) -> PyResult<u64> {
-        blocking(py, || self.queue.run(|channel| Ok(channel.collectives())))
+        blocking(py, || self.model.queue().run(|channel| Ok(channel.collectives())))
     }
 
     #[getter]
     fn plan_version(&self) -> u64 {
-        self.monitor.plan().version
+        self.model.monitor().plan().version
     }
 
     fn plan_json(&self) -> PyResult<String> {
-        serde_json::to_string(&self.monitor.plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
+        serde_json::to_string(&self.model.monitor().plan()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
 
     fn steps_json(&self, last: usize) -> PyResult<String> {
-        serde_json::to_string(&self.monitor.steps(last)).map_err(|error| PyRuntimeError::new_err(error.to_string()))
+        serde_json::to_string(&self.model.monitor().steps(last))
+            .map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
 
     #[getter]
     fn record_path(&self) -> Option<&Path> {
-        self.recorder.as_ref().map(Recorder::path)
+        self.model.record_path()
+    }
+
+    #[getter]
+    fn dashboard_url(&self) -> Option<&str> {
+        self.model.dashboard_url()
     }
 
     fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.state.try_lock().iter_mut().for_each(|state| state.reducer.decline_to_skip());
-        py.detach(|| {
-            self.gpus.iter().for_each(|gpu| gpu.shut_down(Leaving::Alone));
-            self.queue.shut_down(PARTING_GRACE);
-        });
-        self.recorder.as_ref().map_or(Ok(()), |recorder| {
-            py.detach(|| recorder.close());
-            crate::logs::forward(py)
-        })
+        self.shared.state.try_lock().iter_mut().for_each(|state| _ = state.reducer.decline_to_skip());
+        py.detach(|| self.model.shut_down());
+        // What the record could not write is logged.
+        self.model.record_path().map_or(Ok(()), |_| crate::logs::forward(py))
     }
 }

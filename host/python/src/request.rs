@@ -1,7 +1,7 @@
 //! What the package says of each of the backend's collectives, besides its tensors.
 
-use bucketline::internal::collectives::{Call, Channel, Result};
-use bucketline::internal::kernels::Op;
+use bucketline::adapter::collectives::Op;
+use bucketline::adapter::collectives::{Call, Channel, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

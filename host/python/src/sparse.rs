@@ -1,7 +1,7 @@
 //! PyTorch's sparse COO tensors, in and out.
 
-use bucketline::internal::kernels::{Coo, DType};
-use bucketline::internal::reducer::sparse::SparseTensor;
+use bucketline::adapter::collectives::SparseTensor;
+use bucketline::adapter::{Coo, DType};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;

@@ -4,7 +4,7 @@ mod torch_store;
 
 use std::sync::Arc;
 
-use bucketline::internal::collectives::{Carrier, Channel, Membership, Network};
+use bucketline::adapter::collectives::{Carrier, Channel, Membership, Network};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use std::ptr::NonNull;
 use std::slice;
 
-use bucketline::internal::collectives::{Lease, Payload};
-use bucketline::internal::kernels::DType;
+use bucketline::adapter::DType;
+use bucketline::adapter::collectives::{Lease, Payload};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;

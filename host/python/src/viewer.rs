@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use bucketline::internal::collectives::Pending;
-use bucketline::internal::{self, Dashboard};
+use bucketline::adapter::collectives::Pending;
+use bucketline::adapter::{self, Dashboard};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -18,7 +18,7 @@ impl Viewer {
     #[new]
     fn new(py: Python<'_>, record: PathBuf, address: String) -> PyResult<Self> {
         // On a thread of its own, so that Ctrl-C gets through while a long record is read.
-        let started = blocking(py, || Pending::spawn(move || internal::view_record(&record, &address))?.take())?;
+        let started = blocking(py, || Pending::spawn(move || adapter::view_record(&record, &address))?.take())?;
         started.map(Self).map_err(PyRuntimeError::new_err)
     }
 
@@ -31,6 +31,6 @@ impl Viewer {
 /// The recorded model's parameters, as JSON.
 #[pyfunction]
 pub fn recorded_parameters(record: PathBuf) -> PyResult<String> {
-    let parameters = internal::recorded_parameters(&record);
+    let parameters = adapter::recorded_parameters(&record);
     parameters.map(|list| list.to_string()).map_err(|error| PyRuntimeError::new_err(error.to_string()))
 }

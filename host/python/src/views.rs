@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bucketline::internal::cuda::DeviceSlice;
-use bucketline::internal::reducer::InPlaceBucket;
+use bucketline::adapter::InPlaceBucket;
+use bucketline::adapter::cuda::DeviceSlice;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::device::Device;
-use crate::gradients::{Slot, has_history, is_sparse};
+use crate::gradients::{Slot, address_of, has_history, is_sparse};
 
 struct View {
     /// It is never handed out, since a user may point a gradient at other memory.
@@ -24,10 +24,6 @@ pub struct Views {
     /// For each bucket.
     memories: Vec<Py<PyAny>>,
     by_parameter: HashMap<usize, View>,
-}
-
-fn address_of(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
 }
 
 fn device_of<'a>(bucket: &InPlaceBucket, slots: &'a [Slot]) -> PyResult<&'a Device> {

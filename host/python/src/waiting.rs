@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use bucketline::internal::collectives::{Threads, interruptible, set_threads};
+use bucketline::adapter::collectives::{Threads, interruptible, set_threads};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use bucketline::internal::collectives::{Error, Pending, Transfer};
-use bucketline::internal::kernels::DType;
-use bucketline::internal::reducer::sparse::SparseTensor;
+use bucketline::adapter::DType;
+use bucketline::adapter::collectives::{Error, Pending, SparseTensor, Transfer};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 

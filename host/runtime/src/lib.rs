@@ -1,29 +1,26 @@
-//! Plans, the state machine of a step, and timings.
+//! Carries out what the core's state machines ask for, on a [backend](backend::Backend) for each of a model's devices.
 //!
-//! A step goes through [`Reducer::begin`], one [`Reducer::arrive`] for each gradient, and [`Reducer::finish`]. Every
-//! rank makes the same collectives in a step, whatever its backward did: one for each bucket of the plan, then the
-//! *close*. What a bucket could not carry is a *stray*, and is reduced after the close in the *tail*.
+//! A step goes through [`Reducer::begin`], one [`Reducer::arrive`] for each gradient, and [`Reducer::finish`].
 
-mod agreement;
+mod backend;
+mod broadcast;
+mod bucket;
 mod checks;
+mod context;
 mod custom;
 mod error;
-mod gradient;
-mod journal;
-mod plan;
+mod exchange;
+mod executor;
 mod planning;
+mod policy_log;
 mod reducer;
 pub mod sparse;
-mod stepping;
-mod timekeeper;
+mod step;
+mod timings;
+mod trainer;
 
-pub use bucketline_collectives::{RankObservation, RankObserver, RankState};
-pub use bucketline_core::*;
-pub use bucketline_telemetry::{Event, Monitor};
-pub use checks::{Divergence, Moment, NonFinite, Weights};
+pub use checks::{Moment, Weights};
 pub use error::{Error, Result};
-pub use gradient::{Gradient, Gradients, Hook, HookBucket, Reduced, Visitor};
-pub use plan::InPlaceBucket;
 pub use planning::{Selected, Selection, rehearse};
-pub use reducer::{Reducer, Setup, StepOptions};
-pub use stepping::{Buffers, Forecast};
+pub use reducer::{Reducer, Setup};
+pub use trainer::{Gradient, Reduced, Trainer, Visitor};

@@ -1,18 +1,13 @@
 //! Makes a reducer.
 
 use std::path::PathBuf;
-use std::sync::Arc;
-
-use bucketline_dashboard::Dashboard;
-use bucketline_runtime::{self as reducer, Buffers, Device, Layout, Parameter, Selection, Setup};
-use bucketline_telemetry::Recorder;
 
 use super::declared::{Declared, check_same};
 use super::policy::{DEFAULT_BUCKETING, DEFAULT_REDUCTION};
+use crate::adapter::{Device, Layout, Model, Outlets, Parameter, Recorder, Selection, Setup};
 use crate::compiler::served_library;
-use crate::dashboards::{enrol_model, start_dashboard_with};
+use crate::dashboards::start_dashboard_with;
 use crate::element::dtype_of;
-use crate::policy::library;
 use crate::{Element, Error, Group, Policy, Reducer};
 
 /// Describes a model, from [`Reducer::builder`]. All ranks must declare the same parameters in the same order. Of the
@@ -27,13 +22,6 @@ pub struct ReducerBuilder<'a> {
     reduction: Policy,
     dashboard: Option<String>,
     record: Option<PathBuf>,
-}
-
-/// What rank 0 shows of a model.
-#[derive(Default)]
-struct Outlets {
-    dashboard: Option<Arc<Dashboard>>,
-    recorder: Option<Recorder>,
 }
 
 impl<'a> ReducerBuilder<'a> {
@@ -100,23 +88,17 @@ impl<'a> ReducerBuilder<'a> {
         // This is also where a dead rank is noticed at once. In the meeting for the queue it would only be late.
         let lines = own.as_ref().map(|(declared, _)| declared.describe()).map_err(String::clone);
         check_same(self.group.gather("building a reducer", &lines)?).map_err(cannot_build)?;
-        let (declared, Outlets { dashboard, recorder }) = own.map_err(cannot_build)?;
+        let (declared, outlets) = own.map_err(cannot_build)?;
 
-        let queue = Arc::new(self.group.model_queue()?);
-        let buffers = Buffers { in_place: false, retained: true };
-        let setup = Setup {
-            parameters: self.parameters,
-            buffers,
-            ordinals: Vec::new(),
-            acts_on_nonfinite: false,
-            may_skip: false,
+        let (queue, setup) = (self.group.model_queue()?, Setup { parameters: self.parameters, ..Setup::default() });
+        let choose = || {
+            Ok((
+                Selection { bucketing: Some(self.bucketing.select()?), reduction: Some(self.reduction.select()?) },
+                outlets,
+            ))
         };
-        let choose =
-            || Ok(Selection { bucketing: Some(self.bucketing.select()?), reduction: Some(self.reduction.select()?) });
-        let inner = reducer::Reducer::new(Arc::clone(&queue), setup, library(), choose).map_err(Error::from_reducer)?;
-        recorder.iter().for_each(|recorder| recorder.follow(inner.monitor()));
-        let dashboard_url = enrol_model(dashboard.as_deref(), &self.name, &inner);
-        Ok(Reducer { inner, queue, declared, recorder, dashboard_url })
+        let (model, inner) = Model::start(&self.name, queue, setup, choose).map_err(Error::from_reducer)?;
+        Ok(Reducer { inner, model, declared })
     }
 
     fn open_outlets(&self) -> Result<Outlets, String> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bucketline_runtime::{DType, Layout, Parameter};
+use bucketline_core::{DType, Layout, Parameter};
 
 pub struct Declared {
     pub parameters: Vec<Parameter>,

@@ -1,10 +1,8 @@
 //! The trainer's buffers that a step has borrowed.
 
-use bucketline_kernels::Coo;
-use bucketline_runtime::{self as reducer, Gradient, Gradients, Layout, Parameter, Reduced, Visitor};
-
 use super::lease::result_bytes;
 use crate::Element;
+use crate::adapter::{self, Coo, Gradient, Layout, Parameter, Reduced, Trainer, Visitor};
 
 /// A vector of any element type.
 pub trait Values: Send {
@@ -99,9 +97,9 @@ pub struct Reported<'a, 'b> {
     pub held: &'a [Option<Held<'b>>],
 }
 
-impl Gradients for Reported<'_, '_> {
+impl Trainer for Reported<'_, '_> {
     // No sparse gradient is asked for as a dense one, since each parameter has one layout on all ranks.
-    fn read(&mut self, wanted: &[usize], _densify: bool, visit: &mut Visitor<'_>) -> reducer::Result<()> {
+    fn read(&mut self, wanted: &[usize], _densify: bool, visit: &mut Visitor<'_>) -> adapter::Result<()> {
         wanted
             .iter()
             .try_for_each(|&at| visit(at, self.held[at].as_ref().and_then(|held| held.view(&self.parameters[at]))))

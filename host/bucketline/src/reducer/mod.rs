@@ -10,31 +10,21 @@ mod step;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
-
-use bucketline_collectives::ChannelQueue;
-use bucketline_runtime::{self as reducer, Selection};
-use bucketline_telemetry::Recorder;
 
 pub use self::builder::ReducerBuilder;
 use self::declared::Declared;
 pub use self::plan::{Bucket, Plan};
 pub use self::policy::Policy;
 pub use self::step::Step;
+use crate::adapter::{Model, Selection, Steps};
 use crate::{Error, Group, LossScaler};
-
-/// How long dropping a reducer waits for the other ranks to hear of a step that was dropped just before.
-const PARTING_GRACE: Duration = Duration::from_secs(2);
 
 /// Averages one model's gradients over the ranks. It has a connection of its own, so it neither collides with other
 /// reducers nor needs the [`Group`] to stay.
 pub struct Reducer {
-    inner: reducer::Reducer,
-    queue: Arc<ChannelQueue>,
+    inner: Steps,
+    model: Model,
     declared: Declared,
-    recorder: Option<Recorder>,
-    dashboard_url: Option<String>,
 }
 
 impl Reducer {
@@ -80,19 +70,19 @@ impl Reducer {
     /// On rank 0, the address of the dashboard's page, if there is one. It holds the token, which lets its bearer swap
     /// policies.
     pub fn dashboard_url(&self) -> Option<&str> {
-        self.dashboard_url.as_deref()
+        self.model.dashboard_url()
     }
 
     /// On rank 0, where the run record is, if there is one. A file is never overwritten: if the given path was taken,
     /// this is a numbered one beside it.
     pub fn record_path(&self) -> Option<&Path> {
-        self.recorder.as_ref().map(Recorder::path)
+        self.model.record_path()
     }
 }
 
 impl Drop for Reducer {
     fn drop(&mut self) {
-        self.queue.shut_down(PARTING_GRACE);
+        self.model.shut_down();
     }
 }
 

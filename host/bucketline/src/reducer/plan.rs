@@ -1,6 +1,6 @@
 //! A plan as a trainer sees it.
 
-use bucketline_runtime::{BucketRecord, PlanRecord};
+use bucketline_core::{BucketRecord, PlanRecord};
 
 /// Which gradients are reduced together, and in what order. It is the same on every rank.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,9 +2,8 @@
 
 use std::fmt;
 
-use bucketline_runtime::{Reduced, StepOptions};
-
 use super::gradients::{Held, Reported};
+use crate::adapter::{Forecast, Reduced, StepOptions};
 use crate::element::dtype_of;
 use crate::group::gather;
 use crate::{Element, Error, Reducer};
@@ -37,8 +36,8 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub(super) fn begin(reducer: &'a mut Reducer, loss_scale: Option<f32>) -> Result<Self, Error> {
-        let options = StepOptions { weight: 1.0, loss_scale, ..StepOptions::default() };
-        reducer.inner.begin(options).map_err(Error::from_reducer)?;
+        let options = StepOptions { loss_scale, ..StepOptions::default() };
+        reducer.inner.begin(options, Forecast::default(), &mut ()).map_err(Error::from_reducer)?;
         let held = reducer.declared.parameters.iter().map(|_| None).collect();
         Ok(Self { reducer, held, loss_scale, spoilt: None })
     }
@@ -97,7 +96,7 @@ impl<'a> Step<'a> {
         let Reducer { inner, declared, .. } = &mut *self.reducer;
         let reported = &mut Reported { parameters: &declared.parameters, held: &self.held };
         let mut results: Vec<_> = self.held.iter().map(|_| None).collect();
-        for (position, result) in inner.finish(reported, None, &[]).map_err(Error::from_reducer)? {
+        for (position, result) in inner.finish(reported).map_err(Error::from_reducer)? {
             results[position] = Some(result);
         }
         self.check_all_can_take(&results).inspect_err(|_| self.reducer.note_skipped())?;
@@ -109,7 +108,7 @@ impl<'a> Step<'a> {
     fn check_all_can_take(&self, results: &[Option<Reduced>]) -> Result<(), Error> {
         let left_out = results.iter().zip(&self.held).position(|(result, held)| result.is_some() && held.is_none());
         let left_out = left_out.map(|position| self.reducer.declared.parameters[position].name.clone());
-        let ranks = gather(&self.reducer.queue, "finishing a step", &(left_out, self.loss_scale))?;
+        let ranks = gather(self.reducer.model.queue(), "finishing a step", &(left_out, self.loss_scale))?;
         let show = |scale: Option<f32>| scale.map_or("none".into(), |scale| scale.to_string());
         let fault = |(rank, (left_out, scale)): (usize, &(Option<String>, Option<f32>))| match left_out {
             Some(name) => Some(format!(

@@ -1,4 +1,4 @@
-"""Loss scaling whose ranks reach one verdict a step. The Rust `LossScaler` follows the same rule."""
+"""Loss scaling whose ranks reach one verdict a step."""
 
 import math
 from collections import OrderedDict, defaultdict
@@ -12,14 +12,15 @@ from torch.amp.grad_scaler import OptState
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.optim import Optimizer
 
+from .. import _native
 from .._ddp import loss_scale
 from .._ddp.reducer import note_skipped
 from .._masters.optimizer import MasterWeights
 from .._support.precision import overwrite, values_of, widened
+from . import scalars
 from .voters import Voters
 
 STATE_VERSION = 1
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
 class GradScaler(torch.amp.GradScaler, Joinable):
@@ -59,7 +60,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
             return type(outputs)(map(self.scale, outputs))
         if isinstance(outputs, Iterable) and not isinstance(outputs, Tensor):
             return map(self.scale, outputs)
-        self._scale_in_use = loss_scale.recall(self._scale) or self.get_scale()
+        self._scale_in_use = self.get_scale() if self._scale is None else scalars.read(self._scale)
         scaled: Tensor = super().scale(outputs)
         loss_scale.mark_scaled(scaled, self._scale_in_use)
         return scaled
@@ -88,13 +89,15 @@ class GradScaler(torch.amp.GradScaler, Joinable):
             super().update(new_scale)
             return
         scale, clean_steps = self._check_scale_growth_tracker("update")
-        before = scale.clone()
-        # PyTorch tests for equality, so an interval that was shortened would never end.
-        clean_steps.clamp_(max=min(self._growth_interval, torch.iinfo(clean_steps.dtype).max) - 1)
-        super().update()
-        # A scale of zero could never recover.
-        scale.copy_(scale.where(scale >= _SMALLEST_SCALE, before) if self._dynamic else before)
-        loss_scale.remember(scale)
+        states = self._per_optimizer_states
+        verdicts = [scalars.read(each) for state in states.values() for each in state["found_inf_per_device"].values()]
+        if not verdicts:
+            raise AssertionError("No inf checks were recorded prior to update.")
+        rule = self._growth_factor, self._backoff_factor, self._growth_interval
+        moved, steps = _native.next_scale(scalars.read(scale), int(scalars.read(clean_steps)), any(verdicts), *rule)
+        scalars.write(scale, moved if self._dynamic else scalars.read(scale))
+        scalars.write(clean_steps, steps)
+        states.clear()
 
     def _must_skip(self, optimizer: Optimizer) -> bool:
         """A fused optimizer is not left to skip by itself: SGD would keep a momentum that it never initialised."""
@@ -134,7 +137,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         overflowed = _unscale(gradients, inv_scale)
         if self._all_reduce_overflow:
             overflowed = self._voters.any(overflowed)
-        return {found_inf.device: found_inf.fill_(overflowed)}
+        return {found_inf.device: scalars.write(found_inf, overflowed)}
 
     # Checkpoints
 

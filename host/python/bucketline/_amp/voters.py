@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _native
 from .._backend import registry
 
 # Far from the tags that users choose.
 _TAG = 0x626C5343
 _CLEAN, _OVERFLOWED, _JOINED = range(3)
-_EXACT_IN_F32 = 2**24
 _JOIN_REMEDY = (
     "enter a new `Join([model, scaler])`, from torch.distributed.algorithms, for each loop in place of `model.join()`"
 )
@@ -102,22 +102,20 @@ class Voters:
         return overflowed or _OVERFLOWED in answers.values()
 
     def _any_by_collective(self, group: dist.ProcessGroup, overflowed: bool) -> bool:
-        # A rank in a `Join` that does not list the scaler is now adding a zero to a sum of this very type and shape.
-        # So every vote counts 1, to show who is missing, and an overflow counts the group's size on top.
         size = group.size()
-        votes = torch.tensor([1 + size * overflowed], dtype=torch.float32, device=self.device)
+        votes = torch.tensor([_native.ballot(size, overflowed)], dtype=torch.float32, device=self.device)
         dist.all_reduce(votes, group=group)
-        total = int(votes)
-        if total < _EXACT_IN_F32 and total % size:
+        any_overflowed, missing = _native.count_ballots(size, float(votes))
+        if missing:
             if isinstance(group, registry.ProcessGroup):
                 # The joined ranks expect something else, so they raise too, and quote this.
                 with contextlib.suppress(RuntimeError):
                     group._native.barrier((f"a GradScaler's verdict ({_JOIN_REMEDY})", "", False, None))
             raise RuntimeError(
-                f"{size - total % size} of {size} ranks did not vote on overflow, as happens when they have run out of "
+                f"{missing} of {size} ranks did not vote on overflow, as happens when they have run out of "
                 f"input in a join that does not list the GradScaler; {_JOIN_REMEDY}"
             )
-        return total > size
+        return any_overflowed
 
     def expect_joins(self, expected: bool) -> None:
         self._active_peers = self._farewell = None

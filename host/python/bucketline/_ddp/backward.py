@@ -80,7 +80,7 @@ class BackwardWatch:
         self.number = next(self._numbers)
         self._listener: Listener = weakref.proxy(listener)
         self._unfinished: set[int] = set()
-        self._lookouts: list[RemovableHandle] = []
+        self._outer_hooks: list[RemovableHandle] = []
         self._thread: int | None = None
         self._forward_thread: int | None = None
         # A device's thread may drop a task that raised only after the trainer's thread has gone on.
@@ -132,13 +132,13 @@ class BackwardWatch:
         torch.autograd.Variable._execution_engine.queue_callback(_ReturnToOuterTask(self))
         following = (node for node, _ in outer_node.next_functions if node is not None)
         # These serve if another device's thread is the last to hold this task.
-        self._lookouts += [node.register_prehook(self.enter) for node in following]
+        self._outer_hooks += [node.register_prehook(self.enter) for node in following]
 
     def _stop(self) -> None:
         self.is_running = False
         self._unfinished.clear()
-        while self._lookouts:
-            self._lookouts.pop().remove()
+        while self._outer_hooks:
+            self._outer_hooks.pop().remove()
 
 
 class _ReturnToOuterTask:

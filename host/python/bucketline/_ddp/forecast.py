@@ -17,7 +17,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 @dataclass(frozen=True)
 class Forecast:
-    """The fields are explained in the reducer's `overlap.rs`."""
+    """The fields are explained in `host/core/src/step/options.rs`."""
 
     unreached: Sequence[int]
     skips_unreached: bool = False
@@ -59,10 +59,6 @@ class Forecaster:
         return Forecast(
             unreached, self._skips_unreached, self._forward_communicated, gives_way, _collectives_from_now()
         )
-
-    def of_idle_rank(self) -> Forecast:
-        """For a rank that has run out of input, or has no weight."""
-        return Forecast(range(len(self._parameters)))
 
     def _nodes(self) -> list[Node | None]:
         """They are kept, since finding one takes ten times as long as asking about it."""

@@ -11,9 +11,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._support import cuda
 from .backward import in_backward
 
 
@@ -42,7 +40,6 @@ class _Model:
 
 _running: "weakref.WeakValueDictionary[int, _ScaledBackward]" = weakref.WeakValueDictionary()
 _models: "weakref.WeakKeyDictionary[object, _Model]" = weakref.WeakKeyDictionary()
-_remembered = WeakIdKeyDictionary()
 
 
 def mark_scaled(loss: Tensor, scale: float) -> None:
@@ -78,18 +75,3 @@ def find_misjudged(scaler: Scaler, unscaled: Sequence[Tensor]) -> list[Tensor]:
             model.scaler = weakref.ref(scaler)
             misjudged += model.parameters
     return misjudged
-
-
-def remember(scale: Tensor) -> None:
-    """Reading a scale on a device just before backward would make the host wait for the whole forward."""
-    if scale.is_cuda and not scale.is_inference():
-        _remembered[scale] = scale._version, cuda.read_later(scale)
-
-
-def recall(scale: Tensor | None) -> float | None:
-    """The value of `scale`, if it has not changed since it was remembered."""
-    if scale is None or scale not in _remembered:
-        return None
-    read: Callable[[], float]
-    version, read = _remembered[scale]
-    return read() if version == scale._version else None

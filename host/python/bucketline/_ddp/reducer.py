@@ -49,12 +49,12 @@ def _meet(group: dist.ProcessGroup) -> Rendezvous:
     return Rendezvous(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
 
 
-_REDUCERS: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+_REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 
 
 @atexit.register
 def _close_communicators() -> None:
-    for reducer in list(_REDUCERS):
+    for reducer in list(_REDUCERS.values()):
         if reducer.devices and reducer._native is not None:
             reducer._native.shut_down()
     _native.close_spare_communicators()
@@ -63,7 +63,7 @@ def _close_communicators() -> None:
 @functools.cache
 def _sample_after_optimizers() -> None:
     def sample(*_: Any) -> None:
-        for reducer in _REDUCERS:
+        for reducer in _REDUCERS.values():
             if reducer._checks_replicas and reducer._native is not None:
                 reducer._native.sample_weights(True)
 
@@ -73,13 +73,13 @@ def _sample_after_optimizers() -> None:
 def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
     """Tells the reducers of `parameters` that the optimizer did not take their last step."""
     skipped = set(parameters)
-    for reducer in _REDUCERS:
+    for reducer in _REDUCERS.values():
         if reducer._native is not None and not skipped.isdisjoint(reducer._parameters):
             reducer._native.note_skipped()
 
 
 class Reducer:
-    """A backward is synchronised if it is the first since a synchronised forward, or runs through one's outputs."""
+    """Tells the native side what autograd does. That decides which backward passes are steps."""
 
     def __init__(
         self,
@@ -100,38 +100,33 @@ class Reducer:
         self.devices: list[cuda.Device] = [*dict.fromkeys(each.device for each in declared if each.device)]
         self._hooks = GradientHooks(self._parameters)
         self._watch = BackwardWatch(self)
-        self._outputs_are_watched = False
-        self._is_manual = False
-        self._awaits_finalizing = False
-        self._is_armed = False
-        self._is_off = False
+        ordinals = [device.ordinal for device in self.devices]
+        self._arming = _native.Arming({*map(id, self._parameters)}, ordinals, settings.in_place)
         self._checks_replicas = settings.check_replicas and group.size() > 1
-        self.has_forward = False
+        # Whether the module was in training mode in the forward whose backward has not come yet, if there is one.
+        self.pending_forward: bool | None = None
         if self._checks_replicas:
             _sample_after_optimizers()
         this = weakref.proxy(self)
         self._hooks.set(lambda index: lambda _: this._arrived_unconnected(index))
         weakref.finalize(self, self._hooks.remove)
         weakref.finalize(self, self.steps.totals.remove_hooks)
-        for other in self._others():
-            # A forward of an earlier wrapper whose backward never came must not claim this one's.
-            if other._is_armed and self._shares_parameters_with(other):
-                other._arm(False)
-        _REDUCERS.add(self)
+        _REDUCERS[self._arming.id] = self
 
     @property
     def native(self) -> _native.Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
-            this, meeting = weakref.proxy(self), _meet(self._group)
-            native = _native.Reducer(meeting, self._declared, self.devices, self._settings, lambda: this._enter())
+            this, rendezvous = weakref.proxy(self), _meet(self._group)
+            native = _native.Reducer(
+                rendezvous, self._arming, self._declared, self.devices, self._settings, lambda: this._enter()
+            )
             native.check_same("parameters", memory_orders(self._declared))
             native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
             # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
             may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
             name, self.steps.may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
-            self._tracker.connect(self._group, name, meeting.timeout_s)
-            native.set_armed(self._is_armed)
+            self._tracker.connect(self._group, name, rendezvous.timeout_s)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
             weakref.finalize(self, native.shut_down)
             self._native = native
@@ -141,37 +136,26 @@ class Reducer:
         return parse_plan(self.native.plan_json())
 
     def _arrived_unconnected(self, index: int) -> None:
-        if self._is_armed:
+        if self._arming.is_armed():
             self.native.hook(index, True)(self._parameters[index])
-
-    def _arm(self, armed: bool) -> None:
-        self._is_armed = armed and not self._is_off
-        if self._native is not None:
-            self._native.set_armed(self._is_armed)
-
-    def _others(self) -> list["Reducer"]:
-        return [other for other in _REDUCERS if other is not self]
-
-    def _shares_parameters_with(self, other: "Reducer") -> bool:
-        return not set(map(id, self._parameters)).isdisjoint(map(id, other._parameters))
 
     # Forward
 
-    def before_forward(self) -> None:
-        if self._awaits_finalizing and torch.is_grad_enabled():
-            raise RuntimeError("call finalize_backward() before the next forward")
+    def before_forward(self, is_training: bool) -> None:
+        if torch.is_grad_enabled():
+            self._arming.check_forward()
         self._watch.fail_if_cut_short()
         self._hooks.keep_attached()
         if torch.is_grad_enabled() and not in_backward():
+            self.pending_forward = is_training
             self._begin_batch(is_counted=self._may_sync())
         if self.steps.forecaster:
             self.steps.forecaster.forward_began()
 
     def _begin_batch(self, is_counted: bool) -> None:
-        self.has_forward = True
         if self._native is not None:
             self.steps.abandon_join()
-            self._native.note_forward(is_counted)
+            self._native.begin_forward(is_counted)
             if self._checks_replicas:
                 self._native.sample_weights(False)
 
@@ -182,75 +166,51 @@ class Reducer:
         nodes = output_nodes(outputs)
         for node in nodes:
             node.register_prehook(self._output_reached)
-        self._outputs_are_watched = bool(nodes)
-        self._arm(True)
+        self._arming.synchronised_forward_ended(bool(nodes))
         self._hooks.keep_last()
 
     def skip_next_backward(self, outputs: object) -> None:
-        """After a forward under `no_sync`. An earlier forward whose backward never came must not sync this one."""
+        """After a forward under `no_sync`."""
         self._tracker.local_forward_ended()
         for node in output_nodes(outputs):
             node.register_prehook(self._local_backward_began)
-        if self._outputs_are_watched and not self._watch.is_running:
-            self._arm(False)
+        self._arming.local_forward_ended()
 
     # Backward
 
     def _local_backward_began(self, _: Any) -> None:
-        self.has_forward = False
+        self.pending_forward = None
 
     def _output_reached(self, _: Any) -> None:
-        if not torch.autograd._is_checkpoint_valid():
+        # This is false under `autograd.grad`, and under `backward(inputs=)`.
+        accumulates = torch.autograd._is_checkpoint_valid()
+        if not accumulates:
             self._tracker.autograd_grad_ran()
-        if self._is_off or not (self._is_armed or self._may_sync()):
-            return
-        # This is false under `autograd.grad`, which accumulates nothing and which other ranks need not be running, but
-        # also under `backward(inputs=)`. There, only a gradient's arrival begins the step.
-        if torch.autograd._is_checkpoint_valid():
+        outcome = self._arming.output_reached(self._may_sync(), accumulates)
+        if outcome == "begin":
             self._enter()
-        elif not self._is_armed:
-            torch.autograd.Variable._execution_engine.queue_callback(self._disarm_unless_running)
-        if not self._is_armed:
-            self._arm(True)
-
-    def _disarm_unless_running(self) -> None:
-        self._arm(self._watch.is_running)
+        elif outcome == "armed":
+            torch.autograd.Variable._execution_engine.queue_callback(self._arming.disarm)
 
     def _enter(self) -> None:
         begins = not self._watch.is_running
         self._watch.enter()
         # If this backward raises on one rank, each of its models must drop the step, even one not yet reached.
-        for other in self._others() if begins else ():
-            if other._is_armed and other._native and not other._watch.is_running and will_reach(other._parameters):
+        for other in map(_REDUCERS.get, self._arming.others_armed() if begins else ()):
+            if other is not None and other._native and will_reach(other._parameters):
                 other._watch.enter()
 
     def backward_began(self) -> None:
-        if self._awaits_finalizing:
-            raise RuntimeError("call finalize_backward() before the next backward")
-        for other in self._others():
-            in_place = self._settings.in_place or other._settings.in_place
-            if in_place and other._watch.is_running and self._shares_parameters_with(other):
-                raise RuntimeError(
-                    "two wrapped models in this backward share a parameter, which one would read while the other "
-                    "reduces it in place; turn gradient_as_bucket_view off, or wrap them as one model"
-                )
-        is_shared = any(self._shares_parameters_with(other) for other in self._others() if not other._is_off)
-        self.steps.begin_backward(self.native, is_shared, bool(self.devices) and self._gives_way())
-
-    def _gives_way(self) -> bool:
-        """Of the models in one backward, only the one whose step ends first launches buckets on a device in it."""
-        earlier = (other for other in self._others() if other._watch.number < self._watch.number)
-        return any(other._is_armed and not set(other.devices).isdisjoint(self.devices) for other in earlier)
+        is_shared, gives_way = self._arming.check_backward()
+        self.steps.begin_backward(self.native, is_shared, gives_way)
+        self._arming.backward_began()
 
     def backward_ended(self) -> None:
-        self._arm(False)
-        if self._is_manual:
-            self._awaits_finalizing = True
-        else:
+        if self._arming.backward_ended():
             self._finish()
 
     def backward_failed(self) -> None:
-        self._arm(False)
+        self._arming.backward_failed()
         self.native.abandon()
 
     def offer_to_skip(self) -> None:
@@ -258,18 +218,17 @@ class Reducer:
         if in_backward():
             raise RuntimeError("skip_batch() goes in place of backward, and cannot be called during it")
         self._watch.fail_if_cut_short()
-        self._check_reducer_finalized()
+        self._arming.check_reduced()
         self.native.offer_to_skip()
 
     def skip_step(self) -> None:
         """The step of a rank that drops its batch. It receives the other ranks' mean."""
         self._begin_batch(is_counted=False)
-        self._arm(False)
-        self.has_forward = False
+        self._arming.disarm()
         self.steps.skip(self.native)
 
     def _finish(self) -> None:
-        self.has_forward = False
+        self.pending_forward = None
         self.steps.finish(self.native)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
@@ -305,28 +264,22 @@ class Reducer:
         self.steps.futures.extend(futures)
 
     def _set_manual_finalization_required(self, required: bool) -> None:
-        self._check_reducer_finalized()
-        self._is_manual = required
+        self._arming.set_finalized_by_hand(required)
 
     def _should_finalize_after_backward(self) -> bool:
         """Until backward ends, a gradient may always arrive again."""
         return True
 
     def _finalize_backward_manual(self) -> None:
-        if not self._awaits_finalizing:
-            raise RuntimeError(
-                "finalize_backward() must follow a synchronised backward, with require_manual_backward_finalization set"
-            )
-        self._awaits_finalizing = False
+        self._arming.finalize()
         self._finish()
 
     def _check_reducer_finalized(self) -> None:
-        if self._awaits_finalizing or self._watch.is_running:
-            raise RuntimeError("the gradients of the last backward have not been reduced yet")
+        self._arming.check_reduced()
 
     def _remove_autograd_hooks(self) -> None:
-        self._arm(False)
-        self._is_off, self._checks_replicas = True, False
+        self._arming.retire()
+        self._checks_replicas = False
         self._tracker.retire()
 
     def _set_sparse_metadata(self, _: Any) -> None:

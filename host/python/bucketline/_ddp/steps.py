@@ -31,7 +31,7 @@ class Steps:
         self._tracker = tracker
         self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
         self._next_weight = 1.0
-        self._has_weight = True
+        self._drops_gradients = False
         self._plan_version = 0
         # Those of a rank that has run out of input, while it is given the other ranks' results.
         self._own_gradients: list[Tensor | None] | None = None
@@ -60,7 +60,7 @@ class Steps:
         self.totals.take_out(is_skipping=False)
         if weight == 0:
             self._copy_out_of_buckets()
-        self._begin(native, weight, is_shared, gives_way)
+        self._begin(native, weight, is_shared=is_shared, gives_way=gives_way)
 
     def skip(self, native: _native.Reducer) -> None:
         """The step of a rank that drops its batch."""
@@ -80,8 +80,7 @@ class Steps:
             self._own_gradients = [parameter.grad for parameter in self._parameters]
         for parameter in self._parameters:
             parameter.grad = None
-        # A hook divides by the number of all ranks, whatever `join` is told.
-        self._begin(native, float(counts or self.comm_hook is not None))
+        self._begin(native, None, counts=counts)
         self.finish(native)
 
     def end_join(self, native: _native.Reducer) -> None:
@@ -102,27 +101,34 @@ class Steps:
         for parameter in self._parameters if self._settings.in_place else ():
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
-    def _begin(self, native: _native.Reducer, weight: float, is_shared: bool = False, gives_way: bool = False) -> None:
+    def _begin(
+        self,
+        native: _native.Reducer,
+        weight: float | None,
+        *,
+        counts: bool = False,
+        is_shared: bool = False,
+        gives_way: bool = False,
+    ) -> None:
+        """A rank that has run out of input has no `weight`, and says whether it `counts`."""
         is_due = self.finished >= _FIRST_STEP_TO_TRIM and self.finished.bit_count() == 1
         if is_due or self._plan_version != native.plan_version:
             self._plan_version = native.plan_version
             allocator.give_back()
-        self._has_weight, forecast = weight > 0, None
-        if self.forecaster:
-            is_idle = self.has_joined or not self._has_weight
-            forecast = self.forecaster.of_idle_rank() if is_idle else self.forecaster.of_running_backward(gives_way)
+        self._drops_gradients = weight == 0
+        forecast = self.forecaster.of_running_backward(gives_way) if self.forecaster and weight else None
         scale = loss_scale.of_step(self, self._parameters)
         try:
-            native.begin(weight, self.comm_hook is not None, scale, is_shared, forecast)
+            native.begin(weight, counts, self.comm_hook is not None, scale, is_shared, forecast)
         except dist.DistBackendError as error:
             raise_if_buffers_differ(native, error)
             raise
 
     def finish(self, native: _native.Reducer) -> None:
-        for index in () if self._has_weight else native.unreduced():
+        for index in native.unreduced() if self._drops_gradients else ():
             self._parameters[index].grad = None
         with profiler.event("reduce", self._settings.model_name):
-            findings = native.finish(self.has_joined, self.comm_hook.reduce if self.comm_hook else None)
+            findings = native.finish(self.comm_hook.reduce if self.comm_hook else None)
         self.finished += 1
         self.totals.put_back()
         self._tracker.step_finished()

@@ -74,7 +74,6 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     reducer: Reducer  # type: ignore[assignment]
     _join_hook: "weakref.ref[object] | None" = None
-    _was_training = True
     _divide_by_initial_world_size: bool
 
     def __init__(
@@ -135,9 +134,9 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         """
         self.reducer.offer_to_skip()
         # A forward in the other mode was an evaluation's, and not this batch's.
-        if not (self.reducer.has_forward and self._was_training == self.module.training):
+        if self.reducer.pending_forward != self.module.training:
             self._match_forward()
-        self.reducer.has_forward = False
+        self.reducer.pending_forward = None
         self.require_forward_param_sync = self.require_backward_grad_sync
         if self.require_backward_grad_sync:
             self.reducer.skip_step()
@@ -147,7 +146,10 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         return self.reducer.plan()
 
     def timings(self, last: int = 10) -> list[dict[str, Any]]:
-        """Up to `last` of the most recent steps, oldest first, as the dashboard's `steps` route gives them."""
+        """Up to `last` of the most recent steps, oldest first, as the dashboard's `steps` route gives them.
+
+        Only rank 0 has every rank's buckets. Another rank has its own, and the totals of the rest.
+        """
         if last < 0:
             raise ValueError(f"last must not be negative, but is {last}")
         steps: list[dict[str, Any]] = json.loads(self.reducer.native.steps_json(min(last, sys.maxsize)))
@@ -254,11 +256,9 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     @torch.compiler.disable
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self.reducer.before_forward()
+        self.reducer.before_forward(self.module.training)
         if self._settings.check_replicas:
             self._lookups.forward_began()
-        if torch.is_grad_enabled() and self._was_training != self.module.training:
-            self._was_training = self.module.training
         if in_backward():
             # A checkpoint is repeating this forward. Its collectives would fall among the step's, or start another.
             return self._on_own_device(inputs, kwargs)

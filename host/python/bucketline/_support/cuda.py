@@ -70,14 +70,3 @@ def side_stream(device: Device) -> Iterator[None]:
 @functools.cache
 def _side_stream(device: Device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device.torch_device)
-
-
-def read_later(scalar: Tensor) -> Callable[[], float]:
-    """Gives the value that `scalar` has now, and then waits only for the work that was queued before now."""
-    copy, copied = scalar.to("cpu", non_blocking=True), torch.cuda.current_stream(scalar.device).record_event()
-
-    def read() -> float:
-        copied.synchronize()
-        return copy.item()
-
-    return read

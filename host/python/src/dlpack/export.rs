@@ -3,8 +3,8 @@
 
 use std::ffi::{CStr, c_void};
 
-use bucketline::internal::collectives::Lease;
-use bucketline::internal::kernels::{Buffer, DType};
+use bucketline::adapter::collectives::Lease;
+use bucketline::adapter::{Buffer, DType};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi;
 use pyo3::prelude::*;

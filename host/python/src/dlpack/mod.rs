@@ -5,7 +5,7 @@ mod inspect;
 
 use std::ffi::c_void;
 
-use bucketline::internal::kernels::DType;
+use bucketline::adapter::DType;
 pub use export::{Memory, tensor};
 pub use inspect::bytes_on_cpu;
 

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bucketline::internal::collectives::{Error, Store, check_interrupt};
+use bucketline::adapter::collectives::{Error, Store, check_interrupt};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 

@@ -1,12 +1,9 @@
-//! Checks that ride on the close: equal replicas, finite gradients, and as many forwards on each rank.
+//! Gets from the devices what the core's checks judge.
 
-mod forwards;
 mod nonfinite;
-mod replicas;
-mod sample;
-mod schedule;
+mod sampler;
+mod sketches;
 
-pub use forwards::Forwards;
-pub use nonfinite::{NonFinite, NonFiniteWatch, Sighting};
-pub use replicas::{Divergence, Replicas, Samples};
-pub use sample::{Moment, Weights};
+pub use nonfinite::NonFiniteWatch;
+pub use sampler::{Moment, Sampler};
+pub use sketches::Weights;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{MAX_CHUNK_VALUES, MAX_COMBINED_VALUES, Span};
+use bucketline_core::{MAX_CHUNK_VALUES, MAX_COMBINED_VALUES, Span};
 
 #[derive(Default)]
 pub struct Cut<'a> {

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bucketline_collectives::{self as collectives, Call, Channel};
-use bucketline_kernels::{DType, read_as_f32, write_from_f32};
+use bucketline_core::plan::Bucket;
+use bucketline_core::{Chunk, Encoding, Fallback, FaultRecord, LogLine, StepOptions};
+use bucketline_kernels::{DType, all_finite, read_as_f32, write_from_f32};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{CustomGuest, chunks, is_within};
-use crate::journal::Journal;
-use crate::plan::Member;
-use crate::{Chunk, Encoding, Fallback, FaultRecord, LogLine};
+use super::chunks;
+use super::guest::{CustomGuest, is_within};
+use crate::policy_log::PolicyLog;
 
 /// Sums of squares of such values leave f32's range, which a loss scale that keeps growing must be able to find.
 const NEAR_OVERFLOW: f32 = 1e16;
@@ -46,7 +47,6 @@ struct Progress {
     stopped: bool,
     overflowed: bool,
     not_finite: Option<NotFinite>,
-    has_joined: bool,
     /// The parameters that have gone to the guest.
     taken: BTreeSet<usize>,
 }
@@ -66,22 +66,20 @@ pub struct CustomStep {
     step: u64,
     /// Whether this rank encodes anything.
     counts: bool,
+    /// It has run out of input or skips its batch, so the zeros in its buckets are no gradient.
+    is_idle: bool,
     progress: Mutex<Progress>,
 }
 
 impl CustomStep {
-    pub fn new(guest: &Arc<CustomGuest>, step: u64, counts: bool) -> Arc<Self> {
-        Arc::new(Self { guest: Arc::clone(guest), step, counts, progress: Mutex::default() })
+    pub fn new(guest: &Arc<CustomGuest>, step: u64, options: StepOptions) -> Arc<Self> {
+        let (counts, is_idle) = (options.weight() > 0.0, options.is_idle());
+        Arc::new(Self { guest: Arc::clone(guest), step, counts, is_idle, progress: Mutex::default() })
     }
 
     /// The step will be skipped by any loss scaler, so the guest's state must not move.
     pub fn note_overflow(&self) {
         self.progress.lock().overflowed = true;
-    }
-
-    /// This rank has run out of input, so the zeros in its buckets are no gradient.
-    pub fn note_joined(&self) {
-        self.progress.lock().has_joined = true;
     }
 
     /// The parameters whose results are the guest's.
@@ -97,17 +95,26 @@ impl CustomStep {
         }
     }
 
-    /// Replaces `members` of `buffer` by the guest's result. If any rank's guest fails, they hold nothing useful, and
-    /// the reports will say so.
+    /// Replaces the members at `positions` in `buffer` by the guest's result. If any rank's guest fails, they hold
+    /// nothing useful, and the reports will say so.
+    ///
+    /// Returns false, and leaves them alone, if any rank's are not finite. An overflow thus reaches the loss scaler
+    /// whatever the guest would do.
     pub fn reduce(
         &self,
         channel: &mut Channel,
         call: Call<'_>,
-        (dtype, buffer): (DType, &mut [u8]),
-        members: &[&Member],
-        fallback: Option<Fallback>,
+        bucket: &Bucket,
+        positions: &[usize],
+        buffer: &mut [u8],
         loss_scale: Option<f32>,
-    ) -> collectives::Result<()> {
+    ) -> collectives::Result<bool> {
+        let (dtype, fallback) = (bucket.dtype, bucket.recipe.custom);
+        let members: Vec<_> = positions.iter().map(|&position| &bucket.members[position]).collect();
+        let is_finite = members.iter().all(|member| is_finite_as_f32(dtype, &buffer[member.range.clone()]));
+        if channel.gather_messages(call, &is_finite)?.contains(&false) {
+            return Ok(false);
+        }
         let ((codec, state), progress) = (&mut *self.guest.inner.lock(), &mut *self.progress.lock());
         let (rank, size) = (channel.rank(), dtype.real().size());
         progress.taken.extend(members.iter().map(|member| member.parameter));
@@ -130,7 +137,7 @@ impl CustomStep {
                 }
                 // A guest such as a median would take the zeros for a gradient. Only the fallback tells the host how
                 // to make up for a missing part, and the guest's state may hold something that is still to be sent.
-                is_empty = progress.has_joined && fallback != Some(Fallback::Raise) && is_within(&kept, 0.0);
+                is_empty = self.is_idle && fallback != Some(Fallback::Raise) && is_within(&kept, 0.0);
                 if !is_empty {
                     match codec.encode(chunk, Encoding { rank, values: &values, loss_scale, state: &mut kept }) {
                         Ok(bytes) => own = bytes,
@@ -175,7 +182,7 @@ impl CustomStep {
                 write_from_f32(dtype, result, own);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn report(&self) -> CustomReport {
@@ -185,18 +192,25 @@ impl CustomStep {
         CustomReport { fault, digest: progress.digest, overflowed: progress.overflowed, not_finite, log }
     }
 
-    /// The fault that every rank's `reports` show, if any. Their logs go to `journal`, where one is given.
-    pub fn verdict(&self, reports: Vec<CustomReport>, journal: Option<&Journal>) -> Option<FaultRecord> {
+    /// The fault that every rank's `reports` show, if any. Their logs go to `log`, where one is given.
+    pub fn verdict(&self, reports: Vec<CustomReport>, log: Option<&PolicyLog>) -> Option<FaultRecord> {
         self.progress.lock().overflowed |= reports.iter().any(|report| report.overflowed);
         let failed = reports.iter().enumerate().find_map(|(rank, report)| Some((rank, report.fault.clone()?)));
         let differs = reports.iter().position(|report| report.digest != reports[0].digest);
         let not_finite = blame_for_not_finite(&reports);
         for (rank, report) in reports.into_iter().enumerate() {
-            journal.inspect(|journal| journal.write(self.step, rank, &self.guest.name, report.log));
+            log.inspect(|log| log.write(self.step, rank, &self.guest.name, report.log));
         }
         let diverged = |rank| (rank, "its combine gave other results than on rank 0".to_owned());
         let (rank, error) = failed.or(differs.map(diverged)).or(not_finite)?;
         Some(FaultRecord { step: self.step, rank, policy: self.guest.name.clone(), error })
+    }
+}
+
+fn is_finite_as_f32(dtype: DType, values: &[u8]) -> bool {
+    match dtype.real() {
+        DType::F64 => values.as_chunks().0.iter().all(|&bytes| (f64::from_ne_bytes(bytes) as f32).is_finite()),
+        _ => all_finite(dtype, values),
     }
 }
 

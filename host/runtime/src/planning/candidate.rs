@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use super::blueprint::Blueprint;
-use super::knowledge::Knowledge;
-use super::running::{Brief, Policies, Running, Selection, Unusable};
-use crate::journal::Journal;
-use crate::{Bucketing, Event, Library, Monitor, Parameter, Reducing, Refusal, custom};
+use bucketline_core::plan::{Observations, PlanSpec};
+use bucketline_core::{Bucketing, Library, Parameter, Reducing, Refusal};
+use bucketline_telemetry::{Event, Monitor};
+
+use super::running::{PlanInputs, Policies, Running, Selection, Unusable};
+use crate::custom;
+use crate::policy_log::PolicyLog;
 
 /// New policies for the roles that it names. A named role without a policy goes to the host.
 #[derive(Clone)]
@@ -15,7 +17,7 @@ pub struct Change {
     pub bucketing: bool,
     pub reduction: bool,
     /// When an entry of the history is restored, the plan from which the host filled such a role then.
-    pub basis: Option<Arc<Blueprint>>,
+    pub basis: Option<Arc<PlanSpec>>,
 }
 
 impl Change {
@@ -38,13 +40,13 @@ impl Change {
     /// The plan after this change, from the policies that would then hold.
     fn draft(
         &self,
-        brief: Brief<'_>,
+        inputs: PlanInputs<'_>,
         bucketing: Option<&Running<dyn Bucketing>>,
         reduction: Option<&Running<dyn Reducing>>,
-    ) -> Result<Blueprint, Unusable> {
-        let brief = Brief { before: self.basis.as_deref().unwrap_or(brief.before), ..brief };
-        let grouping = if self.bucketing { brief.grouping(bucketing, None)? } else { brief.kept_grouping() };
-        brief.blueprint(&grouping, reduction)
+    ) -> Result<PlanSpec, Unusable> {
+        let inputs = PlanInputs { before: self.basis.as_deref().unwrap_or(inputs.before), ..inputs };
+        let grouping = if self.bucketing { inputs.grouping(bucketing, None)? } else { inputs.kept_grouping() };
+        inputs.spec(&grouping, reduction)
     }
 
     pub fn applied_to(&self, active: &Selection) -> Selection {
@@ -58,8 +60,8 @@ impl Change {
 pub struct Candidate {
     pub change: Change,
     policies: Policies,
-    pub blueprint: Blueprint,
-    /// The plan that `blueprint` was made beside; after another, it must be made again.
+    pub spec: PlanSpec,
+    /// The plan that `spec` was made beside; after another, it must be made again.
     pub beside_version: Option<u64>,
 }
 
@@ -69,32 +71,32 @@ impl Candidate {
         library: &dyn Library,
         change: Change,
         active: &Selection,
-        brief: Brief<'_>,
+        inputs: PlanInputs<'_>,
     ) -> Result<Self, Refusal> {
         // The running job's own instances are not to be touched from here, and kept buckets need no policy.
         let selection = change.applied_to(&Selection { bucketing: None, reduction: active.reduction.clone() });
         let policies = Policies::start(library, selection)?;
-        let blueprint = change.draft(brief, policies.bucketing.as_ref(), policies.reduction.as_ref())?;
+        let spec = change.draft(inputs, policies.bucketing.as_ref(), policies.reduction.as_ref())?;
 
-        let mut planned = blueprint.groups.iter().zip(&blueprint.recipes);
-        if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || brief.before.codec.is_none())
+        let mut planned = spec.groups.iter().zip(&spec.recipes);
+        if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || inputs.before.codec.is_none())
             && let Some((group, _)) = planned.find(|(_, recipe)| recipe.custom.is_some())
         {
-            let (component, Brief { known, journal, step, .. }) = (&policy.selected.component, brief);
+            let (component, PlanInputs { known, log, step, .. }) = (&policy.selected.component, inputs);
             let mut codec = library.codec(component, &policy.selected.config())?;
             let outcome = custom::try_once(&mut *codec, group.iter().map(|&at| &known.parameters[at]), known.ranks);
-            journal.write(step, 0, &component.name, codec.take_log());
+            log.write(step, 0, &component.name, codec.take_log());
             let failed = |error| format!("the policy {} failed on a trial gradient: {error}", component.name);
             outcome.map_err(|error| Refusal::Invalid(failed(error)))?;
         }
-        Ok(Self { change, policies, blueprint, beside_version: None })
+        Ok(Self { change, policies, spec, beside_version: None })
     }
 
-    /// Makes the blueprint again, for a job that has moved on.
-    pub fn refresh(&mut self, active: &Policies, brief: Brief<'_>) -> Result<(), Unusable> {
+    /// Makes the spec again, for a job that has moved on.
+    pub fn refresh(&mut self, active: &Policies, inputs: PlanInputs<'_>) -> Result<(), Unusable> {
         let Self { change, policies, .. } = self;
         let reduction = if change.reduction { &policies.reduction } else { &active.reduction };
-        self.blueprint = change.draft(brief, policies.bucketing.as_ref(), reduction.as_ref())?;
+        self.spec = change.draft(inputs, policies.bucketing.as_ref(), reduction.as_ref())?;
         Ok(())
     }
 
@@ -115,9 +117,9 @@ pub fn rehearse(
     parameters: Vec<Parameter>,
     ranks: usize,
 ) -> Result<Arc<Monitor>, Refusal> {
-    let (known, journal) = (Knowledge::new(parameters, ranks, 1), Journal::new());
-    let brief = Brief { known: &known, before: &Blueprint::default(), journal: &journal, step: 0 };
-    let candidate = Candidate::try_out(library, Change::to(selection), &Selection::default(), brief)?;
-    journal.monitor.publish(Event::Plan(Arc::new(candidate.blueprint.record(0, &known))));
-    Ok(journal.monitor)
+    let (known, log) = (Observations::new(parameters, ranks, 1), PolicyLog::new());
+    let inputs = PlanInputs { known: &known, before: &PlanSpec::default(), log: &log, step: 0 };
+    let candidate = Candidate::try_out(library, Change::to(selection), &Selection::default(), inputs)?;
+    log.monitor.publish(Event::Plan(Arc::new(candidate.spec.record(0, &known))));
+    Ok(log.monitor)
 }

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use bucketline_core::plan::{Observations, PlanSpec};
+use bucketline_core::{
+    Library, MAX_SWAPS_KEPT, PlanRecord, PolicyChoice, Refusal, Steering, SwapRecord, SwapRequest, SwapState,
+};
+use bucketline_telemetry::Event;
 use parking_lot::Mutex;
 
-use super::blueprint::Blueprint;
 use super::candidate::{Candidate, Change};
-use super::knowledge::Knowledge;
-use super::running::{Brief, Selected, Selection};
-use crate::MAX_SWAPS_KEPT;
-use crate::journal::Journal;
-use crate::{Event, Library, PlanRecord, PolicyChoice, Refusal, Steering, SwapRecord, SwapRequest, SwapState};
+use super::running::{PlanInputs, Selected, Selection};
+use crate::policy_log::PolicyLog;
 
 const MAX_PENDING: usize = 16;
 pub const FROZEN: &str =
@@ -20,8 +21,8 @@ pub const FROZEN: &str =
 
 /// The job as it is, for trying candidates against.
 pub struct Snapshot {
-    pub known: Knowledge,
-    pub blueprint: Blueprint,
+    pub known: Observations,
+    pub spec: PlanSpec,
     pub active: Selection,
     /// Of the plan; none before the first.
     pub version: Option<u64>,
@@ -36,18 +37,18 @@ struct State {
 
 pub struct Control {
     library: Arc<dyn Library>,
-    journal: Arc<Journal>,
+    log: Arc<PolicyLog>,
     pub next_step: AtomicU64,
     pub frozen: AtomicBool,
     state: Mutex<State>,
 }
 
 impl Control {
-    pub fn new(library: Arc<dyn Library>, journal: Arc<Journal>, known: Knowledge) -> Self {
-        let snapshot = Snapshot { known, blueprint: Blueprint::default(), active: Selection::default(), version: None };
+    pub fn new(library: Arc<dyn Library>, log: Arc<PolicyLog>, known: Observations) -> Self {
+        let snapshot = Snapshot { known, spec: PlanSpec::default(), active: Selection::default(), version: None };
         let state =
             Mutex::new(State { snapshot: Arc::new(snapshot), pending: VecDeque::new(), history: BTreeMap::new() });
-        Self { library, journal, next_step: 0.into(), frozen: false.into(), state }
+        Self { library, log, next_step: 0.into(), frozen: false.into(), state }
     }
 
     pub fn set_snapshot(&self, snapshot: Snapshot) {
@@ -63,20 +64,16 @@ impl Control {
             return Err(Refusal::Conflict(FROZEN.into()));
         }
         let now = self.snapshot();
-        let brief = Brief {
-            known: &now.known,
-            before: &now.blueprint,
-            journal: &self.journal,
-            step: self.next_step.load(Relaxed),
-        };
-        let mut candidate = Candidate::try_out(&*self.library, change, &now.active, brief)?;
+        let inputs =
+            PlanInputs { known: &now.known, before: &now.spec, log: &self.log, step: self.next_step.load(Relaxed) };
+        let mut candidate = Candidate::try_out(&*self.library, change, &now.active, inputs)?;
         candidate.beside_version = now.version;
         Ok((candidate, now))
     }
 
     /// If a swap is waiting, the codec that its plan needs.
     pub fn peek(&self) -> Option<Option<String>> {
-        self.state.lock().pending.front().map(|(_, candidate)| candidate.blueprint.codec.clone())
+        self.state.lock().pending.front().map(|(_, candidate)| candidate.spec.codec.clone())
     }
 
     /// The reduction policy that would hold after the waiting swap.
@@ -91,7 +88,7 @@ impl Control {
 
     /// Writes `selection` into the history, under `id` or else a new one, and returns its entry as pending.
     /// `plan` is the first under it, once there is one.
-    pub fn enter(&self, id: Option<u64>, selection: Selection, plan: Option<&Blueprint>) -> SwapRecord {
+    pub fn enter(&self, id: Option<u64>, selection: Selection, plan: Option<&PlanSpec>) -> SwapRecord {
         self.state.lock().enter(id, selection, plan)
     }
 
@@ -130,7 +127,7 @@ impl State {
         self.history.values().rev().flat_map(|entry| [&entry.selection.bucketing, &entry.selection.reduction]).flatten()
     }
 
-    fn enter(&mut self, id: Option<u64>, mut selection: Selection, plan: Option<&Blueprint>) -> SwapRecord {
+    fn enter(&mut self, id: Option<u64>, mut selection: Selection, plan: Option<&PlanSpec>) -> SwapRecord {
         // A file that is set again and again is kept once.
         for Selected { component, .. } in [&mut selection.bucketing, &mut selection.reduction].into_iter().flatten() {
             if let Some(known) = self.policies().find(|known| known.component.sha256 == component.sha256) {
@@ -152,7 +149,7 @@ impl State {
 impl Steering for Control {
     fn preview(&self, request: &SwapRequest) -> Result<PlanRecord, Refusal> {
         let (candidate, now) = self.try_out(self.resolve(request)?)?;
-        Ok(candidate.blueprint.record(now.version.map_or(0, |version| version + 1), &now.known))
+        Ok(candidate.spec.record(now.version.map_or(0, |version| version + 1), &now.known))
     }
 
     fn propose(&self, request: &SwapRequest) -> Result<Arc<SwapRecord>, Refusal> {
@@ -166,7 +163,7 @@ impl Steering for Control {
         let before = state.pending.iter().fold(now.active.clone(), |active, (_, next)| next.change.applied_to(&active));
         let record = Arc::new(state.enter(None, candidate.change.applied_to(&before), None));
         // Under the lock, so that the training thread cannot publish its later state first.
-        self.journal.monitor.publish(Event::Swap(Arc::clone(&record)));
+        self.log.monitor.publish(Event::Swap(Arc::clone(&record)));
         state.pending.push_back((record.id, candidate));
         Ok(record)
     }

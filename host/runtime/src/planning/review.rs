@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bucketline_collectives::Pending;
+use bucketline_core::Bucketing;
+use bucketline_core::plan::{ArrivalTotals, PlanSpec, Recent};
+use bucketline_telemetry::Monitor;
 
-use super::blueprint::Blueprint;
 use super::control::Snapshot;
-use super::recent::{Recent, Tally};
-use super::running::{Brief, Grouping, Policies, Running, Unusable};
-use crate::journal::Journal;
-use crate::{Bucketing, Monitor, Result};
+use super::running::{Grouping, PlanInputs, Policies, Running, Unusable};
+use crate::Result;
+use crate::policy_log::PolicyLog;
 
 /// The most steps whose timings a policy is told.
 const MAX_TIMED_STEPS: usize = 32;
@@ -18,8 +19,8 @@ const MAX_TIMED_STEPS: usize = 32;
 pub struct Revision {
     pub grouping: Result<Grouping, Unusable>,
     /// With its recipes, if the grouping is usable.
-    pub blueprint: Option<Result<Blueprint, Unusable>>,
-    /// The plan that `blueprint` was made beside; after another, it must be made again.
+    pub spec: Option<Result<PlanSpec, Unusable>>,
+    /// The plan that `spec` was made beside; after another, it must be made again.
     pub beside_version: u64,
 }
 
@@ -39,16 +40,16 @@ pub struct Review {
 }
 
 impl Review {
-    /// Notes that a step runs under a plan's version, and collects an answer that has come. It never waits.
-    pub fn poll(&mut self, now: (u64, u64)) {
-        if self.since.is_none_or(|(_, version)| version != now.1) {
-            self.since = Some(now);
+    /// Notes that `step` runs under plan `version`, and collects an answer that has come. It never waits.
+    pub fn poll(&mut self, step: u64, version: u64) {
+        if self.since.is_none_or(|(_, before)| before != version) {
+            self.since = Some((step, version));
         }
         if let State::Asking(answer) = &self.state
             && answer.is_done()
         {
             let revision = answer.take().unwrap_or_else(|error| {
-                log::error!("step {}: the plan stays as it is, as planning failed: {error}", now.0);
+                log::error!("step {step}: the plan stays as it is, as planning failed: {error}");
                 None
             });
             self.state = revision.map_or(State::Idle, |revision| State::Answered(revision.into()));
@@ -71,25 +72,25 @@ impl Review {
         step: u64,
         now: Arc<Snapshot>,
         policies: &Policies,
-        journal: &Arc<Journal>,
-        tallies: Vec<Tally>,
+        log: &Arc<PolicyLog>,
+        totals: Vec<ArrivalTotals>,
     ) -> Result<()> {
         let Some((first, version)) = self.since.filter(|&(_, version)| now.version == Some(version)) else {
             return Ok(());
         };
-        let mut steps = journal.monitor.steps(MAX_TIMED_STEPS);
+        let mut steps = log.monitor.steps(MAX_TIMED_STEPS);
         steps.retain(|record| record.step >= first && record.plan_version == version);
-        let (Policies { bucketing, reduction }, journal) = (policies.clone(), Arc::clone(journal));
+        let (Policies { bucketing, reduction }, log) = (policies.clone(), Arc::clone(log));
         let ask = move || {
-            let brief = Brief { known: &now.known, before: &now.blueprint, journal: &journal, step };
-            let grouping = brief.grouping(bucketing.as_ref(), Some(&Recent { tallies, steps }));
-            if grouping.as_ref().is_ok_and(|grouping| grouping.groups == now.blueprint.groups) {
+            let inputs = PlanInputs { known: &now.known, before: &now.spec, log: &log, step };
+            let grouping = inputs.grouping(bucketing.as_ref(), Some(&Recent { totals, steps }));
+            if grouping.as_ref().is_ok_and(|grouping| grouping.groups == now.spec.groups) {
                 return None;
             }
-            let blueprint = grouping.as_ref().ok().map(|grouping| brief.blueprint(grouping, reduction.as_ref()));
+            let spec = grouping.as_ref().ok().map(|grouping| inputs.spec(grouping, reduction.as_ref()));
             // The host's own recipes may have split the buckets that hold, and then split these alike.
-            let is_same = matches!(&blueprint, Some(Ok(blueprint)) if blueprint.groups == now.blueprint.groups);
-            (!is_same).then_some(Revision { grouping, blueprint, beside_version: version })
+            let is_same = matches!(&spec, Some(Ok(spec)) if spec.groups == now.spec.groups);
+            (!is_same).then_some(Revision { grouping, spec, beside_version: version })
         };
         *self = Self { state: State::Asking(Pending::spawn(ask)?), since: Some((step, version)) };
         Ok(())
@@ -98,7 +99,7 @@ impl Review {
     /// If a revision is waiting, the codec that its plan needs.
     pub fn waiting_codec(&self) -> Option<Option<String>> {
         let State::Answered(revision) = &self.state else { return None };
-        Some(revision.blueprint.iter().flatten().find_map(|blueprint| blueprint.codec.clone()))
+        Some(revision.spec.iter().flatten().find_map(|spec| spec.codec.clone()))
     }
 
     pub fn take_revision(&mut self) -> Option<Revision> {

@@ -2,16 +2,13 @@
 
 use std::sync::Arc;
 
+use bucketline_core::plan::{FALLBACK, Groups, Observations, PlanSpec, Recent, validate};
+use bucketline_core::{Bucketing, Component, Guest, Library, PolicyChoice, PolicyError, Reducing, Refusal};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::blueprint::{Blueprint, FALLBACK, Groups};
-use super::knowledge::Knowledge;
-use super::recent::Recent;
-use super::validate;
-use crate::journal::Journal;
-use crate::{Bucketing, Component, Guest, Library, PolicyChoice, PolicyError, Reducing, Refusal};
+use crate::policy_log::PolicyLog;
 
 /// A component with its config.
 #[derive(Clone, Serialize, Deserialize)]
@@ -118,24 +115,24 @@ impl From<Unusable> for Refusal {
 
 /// What a new plan is made from.
 #[derive(Clone, Copy)]
-pub struct Brief<'a> {
-    pub known: &'a Knowledge,
-    pub before: &'a Blueprint,
-    pub journal: &'a Journal,
+pub struct PlanInputs<'a> {
+    pub known: &'a Observations,
+    pub before: &'a PlanSpec,
+    pub log: &'a PolicyLog,
     pub step: u64,
 }
 
-/// The first half of a blueprint.
+/// The first half of a spec.
 pub struct Grouping {
     pub bucketing: String,
     pub groups: Groups,
     pub is_tuned: bool,
 }
 
-impl Brief<'_> {
+impl PlanInputs<'_> {
     /// The buckets as they are, grown by any new parameters.
     pub fn kept_grouping(self) -> Grouping {
-        let Blueprint { bucketing, is_tuned, .. } = self.before;
+        let PlanSpec { bucketing, is_tuned, .. } = self.before;
         Grouping { bucketing: bucketing.clone(), groups: self.before.extended_groups(self.known), is_tuned: *is_tuned }
     }
 
@@ -157,12 +154,12 @@ impl Brief<'_> {
         Ok(Grouping { bucketing: policy.selected.component.name.clone(), groups, is_tuned: recent.is_some() })
     }
 
-    pub fn fallback_blueprint(self, Grouping { bucketing, groups, is_tuned }: &Grouping) -> Blueprint {
-        Blueprint { is_tuned: *is_tuned, ..self.before.with_fallback_recipes(bucketing, groups) }
+    pub fn fallback_spec(self, Grouping { bucketing, groups, is_tuned }: &Grouping) -> PlanSpec {
+        PlanSpec { is_tuned: *is_tuned, ..self.before.with_fallback_recipes(bucketing, groups) }
     }
 
-    pub fn blueprint(self, grouping: &Grouping, policy: Option<&Running<dyn Reducing>>) -> Result<Blueprint, Unusable> {
-        let Some(policy) = policy else { return Ok(self.fallback_blueprint(grouping)) };
+    pub fn spec(self, grouping: &Grouping, policy: Option<&Running<dyn Reducing>>) -> Result<PlanSpec, Unusable> {
+        let Some(policy) = policy else { return Ok(self.fallback_spec(grouping)) };
         let (Grouping { bucketing, groups, is_tuned }, offered) = (grouping, self.known.offered());
         let mut position_of = vec![0; self.known.parameters.len()];
         offered.iter().enumerate().for_each(|(position, &at)| position_of[at] = position);
@@ -172,7 +169,7 @@ impl Brief<'_> {
         let recipes = self.judge(policy, answer, |answer| validate::recipes(answer, groups, &self.known.parameters))?;
         let codec = recipes.iter().any(|recipe| recipe.custom.is_some()).then(|| policy.selected.key());
         let reduction = policy.selected.component.name.clone();
-        Ok(Blueprint {
+        Ok(PlanSpec {
             bucketing: bucketing.clone(),
             reduction,
             groups: groups.clone(),
@@ -190,7 +187,7 @@ impl Brief<'_> {
     ) -> Result<T, Unusable> {
         let name = &policy.selected.component.name;
         let lines = policy.guest.lock().take_log();
-        self.journal.write(self.step, 0, name, lines);
+        self.log.write(self.step, 0, name, lines);
         let checked = answer.map_err(|error| error.to_string()).and_then(validate);
         checked.map_err(|error| Unusable { policy: name.clone(), error })
     }

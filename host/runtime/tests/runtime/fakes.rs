@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bucketline_runtime::*;
+use bucketline_core::*;
+use bucketline_runtime::Selected;
 use serde_json::Value;
 
 use crate::reviews::Restless;

@@ -8,7 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use bucketline_collectives::{Channel, ChannelQueue, Membership};
-use bucketline_runtime::*;
+use bucketline_core::*;
+use bucketline_runtime::{Result, *};
 use serde_json::{Value, json};
 
 use self::memory_store::MemoryStore;
@@ -16,7 +17,7 @@ use crate::fakes::{FakeLibrary, selected};
 
 struct Vectors<'a>(&'a [Vec<f32>]);
 
-impl Gradients for Vectors<'_> {
+impl Trainer for Vectors<'_> {
     fn read(&mut self, parameters: &[usize], _: bool, visit: &mut Visitor<'_>) -> Result<()> {
         parameters.iter().try_for_each(|&at| visit(at, Some(Gradient::Dense(bytemuck::cast_slice(&self.0[at])))))
     }
@@ -30,13 +31,13 @@ pub struct Rank {
 impl Rank {
     #[allow(unsafe_code)]
     pub fn step(&mut self, gradients: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
-        self.reducer.begin(StepOptions { weight: 1.0, ..StepOptions::default() })?;
+        self.reducer.begin(StepOptions::default(), Forecast::default(), &mut ())?;
         for (at, gradient) in gradients.iter().enumerate().rev() {
             self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
             self.reducer.launch_due()?;
         }
         let mut results = vec![Vec::new(); gradients.len()];
-        for (at, reduced) in self.reducer.finish(&mut Vectors(gradients), None, &[])? {
+        for (at, reduced) in self.reducer.finish(&mut Vectors(gradients))? {
             let Reduced::Dense(lease) = reduced else { panic!("parameter {at} came back sparse") };
             // SAFETY: the step has ended, so nothing writes to the lease.
             results[at] = bytemuck::pod_collect_to_vec(unsafe { &*lease.as_raw() });
@@ -74,10 +75,9 @@ pub fn on_ranks(
                 reduction: selected(reduction.0, recipe(reduction.1)),
             })
         };
-        let (queue, buffers) =
-            (Arc::new(ChannelQueue::new(channel.unwrap())), Buffers { in_place: false, retained: true });
+        let queue = Arc::new(ChannelQueue::new(channel.unwrap()));
         let parameters = lengths.iter().enumerate().map(parameter).collect();
-        let setup = Setup { parameters, buffers, ordinals: Vec::new(), acts_on_nonfinite: false, may_skip: false };
+        let setup = Setup { parameters, ..Setup::default() };
         let reducer = Reducer::new(queue, setup, Arc::new(FakeLibrary { rank }), choose).unwrap();
         let mut me = Rank { rank, reducer };
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&mut me)));

@@ -1,4 +1,4 @@
-use bucketline_runtime::{DType, Recipe, Total};
+use bucketline_core::{DType, Recipe, Total};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

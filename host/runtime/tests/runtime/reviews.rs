@@ -5,7 +5,8 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use bucketline_runtime::*;
+use bucketline_core::*;
+use bucketline_runtime::Selection;
 use serde_json::{Value, json};
 
 use crate::fakes::selected;

@@ -1,4 +1,5 @@
-use bucketline_runtime::*;
+use bucketline_core::*;
+use bucketline_runtime::{Result, Selection};
 use serde_json::json;
 
 use crate::fakes::selected;

@@ -1,0 +1,10 @@
+//! What a device offers a step: buffers, a few operations on them, and collectives.
+
+mod cpu;
+mod cuda;
+mod interface;
+mod pool;
+
+pub use cpu::Cpu;
+pub use cuda::Cuda;
+pub use interface::*;

@@ -1,0 +1,263 @@
+//! The buckets and the results of one step on one rank.
+
+use std::time::Duration;
+
+use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Lease, Pending};
+use bucketline_core::plan::{Launch, Plan};
+use bucketline_core::{
+    AheadResult, BucketTiming, DenseSum, Gap, HookBucket, Layout, OpenBucket, Parameter, Put, RankTiming, Status,
+    TailBucket,
+};
+
+use crate::backend::{Backends, Purpose};
+use crate::bucket::{FilledBucket, Outcome};
+use crate::context::Context;
+use crate::exchange::in_step;
+use crate::timings::OwnTiming;
+use crate::{Gradient, Reduced, Result, Trainer};
+
+enum Stage {
+    Here(FilledBucket),
+    OnThread(Pending<Outcome>),
+    Reduced(collectives::Result<Outcome>),
+    Gone,
+}
+
+pub struct Step {
+    pub context: Context,
+    /// For each of the plan's buckets.
+    stages: Vec<Stage>,
+    pub timing: OwnTiming,
+    last_arrival_us: u64,
+    /// The longest time without an arrival, and the parameter that ended it.
+    longest_gap: Option<(u64, usize)>,
+    /// The buckets that the tail has reduced whole since it was last timed.
+    tail_timing: OwnTiming,
+    pub reduced: Vec<(usize, Reduced)>,
+    /// Parameters whose own gradients, and whose results, are known to be infinite or NaN.
+    pub own_not_finite: Vec<usize>,
+    pub results_not_finite: Vec<usize>,
+}
+
+impl Step {
+    /// `timing` has what is known as backward begins.
+    pub fn new(context: Context, buckets: Vec<FilledBucket>, timing: RankTiming) -> Self {
+        Self {
+            context,
+            stages: buckets.into_iter().map(Stage::Here).collect(),
+            timing: OwnTiming { timing, ..OwnTiming::default() },
+            last_arrival_us: 0,
+            longest_gap: None,
+            tail_timing: OwnTiming::default(),
+            reduced: Vec::new(),
+            own_not_finite: Vec::new(),
+            results_not_finite: Vec::new(),
+        }
+    }
+
+    /// Returns the time.
+    pub fn note_arrival(&mut self, parameter: usize) -> u64 {
+        let now_us = self.context.now_us();
+        let gap_us = now_us - std::mem::replace(&mut self.last_arrival_us, now_us);
+        self.longest_gap = self.longest_gap.max(Some((gap_us, parameter)));
+        now_us
+    }
+
+    pub fn put(
+        &mut self,
+        put: Put,
+        parameters: &[Parameter],
+        gradient: Option<Gradient<'_>>,
+        now_us: u64,
+    ) -> Result<()> {
+        let bucket = here(&mut self.stages, put.bucket)?;
+        let parameter = bucket.bucket.members[put.position].parameter;
+        if !bucket.put(put.position, put.status, &parameters[parameter], gradient, now_us)? {
+            self.own_not_finite.push(parameter);
+        }
+        Ok(())
+    }
+
+    /// The place of a member of a bucket that is still open.
+    pub fn lease(&self, bucket: usize, position: usize) -> Option<Lease> {
+        if let Stage::Here(bucket) = self.stages.get(bucket)? { bucket.lease(position) } else { None }
+    }
+
+    pub fn launch(&mut self, OpenBucket { index, statuses }: OpenBucket, queue: &ChannelQueue) -> Result<()> {
+        let (bucket, context) = (self.take(index)?, self.context.clone());
+        let reduce =
+            move |channel: &mut Channel| in_step(channel, |channel| bucket.reduce(channel, statuses, &context));
+        self.stages[index] = Stage::OnThread(queue.submit(reduce)?);
+        Ok(())
+    }
+
+    /// Returns the parameters whose new gradients have been read.
+    pub fn launch_ahead(&mut self, open: &OpenBucket, sum: DenseSum) -> collectives::Result<Vec<usize>> {
+        let bucket = here(&mut self.stages, open.index)?;
+        bucket.launch_ahead(sum, &self.context)?;
+        let members = bucket.bucket.members.iter().zip(&open.statuses);
+        Ok(members.filter(|(_, status)| **status == Status::Used).map(|(member, _)| member.parameter).collect())
+    }
+
+    /// Keeps later launches away from the trainer's gradients. If those lie `in_place`, it also waits until no other
+    /// thread or rank can write into a bucket that has been launched.
+    pub fn withdraw(&mut self, in_place: bool) -> Result<()> {
+        let mut last = None;
+        for stage in &mut self.stages {
+            match stage {
+                Stage::Here(bucket) => bucket.spare_trainers_memory(),
+                Stage::OnThread(pending) => last = Some(pending).filter(|_| in_place),
+                _ => {}
+            }
+        }
+        Ok(last.map_or(Ok(()), |pending| pending.wait(Duration::MAX).map(drop))?)
+    }
+
+    pub fn end_backward(&mut self, parameters: &[Parameter]) {
+        let timing = &mut self.timing.timing;
+        timing.backward_us = self.context.now_us();
+        timing.longest_gap = self.longest_gap.map(|(us, at)| Gap { parameter: parameters[at].name.clone(), us });
+    }
+
+    /// It must run on the queue, which puts it after the buckets that have been launched.
+    pub fn reduce_open(&mut self, channel: &mut Channel, open: Vec<OpenBucket>) -> collectives::Result<()> {
+        for stage in &mut self.stages {
+            if let Stage::OnThread(pending) = stage {
+                *stage = Stage::Reduced(pending.take());
+            }
+        }
+        let mut has_failed = self.first_error().is_some();
+        for OpenBucket { index, mut statuses } in open {
+            let bucket = self.take(index)?;
+            // A step that fails leaves the gradients local, also those that lie in a held bucket.
+            if has_failed && bucket.bucket.launch == Launch::InBackground {
+                statuses.fill(Status::Withheld);
+            }
+            let outcome = in_step(channel, |channel| bucket.reduce(channel, statuses, &self.context));
+            has_failed |= outcome.is_err();
+            self.stages[index] = Stage::Reduced(outcome);
+        }
+        let timing_of = |stage: &Stage| match stage {
+            Stage::Reduced(Ok(outcome)) => outcome.timing,
+            _ => BucketTiming::default(),
+        };
+        self.timing.timing.buckets = self.stages.iter().map(timing_of).collect();
+        self.note_end();
+        Ok(())
+    }
+
+    pub fn first_error(&self) -> Option<collectives::Error> {
+        self.stages
+            .iter()
+            .find_map(|stage| if let Stage::Reduced(Err(error)) = stage { Some(error.clone()) } else { None })
+    }
+
+    /// Collects the buckets' results.
+    pub fn settle(&mut self, ahead: Vec<AheadResult>) -> Result<()> {
+        for AheadResult { index, positions, after } in ahead {
+            self.stages[index] = Stage::Reduced(self.take(index)?.settle(&positions, after, &self.context));
+        }
+        self.timing.timing.buckets.clear();
+        for stage in std::mem::take(&mut self.stages) {
+            if let Stage::Reduced(outcome) = stage {
+                let outcome = outcome?;
+                self.timing.add(outcome.timing, outcome.times);
+                self.reduced.extend(outcome.reduced);
+                self.results_not_finite.extend(outcome.not_finite);
+            }
+        }
+        Ok(())
+    }
+
+    /// `parameters` are in order.
+    pub fn drop_results(&mut self, parameters: &[usize]) {
+        self.reduced.retain(|(parameter, _)| parameters.binary_search(parameter).is_err());
+        self.results_not_finite.retain(|parameter| parameters.binary_search(parameter).is_err());
+    }
+
+    pub fn reduce_in_tail(
+        &mut self,
+        TailBucket { bucket, index, ahead }: TailBucket,
+        queue: &ChannelQueue,
+        backends: &mut Backends,
+        parameters: &[Parameter],
+        trainer: &mut dyn Trainer,
+    ) -> Result<()> {
+        let mut filled = FilledBucket::new(&bucket, Purpose::Tail(index), backends, parameters)?;
+        let (context, mut statuses) = (&self.context, Vec::new());
+        trainer.read(&bucket.parameters(), bucket.layout == Layout::Dense, &mut |parameter, gradient| {
+            let status = if gradient.is_some() { Status::Used } else { Status::Idle };
+            let is_finite = filled.put(statuses.len(), status, &parameters[parameter], gradient, context.now_us())?;
+            self.own_not_finite.extend((!is_finite).then_some(parameter));
+            statuses.push(status);
+            Ok(())
+        })?;
+        let outcome = match ahead {
+            Some((sum, after)) => {
+                filled.launch_ahead(sum, context)?;
+                filled.settle(&Vec::from_iter(0..statuses.len()), after, context)?
+            }
+            None => queue.run(|channel| filled.reduce(channel, statuses, context))?,
+        };
+        if index.is_some() {
+            self.tail_timing.add(outcome.timing, outcome.times);
+        }
+        self.reduced.extend(outcome.reduced);
+        self.results_not_finite.extend(outcome.not_finite);
+        Ok(())
+    }
+
+    pub fn run_hook(
+        &mut self,
+        buckets: &[HookBucket],
+        plan: &Plan,
+        backends: &mut Backends,
+        trainer: &mut dyn Trainer,
+    ) -> Result<()> {
+        for part in buckets {
+            let bucket = &plan.buckets[part.planned];
+            let used: Vec<usize> = part.members.iter().filter_map(|&(at, is_used)| is_used.then_some(at)).collect();
+            let backend = backends.of(bucket.device);
+            backend.forget_buffers();
+            self.own_not_finite.extend(backend.inspect(&used, bucket.dtype, trainer)?);
+        }
+        let ready_us = self.context.now_us();
+        for parts in buckets.chunk_by(|a, b| a.planned == b.planned) {
+            let start_us = self.context.now_us();
+            parts.iter().try_for_each(|part| trainer.run_hook(part))?;
+            let (first_us, met_us, end_us) = (ready_us, start_us, self.context.now_us());
+            self.tail_timing
+                .add(BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..Default::default() }, None);
+        }
+        Ok(())
+    }
+
+    pub fn end_tail(&mut self, is_whole_step: bool) {
+        let OwnTiming { timing, bucket_times, .. } = std::mem::take(&mut self.tail_timing);
+        if is_whole_step {
+            (self.timing.timing.buckets, self.timing.bucket_times) = (timing.buckets, bucket_times);
+        }
+        self.note_end();
+    }
+
+    fn note_end(&mut self) {
+        let timing = &mut self.timing.timing;
+        timing.exposed_us = self.context.now_us() - timing.backward_us;
+        timing.overflowed |= !self.own_not_finite.is_empty();
+    }
+
+    fn take(&mut self, index: usize) -> collectives::Result<FilledBucket> {
+        let Stage::Here(bucket) = std::mem::replace(&mut self.stages[index], Stage::Gone) else {
+            return Err(not_here());
+        };
+        Ok(bucket)
+    }
+}
+
+fn here(stages: &mut [Stage], index: usize) -> collectives::Result<&mut FilledBucket> {
+    if let Some(Stage::Here(bucket)) = stages.get_mut(index) { Ok(bucket) } else { Err(not_here()) }
+}
+
+fn not_here() -> collectives::Error {
+    collectives::Error::Internal("a bucket was used after its launch".into())
+}
