@@ -93,14 +93,14 @@ class TestSteps:
         listed = [(bucket.parameters, bucket.bytes, bucket.tail) for bucket in plan.buckets]
         assert listed == [(["0.weight"], 96, False), (["1.weight"], 96, False), (["2.weight"], 16, True)]
 
-    def test_timings_list_every_rank_and_bucket(me):
+    def test_timings_list_every_rank_and_only_rank_0_has_the_others_buckets(me):
         wrapped = Twins(me, small_net(), bucket_cap_mb=ONE_EACH).train(net_loss, steps=5).wrapped
         assert [step["step"] for step in wrapped.timings(last=3)] == [2, 3, 4]
         assert (len(wrapped.timings(last=10**30)), wrapped.timings(last=0)) == (5, [])
         for step in wrapped.timings():
             assert [rank["rank"] for rank in step["ranks"]] == [0, 1, 2]
             for rank in step["ranks"]:
-                assert len(rank["buckets"]) == 4
+                assert len(rank["buckets"]) == (4 if me.rank in (0, rank["rank"]) else 0) and rank["backward_us"] > 0
                 assert all(each["ready_us"] <= each["start_us"] <= each["end_us"] for each in rank["buckets"])
         with pytest.raises(ValueError, match="negative"):
             wrapped.timings(last=-1)

@@ -169,7 +169,7 @@ class TestTraining:
         pair = Pair(me, Tagger(), bucket_cap_mb=ONE_EACH).train(tagger_loss, steps=5)
         steps = pair.wrapped.timings()
         assert [step["step"] for step in steps] == [0, 1, 2, 3]
-        for rank in steps[-1]["ranks"]:
+        for rank in steps[-1]["ranks"] if me.rank == 0 else [steps[-1]["ranks"][me.rank]]:
             assert rank["interval_us"] > 0 and len(rank["buckets"]) == 3 and not rank["overflowed"]
             assert rank["buckets"][-1]["rows"] == len(torch.cat([tokens(each, 3) for each in range(me.size)]).unique())
             for bucket in rank["buckets"]:

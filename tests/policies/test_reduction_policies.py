@@ -275,7 +275,7 @@ def test_the_sparse_strategies_give_the_same_bits_for_tables_that_share_a_bucket
         wrapped.zero_grad()
         wrapped(torch.randint(50, (20 * me.rank,), generator=seeded(me.rank))).backward()
         results.append([(table.weight.grad.indices(), table.weight.grad.values()) for table in tables])
-        (bucket,) = wrapped.timings(1)[0]["ranks"][2]["buckets"]
+        (bucket,) = wrapped.timings(1)[0]["ranks"][me.rank or 2]["buckets"]
         traffic.add(bucket["bytes_sent"])
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
     assert len(traffic) == 3, "the strategies were not all used"

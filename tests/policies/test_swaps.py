@@ -306,7 +306,8 @@ def test_200_swaps_and_every_kind_of_bad_policy_change_no_bit(me):
         if number > 0:
             (step,) = wrapped.timings(1)
             assert step["plan_version"] == plan.version
-            assert [len(rank["buckets"]) for rank in step["ranks"]] == [len(plan.buckets)] * me.size
+            timed = step["ranks"] if me.rank == 0 else [step["ranks"][me.rank]]
+            assert {len(rank["buckets"]) for rank in timed} == {len(plan.buckets)}
             layouts.add(tuple(tuple(bucket.parameters) for bucket in plan.buckets))
         swapping = torch.tensor(swapper.is_alive())
         dist.broadcast(swapping, 0)

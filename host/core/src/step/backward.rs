@@ -33,6 +33,13 @@ struct Filling {
     sum: Option<DenseSum>,
 }
 
+/// The buckets that are still to be launched during backward, in order. A device's do not wait behind the CPU's, whose
+/// gradients may come at other points among backward's own collectives on each rank.
+struct Queues {
+    in_background: VecDeque<usize>,
+    ahead: VecDeque<usize>,
+}
+
 pub struct Backward {
     pub step: u64,
     pub options: StepOptions,
@@ -41,8 +48,8 @@ pub struct Backward {
     progress: Vec<Progress>,
     arrivals: u32,
     buckets: Vec<Filling>,
-    /// The buckets that are still to be launched during backward, in order; none until those are known.
-    queue: Option<VecDeque<usize>>,
+    /// None until it is known which buckets are launched during backward.
+    queues: Option<Queues>,
     /// Whether the last bucket waits for the end of backward.
     holds_last: bool,
 }
@@ -78,7 +85,7 @@ impl Backward {
             progress: vec![Progress::default(); parameters],
             arrivals: 0,
             buckets: (0..plan.buckets.len()).map(filling).collect(),
-            queue: None,
+            queues: None,
             // Among several hosts, overlap is worth more.
             holds_last: job.hosts == 1 && !job.in_place && plan.can_hold_last(),
             plan,
@@ -132,12 +139,13 @@ impl Backward {
 
     /// Launches the buckets that are full, as far as their order allows.
     pub fn launch_due(&mut self, actions: &mut VecDeque<Action>) {
-        while let Some(&index) = self.queue().front()
-            && self.buckets[index].missing == 0
-        {
-            self.queue().pop_front();
-            actions.push_back(self.launch(index));
+        let mut queues = self.take_queues();
+        for queue in [&mut queues.ahead, &mut queues.in_background] {
+            while let Some(index) = queue.pop_front_if(|index| self.buckets[*index].missing == 0) {
+                actions.push_back(self.launch(index));
+            }
         }
+        self.queues = Some(queues);
     }
 
     /// Withholds all that is in the open buckets, so that no rank's memory is written for them.
@@ -148,7 +156,7 @@ impl Backward {
     /// Gives the devices their buckets, first those that other ranks may have launched already. Returns the buckets that
     /// are left: first the CPU's, all of which other ranks may have launched.
     pub fn launch_rest(&mut self, actions: &mut VecDeque<Action>) -> Vec<OpenBucket> {
-        for index in std::mem::take(self.queue()).into_iter().chain(0..self.buckets.len()) {
+        for index in self.take_queues().ahead.into_iter().chain(0..self.buckets.len()) {
             if self.buckets[index].sum.is_some() && !self.buckets[index].is_launched {
                 actions.push_back(self.launch(index));
             }
@@ -190,14 +198,15 @@ impl Backward {
     }
 
     /// The overlap must not be undecided.
-    fn queue(&mut self) -> &mut VecDeque<usize> {
-        let is_early = |&index: &usize| match self.plan.buckets[index].launch {
-            Launch::InBackground => true,
-            Launch::Ahead => self.overlap.is_early(&self.plan.buckets[index]),
-            Launch::AfterBackward => false,
-        };
-        let count = self.buckets.len() - usize::from(self.holds_last);
-        self.queue.get_or_insert_with(|| (0..count).filter(is_early).collect())
+    fn take_queues(&mut self) -> Queues {
+        self.queues.take().unwrap_or_else(|| {
+            let buckets = &self.plan.buckets[..self.buckets.len() - usize::from(self.holds_last)];
+            let those = |launch| (0..buckets.len()).filter(move |&index| buckets[index].launch == launch);
+            Queues {
+                in_background: those(Launch::InBackground).collect(),
+                ahead: those(Launch::Ahead).filter(|&index| self.overlap.is_early(&buckets[index])).collect(),
+            }
+        })
     }
 
     fn launch(&mut self, index: usize) -> Action {
