@@ -137,7 +137,7 @@ def test_the_group_names_a_rank_that_is_killed_before_it_shows_up_for_a_wrapper(
                 die(me)
             return meeting
 
-        meet_as_usual, reducer._meet = reducer._meet, meet
+        meet_as_usual, reducer.rendezvous_of = reducer.rendezvous_of, meet
         with names_the_dead(me, "rank 3 died"):
             bucketline.DistributedDataParallel(small_net())
 

@@ -3,16 +3,39 @@
 import contextlib
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from .carrier import choose_carrier
 from .collectives import Collectives
+from .registry import ProcessGroup
+from .rendezvous import Rendezvous
 
 
 def store_of(group: dist.ProcessGroup) -> Store | None:
     """The store that the group formed in. None if it was destroyed, or not made by `torch.distributed`."""
     known = dist.distributed_c10d._world.pg_map.get(group)
     return known[1] if known else None
+
+
+def rendezvous_of(group: dist.ProcessGroup) -> Rendezvous:
+    """A wrapper has a channel of its own, so it needs only the store and the timeout of `group`."""
+    timeout = dist.distributed_c10d.default_pg_timeout
+    if isinstance(group, ProcessGroup):
+        timeout = group.timeout
+    elif group._device_types:
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        timeout = getattr(options, "_timeout", timeout)
+    if torch.device("cpu") in group._device_types:
+        # A store cannot tell that a rank has died, but the group can.
+        options = dist.BarrierOptions()
+        options.device, options.asyncOp = torch.device("cpu"), False
+        if (work := group.barrier(opts=options)) is not None:
+            work.wait()
+    # The very store that our own group formed in, by which the new channel asks that group who is alive.
+    store = (None if isinstance(group, ProcessGroup) else store_of(group)) or group.get_group_store()
+    return Rendezvous(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
 
 
 def count_collectives(group: dist.ProcessGroup) -> int:

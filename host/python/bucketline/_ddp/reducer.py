@@ -14,9 +14,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native
-from .._backend import registry
-from .._backend.carrier import choose_carrier
-from .._backend.rendezvous import Rendezvous
+from .._backend.groups import rendezvous_of
 from .._policy import Policy
 from .._support import cuda
 from .backward import BackwardWatch, in_backward, output_nodes, will_reach
@@ -27,27 +25,6 @@ from .plan import Plan, parse_plan
 from .settings import Settings
 from .steps import Steps
 from .unreduced import Tracker
-
-
-def _meet(group: dist.ProcessGroup) -> Rendezvous:
-    """A wrapper has a channel of its own, so it needs only the store and the timeout of `group`."""
-    known = dist.distributed_c10d._world.pg_map.get(group)
-    timeout = dist.distributed_c10d.default_pg_timeout
-    if isinstance(group, registry.ProcessGroup):
-        timeout = group.timeout
-    elif group._device_types:
-        options = getattr(group._get_backend(group._device_types[0]), "options", None)
-        timeout = getattr(options, "_timeout", timeout)
-    if torch.device("cpu") in group._device_types:
-        # A store cannot tell that a rank has died, but the group can.
-        options = dist.BarrierOptions()
-        options.device, options.asyncOp = torch.device("cpu"), False
-        if (work := group.barrier(opts=options)) is not None:
-            work.wait()
-    # The very store that our own group formed in, by which the new channel asks that group who is alive.
-    store = known[1] if known and not isinstance(group, registry.ProcessGroup) else group.get_group_store()
-    return Rendezvous(store, group.rank(), group.size(), timeout.total_seconds(), choose_carrier(group))
-
 
 _REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 
@@ -117,7 +94,7 @@ class Reducer:
     def native(self) -> _native.Reducer:
         """Connects on first use, which all ranks must reach. So one rank alone can copy or unpickle a wrapper."""
         if self._native is None:
-            this, rendezvous = weakref.proxy(self), _meet(self._group)
+            this, rendezvous = weakref.proxy(self), rendezvous_of(self._group)
             native = _native.Reducer(
                 rendezvous, self._arming, self._declared, self.devices, self._settings, lambda: this._enter()
             )
