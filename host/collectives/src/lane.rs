@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::deadlock::{Activity, Watch, mark_progress_thread};
 use crate::error::failed_to;
-use crate::patience::{SLICE, check_interrupt};
+use crate::interrupt::{SLICE, check_interrupt};
 use crate::pending::{contain, promise};
 use crate::shm::{self, Board};
 use crate::{Backing, Channel, Error, Pending, Result, Segment};
@@ -48,8 +48,8 @@ impl ChannelQueue {
     pub fn new(mut channel: Channel) -> Self {
         // With no mailbox, nobody will call again.
         channel.switchboard = None;
-        let (board, cancelled) = (Arc::clone(channel.board()), Arc::clone(&channel.cancelled));
-        let activity = Arc::clone(&channel.activity);
+        let (board, cancelled) = (Arc::clone(channel.end.board()), Arc::clone(&channel.end.cancelled));
+        let activity = Arc::clone(&channel.end.activity);
         let state = Mutex::new(State { channel: Some(Box::new(channel)), ..State::default() });
         Self { shared: Arc::new(Shared { state, ..Shared::default() }), board, cancelled, activity }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::deadlock::{Activity, Watch};
-use crate::patience::{SLICE, check_interrupt};
+use crate::interrupt::{SLICE, check_interrupt};
 use crate::{Error, Result};
 
 enum State<T> {

@@ -1,4 +1,17 @@
-//! Which ranks share a host.
+//! The ranks of a group, and which of them share a host.
+
+use std::time::Duration;
+
+/// One process's place in a group.
+#[derive(Clone, Copy, Debug)]
+pub struct Membership {
+    /// This process's rank, from 0.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// How long to wait for another rank.
+    pub timeout: Duration,
+}
 
 /// A host's *leader* is its lowest rank, and hosts are numbered in the order of their leaders.
 pub struct Topology {

@@ -19,6 +19,12 @@ pub struct Wait<'a> {
     pub activity: &'a Activity,
 }
 
+/// The ranks that a wait may be held up by.
+struct Suspects {
+    maybe_gone: Vec<usize>,
+    late: Vec<usize>,
+}
+
 impl Wait<'_> {
     /// A deadlock comes first, since ranks give up and leave because of it.
     pub fn error(&self, cause: String) -> Error {
@@ -38,22 +44,27 @@ impl Wait<'_> {
             return Err(self.explain(missing));
         }
         patience.check(self.call, |within| {
-            let late = self.late(missing);
+            let late = self.suspects(missing).late;
             describe_late(self.board, if late.is_empty() { missing } else { &late }, &format!("arrive {within}"))
         })
     }
 
-    fn late(&self, missing: &[usize]) -> Vec<usize> {
-        if self.board.spans_hosts() { self.board.laggards() } else { missing.to_vec() }
+    /// On one host, nobody stands between this rank and the `missing` ones.
+    fn suspects(&self, missing: &[usize]) -> Suspects {
+        if self.board.spans_hosts() {
+            Suspects { maybe_gone: (0..self.board.size).collect(), late: self.board.laggards() }
+        } else {
+            Suspects { maybe_gone: missing.to_vec(), late: missing.to_vec() }
+        }
     }
 
     /// Names the first cause where it can be seen, and not merely the rank that noticed it first.
     pub fn explain(&self, missing: &[usize]) -> Error {
         let (board, quitters) = (self.board, self.board.quitters());
-        let suspects: Vec<usize> = if board.spans_hosts() { (0..board.size).collect() } else { missing.to_vec() };
+        let Suspects { maybe_gone, late } = self.suspects(missing);
         let is_gone = |&rank: &usize| board.is_gone(rank) && (!quitters.contains(&rank) || board.is_unreachable(rank));
-        let gone: Vec<usize> = suspects.into_iter().filter(is_gone).collect();
-        let late: Vec<usize> = self.late(missing).into_iter().filter(|rank| !quitters.contains(rank)).collect();
+        let gone: Vec<usize> = maybe_gone.into_iter().filter(is_gone).collect();
+        let late: Vec<usize> = late.into_iter().filter(|rank| !quitters.contains(rank)).collect();
         let quitters = if quitters.is_empty() { "another rank".into() } else { name_ranks(&quitters) };
         self.error(if !gone.is_empty() {
             describe_gone(board, &gone)

@@ -7,7 +7,6 @@ use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
 use crate::deadlock;
-use crate::meeting::GROUP;
 use crate::shm::{self, Board, Fate};
 
 /// A rank that was away for less before it left is not said to have been elsewhere.
@@ -45,7 +44,7 @@ fn subject(ranks: &[usize]) -> String {
 }
 
 fn is_on_other_backend() -> bool {
-    !deadlock::has_channel_named(GROUP)
+    !deadlock::has_group_channel()
 }
 
 /// A rank that waits in another backend's collective leaves when that times out. Its leaving is then not the cause.

@@ -1,8 +1,9 @@
 //! Conversion between the float types, by way of f32.
 
 use crate::DType;
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number, load, store};
+use crate::kernel::Kernel;
 
 const LANES: usize = 16;
 

@@ -6,8 +6,8 @@ use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps
 use bytemuck::{Pod, Zeroable, cast};
 
 use crate::DType;
-use crate::dispatch::{Kernel, run_as};
 use crate::element::{Element, Half};
+use crate::kernel::{Kernel, run_as};
 
 /// Runs `kernel` if this CPU has the instructions, and hands it back if not.
 pub fn try_run<K: Kernel>(dtype: DType, kernel: K) -> Result<K::Output, K> {

@@ -11,6 +11,7 @@ mod element;
 #[cfg(target_arch = "x86_64")]
 mod f16c;
 mod float_mode;
+mod kernel;
 mod prefetch;
 mod reduce;
 mod scale;

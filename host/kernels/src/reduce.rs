@@ -4,8 +4,9 @@ use std::fmt;
 use std::num::NonZeroU32;
 
 use crate::DType;
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Exact, Number, load, store};
+use crate::kernel::Kernel;
 
 /// How values are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,9 @@
 //! Scaling, and checks for overflow.
 
 use crate::DType;
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number, load, store};
+use crate::kernel::Kernel;
 
 /// Multiplies `values` by `factor` in place, and says whether every result is finite.
 pub fn scale_and_check(dtype: DType, values: &mut [u8], factor: f64) -> bool {

@@ -1,8 +1,9 @@
 //! Two numbers by which ranks can compare many values without sending them.
 
 use crate::DType;
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number, load};
+use crate::kernel::Kernel;
 
 const LANES: usize = 32;
 /// A lane sums this many values in f32, which rounds little more than the values themselves do.

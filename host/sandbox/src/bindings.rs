@@ -1,5 +1,11 @@
 //! The code that wasmtime derives from the interfaces that a guest may import.
 
+/// The WIT package, as it starts an interface's name.
+pub const PACKAGE: &str = "bucketline:policy";
+
+/// The version of the package that the bindings were made from.
+pub const VERSION: &str = "1.0.0";
+
 wasmtime::component::bindgen!({
     path: "../../wit/1.0.0",
     interfaces: "

@@ -1,6 +1,7 @@
 //! From a component's bytes to code that is checked against the contract, and ready to start.
 
 use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use crate::compiler::Compiler;
 use crate::engine::{Code, engine_for};
 use crate::error::{LoadError, explain};
 use crate::imports::{self, HostState};
-use crate::{Options, builtin, contract, disk_cache, identity, limits};
+use crate::{builtin, contract, disk_cache, identity, limits};
 
 /// A compiled and linked component.
 pub struct Compiled {
@@ -22,6 +23,16 @@ pub struct Compiled {
     pub world: World,
     sha256: String,
     code_bytes: usize,
+}
+
+/// How a [`Sandbox`](crate::Sandbox) compiles.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// A program and its arguments, which must call [`compiler_main`](crate::compiler_main). It compiles all but the
+    /// built-in policies. Without one they are compiled in this process, with no bound on time or memory.
+    pub compiler: Option<Vec<OsString>>,
+    /// A folder for compiled code, made if it is missing. It is ignored unless it is this user's, and private.
+    pub cache: Option<PathBuf>,
 }
 
 /// Compiles components, and keeps the results. No lock is held while it compiles.

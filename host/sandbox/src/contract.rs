@@ -5,15 +5,10 @@ use wasmtime::component::{Component, ComponentNamedList, Instance, Lift, Lower, 
 use wasmtime::{Result, Store, format_err};
 
 use crate::bindings::bucketline::policy::{chunks, facts, plans, recipes};
+use crate::bindings::{PACKAGE, VERSION};
 use crate::error::LoadError;
 use crate::guest_log::printable;
 use crate::imports::{HostState, wasi};
-
-/// The WIT package, as it starts an interface's name.
-pub const PACKAGE: &str = "bucketline:policy";
-
-/// The version of the package that the bindings were made from.
-pub const VERSION: &str = "1.0.0";
 
 const IMPORTS: [&str; 5] = ["chunks", "facts", "log", "plans", "recipes"];
 

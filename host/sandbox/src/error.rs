@@ -2,7 +2,7 @@
 
 use bucketline_core::{MAX_COMPONENT_BYTES, PolicyError, Refusal, World};
 
-use crate::contract::{PACKAGE, VERSION};
+use crate::bindings::{PACKAGE, VERSION};
 use crate::guest_log::printable;
 use crate::limits::{COMPILE_CPU_SECONDS, COMPILE_MEMORY_BYTES, COMPILERS};
 

@@ -20,7 +20,8 @@ mod sandbox;
 mod spelling;
 mod uploads;
 
+pub use compiled::Options;
 pub use compiler::{compiler_main, is_compiler};
 pub use identity::component;
-pub use sandbox::{Options, Sandbox};
+pub use sandbox::Sandbox;
 pub use spelling::did_you_mean;

@@ -1,28 +1,15 @@
 //! The library of policies.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-
 use bucketline_core::{Bucketing, Codec, Component, Library, PolicyInfo, Reducing, Refusal, World};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::compiled::Loader;
+use crate::compiled::{Loader, Options};
 use crate::error::LoadError;
 use crate::instance::{self, Runner};
 use crate::policies::{CustomCodec, Planner};
 use crate::uploads::Uploads;
 use crate::{builtin, component, config, contract};
-
-/// How a [`Sandbox`] compiles.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// A program and its arguments, which must call [`compiler_main`](crate::compiler_main). It compiles all but the
-    /// built-in policies. Without one they are compiled in this process, with no bound on time or memory.
-    pub compiler: Option<Vec<OsString>>,
-    /// A folder for compiled code, made if it is missing. It is ignored unless it is this user's, and private.
-    pub cache: Option<PathBuf>,
-}
 
 /// Keeps, compiles and starts policies. A process should have one, since it holds the compiled code.
 pub struct Sandbox {

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use super::graph::{BlockedCall, Position};
 use crate::shm::Board;
 
+/// The name of a process group's channel.
+pub const GROUP: &str = "group";
 const MOST_CALL_BYTES: usize = 80;
 
 struct Registry {
@@ -109,6 +111,7 @@ pub(super) fn channels() -> Vec<(Arc<Activity>, Arc<Board>)> {
     with_boards.filter(|(_, board)| !board.is_inherited() && !board.has_left(board.rank)).collect()
 }
 
-pub fn has_channel_named(name: &str) -> bool {
-    channels().iter().any(|(activity, _)| activity.name == name)
+/// Whether a process group of this process runs on bucketline.
+pub fn has_group_channel() -> bool {
+    channels().iter().any(|(activity, _)| activity.name == GROUP)
 }

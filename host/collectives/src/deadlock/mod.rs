@@ -13,7 +13,7 @@ mod stalls;
 mod threads;
 mod watch;
 
-pub(crate) use activity::{Activity, has_channel_named};
+pub(crate) use activity::{Activity, GROUP, has_group_channel};
 pub(crate) use meetings::MeetingInProgress;
 pub(crate) use stalls::{active_thread_of, posted_on, spread_from};
 pub(crate) use threads::mark_progress_thread;

@@ -5,13 +5,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::OPENING_BYTES;
+use super::opening::OPENING_BYTES;
 use super::waiting::Window;
-use crate::algorithms::piece_bytes;
+use crate::Result;
+use crate::chunks::{longest_pair, piece_bytes};
+use crate::endpoint::Endpoint;
 use crate::net::{Kind, Receipt};
 use crate::shm::{Board, SLOT_BYTES};
 use crate::stream::{Sink, Source};
-use crate::{Channel, Result};
 
 /// The waves that are under way at once.
 const LAG: usize = 8;
@@ -34,11 +35,11 @@ struct Cut {
 }
 
 impl Route<'_> {
-    pub fn longest(self, size: usize) -> usize {
+    fn longest(self, size: usize) -> usize {
         match self {
             Self::ToAll(lengths) => lengths.iter().copied().max().unwrap_or(0),
             Self::FromRoot { len, .. } => len,
-            Self::Pairs(length) => (0..size * size).map(|pair| length(pair / size, pair % size)).max().unwrap_or(0),
+            Self::Pairs(length) => longest_pair(size, length),
         }
     }
 
@@ -72,10 +73,10 @@ impl Route<'_> {
     }
 }
 
-impl Channel {
+impl Endpoint {
     /// A whole stage that sends `source` to all other ranks, by a `route` that is not [`Route::Pairs`]. There is a sink
     /// for each rank, and this rank's own is ignored.
-    pub(crate) fn spread(&mut self, route: Route<'_>, mut source: Source<'_>, sinks: &mut [Sink<'_>]) -> Result<()> {
+    pub(super) fn spread(&mut self, route: Route<'_>, mut source: Source<'_>, sinks: &mut [Sink<'_>]) -> Result<()> {
         let total = if let Route::ToAll(lengths) = route { lengths.iter().sum() } else { route.longest(self.size()) };
         if total > OPENING_BYTES {
             self.open_stage(&[])?;
@@ -91,7 +92,7 @@ impl Channel {
 
     /// The rest of a stage whose opening has settled `route`. There is one source, or with [`Route::Pairs`] one for
     /// each rank.
-    pub(crate) fn relay(&mut self, route: Route<'_>, sources: &mut [Source<'_>], sinks: &mut [Sink<'_>]) -> Result<()> {
+    pub(super) fn relay(&mut self, route: Route<'_>, sources: &mut [Source<'_>], sinks: &mut [Sink<'_>]) -> Result<()> {
         let waves = route.longest(self.size()).div_ceil(route.step(self.size()));
         let lag = LAG.min(waves);
         let mut window = Window::new(lag);

@@ -2,10 +2,13 @@
 //!
 //! Its course does not depend on what the ranks think they are doing, so ranks that disagree stay in step.
 
+use crate::endpoint::Endpoint;
 use crate::net::{Kind, MAX_FRAME_BYTES, Receipt};
 use crate::patience::Patience;
-use crate::{Channel, Error, Result};
+use crate::{Error, Result};
 
+/// Up to this many bytes from all ranks together go in the opening itself, which saves crossing the network again.
+pub const OPENING_BYTES: usize = 64 << 10;
 /// The most that the messages of one host's ranks may come to.
 const MAX_BUNDLE_BYTES: usize = 1 << 30;
 
@@ -22,15 +25,17 @@ fn take<'a>(bundle: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(field)
 }
 
-impl Channel {
+impl Endpoint {
     /// Enters a stage, and returns every rank's `message` if their signatures agree.
-    pub(crate) fn open_stage(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn open_stage(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.open_stage_with_details(message, message.len())
     }
 
     /// The same, except that only the host of rank 0 gets more than the first `for_all` bytes of `message`.
-    pub(crate) fn open_stage_with_details(&mut self, message: &[u8], for_all: usize) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn open_stage_with_details(&mut self, message: &[u8], for_all: usize) -> Result<Vec<Vec<u8>>> {
         self.board().enter_stage();
+        // They are compared below, between all hosts at once.
+        self.must_compare = false;
         let mut own = Vec::new();
         put(&mut own, self.signature.as_bytes());
         put(&mut own, &message[..for_all]);
@@ -83,11 +88,11 @@ impl Channel {
         if host != 0 {
             self.send_bundle(0..1, &detailed, &receipt);
         }
-        self.send_bundle((1..self.hosts()).filter(|&other| other != host), &brief, &receipt);
+        self.send_bundle((1..self.board().topology.hosts()).filter(|&other| other != host), &brief, &receipt);
         let own = if host == 0 { detailed } else { brief };
 
-        let (mut bundles, mut patience) = (Vec::new(), Patience::new(self.timeout()));
-        for other in 0..self.hosts() {
+        let (mut bundles, mut patience) = (Vec::new(), Patience::new(self.timeout));
+        for other in 0..self.board().topology.hosts() {
             if other == host {
                 put(&mut bundles, &own);
             } else {

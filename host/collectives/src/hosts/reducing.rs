@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use bucketline_kernels::Reduction;
 
-use super::OPENING_BYTES;
+use super::opening::OPENING_BYTES;
 use super::waiting::Window;
-use crate::algorithms::GRAIN;
+use crate::Result;
+use crate::chunks::GRAIN;
+use crate::endpoint::Endpoint;
 use crate::net::{Kind, Receipt};
 use crate::shm::{Board, SLOT_BYTES};
-use crate::{Channel, Result};
 
 /// A tensor is not cut finer than this to share it out, as each piece has a fixed cost.
 const LEAST_PIECE_BYTES: usize = 16 << 10;
@@ -95,50 +96,49 @@ impl Pipeline {
         self.board.topology.ranks_of(host).len() == 1
     }
 
-    fn contribute(&mut self, channel: &mut Channel, piece: &Piece, own: &[u8], receipt: &Receipt) {
-        let (inbox, others) = (channel.boxes().0, &self.board.neighbours()[1..]);
+    fn contribute(&mut self, end: &mut Endpoint, piece: &Piece, own: &[u8], receipt: &Receipt) {
+        let (inbox, others) = (end.boxes().0, &self.board.neighbours()[1..]);
         let inputs: Vec<_> =
             [own].into_iter().chain(others.iter().map(|&rank| &inbox.from(rank)[..own.len()])).collect();
         if piece.owner == self.board.host {
             return self.subtotals.push_back(self.reduction.subtotal(&inputs));
         }
         let bytes = if self.travels_narrow(self.board.host) { own.to_vec() } else { self.reduction.subtotal(&inputs) };
-        channel.bytes_sent += channel.send([piece.owner].into_iter(), Kind::Piece, bytes, receipt);
+        end.bytes_sent += end.send([piece.owner].into_iter(), Kind::Piece, bytes, receipt);
     }
 
-    fn total(&mut self, channel: &mut Channel, piece: &Piece, receipt: &Receipt) -> Result<()> {
+    fn total(&mut self, end: &mut Endpoint, piece: &Piece, receipt: &Receipt) -> Result<()> {
         let (host, len, widening) = (self.board.host, piece.range.len(), self.reduction.widening());
         let mut subtotals = Vec::new();
-        for other in 0..channel.hosts() {
+        for other in 0..self.board.topology.hosts() {
             subtotals.push(if other == host {
                 self.subtotals.pop_front().unwrap_or_default()
             } else if widening > 1 && self.travels_narrow(other) {
-                self.reduction.subtotal(&[&channel.receive_piece(other, len)?])
+                self.reduction.subtotal(&[&end.receive_piece(other, len)?])
             } else {
-                channel.receive_piece(other, len * widening)?
+                end.receive_piece(other, len * widening)?
             });
         }
         let mut total = vec![0; len];
         self.reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut total);
         if piece.target.is_none() {
-            channel.bytes_sent +=
-                channel.send(self.board.topology.hosts_but(host), Kind::Piece, total.clone(), receipt);
+            end.bytes_sent += end.send(self.board.topology.hosts_but(host), Kind::Piece, total.clone(), receipt);
         }
         self.totals.push_back(total);
         Ok(())
     }
 
-    fn collect(&mut self, channel: &mut Channel, piece: &Piece) -> Result<Vec<u8>> {
+    fn collect(&mut self, end: &mut Endpoint, piece: &Piece) -> Result<Vec<u8>> {
         if piece.owner == self.board.host {
             return Ok(self.totals.pop_front().unwrap_or_default());
         }
-        channel.receive_piece(piece.owner, piece.range.len())
+        end.receive_piece(piece.owner, piece.range.len())
     }
 }
 
-impl Channel {
+impl Endpoint {
     /// A whole stage that replaces `data` on `root`, or on all ranks.
-    pub(crate) fn reduce_in_one_stage(
+    pub(super) fn reduce_in_one_stage(
         &mut self,
         reduction: Reduction,
         root: Option<usize>,
@@ -156,17 +156,18 @@ impl Channel {
         }
         if root.is_none_or(|root| root == self.rank()) {
             let of_host = |host| self.board().topology.ranks_of(host).iter().map(|&rank| &inputs[rank][..]).collect();
-            let subtotals: Vec<_> = (0..self.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
+            let subtotals: Vec<_> =
+                (0..self.board().topology.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
             reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), data);
         }
         Ok(())
     }
 
     /// The rest of a stage whose opening has settled the lengths.
-    pub(crate) fn reduce_pieces(&mut self, reduction: Reduction, mut tensors: Tensors<'_, '_>) -> Result<()> {
+    pub(super) fn reduce_pieces(&mut self, reduction: Reduction, mut tensors: Tensors<'_, '_>) -> Result<()> {
         let board = Arc::clone(self.board());
         let pieces = tensors.cut(&board, SLOT_BYTES / reduction.widening());
-        let lag = LAG.max(2 * self.hosts()).min(pieces.len());
+        let lag = LAG.max(2 * self.board().topology.hosts()).min(pieces.len());
         let piece_at = |tick: usize, delay: usize| pieces.get(tick.checked_sub(delay)?);
         let is_wanted = |piece: &&Piece| piece.target.is_none_or(|target| board.is_neighbour(target));
         let mut pipeline =

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use crate::endpoint::Endpoint;
+use crate::interrupt::SLICE;
 use crate::net::{Frame, Kind, Links, Receipt};
-use crate::patience::{Patience, SLICE};
-use crate::{Channel, Error, Result};
+use crate::patience::Patience;
+use crate::{Error, Result};
 
 /// The receipts of the last ticks. Waiting for older ones bounds what a leader has queued.
 pub(super) struct Window {
@@ -21,26 +23,24 @@ impl Window {
         Self { receipts: VecDeque::new(), lag, looked_up: Instant::now() }
     }
 
-    pub fn end_tick(&mut self, channel: &mut Channel, receipt: Receipt) -> Result<()> {
+    pub fn end_tick(&mut self, end: &mut Endpoint, receipt: Receipt) -> Result<()> {
         // A long transfer may never wait a whole slice, and must still end at an interrupt.
         if self.looked_up.elapsed() > SLICE {
             self.looked_up = Instant::now();
-            channel
-                .keep_waiting(&mut Patience::new(Duration::MAX), &[])
-                .map_err(|error| channel.abandon_stage(error))?;
+            end.keep_waiting(&mut Patience::new(Duration::MAX), &[]).map_err(|error| end.abandon_stage(error))?;
         }
         self.receipts.push_back(receipt);
         let due = self.receipts.len().saturating_sub(self.lag + 1);
-        self.receipts.drain(..due).try_for_each(|receipt| channel.await_receipt(receipt))
+        self.receipts.drain(..due).try_for_each(|receipt| end.await_receipt(receipt))
     }
 
     /// A collective ends only once its frames are with the kernel, since the process may exit right after it.
-    pub fn close(self, channel: &mut Channel) -> Result<()> {
-        self.receipts.into_iter().try_for_each(|receipt| channel.await_receipt(receipt))
+    pub fn close(self, end: &mut Endpoint) -> Result<()> {
+        self.receipts.into_iter().try_for_each(|receipt| end.await_receipt(receipt))
     }
 }
 
-impl Channel {
+impl Endpoint {
     pub(super) fn is_leader(&self) -> bool {
         self.links.is_some()
     }
@@ -61,7 +61,7 @@ impl Channel {
     }
 
     pub(super) fn await_receipt(&mut self, mut receipt: Receipt) -> Result<()> {
-        let mut patience = Patience::new(self.timeout());
+        let mut patience = Patience::new(self.timeout);
         while !receipt.wait() {
             let topology = &self.board().topology;
             let leaders: Vec<_> = topology.hosts_but(self.board().host).map(|host| topology.leader_of(host)).collect();
@@ -88,7 +88,7 @@ impl Channel {
     }
 
     pub(super) fn receive_piece(&mut self, host: usize, len: usize) -> Result<Vec<u8>> {
-        let frame = self.receive(host, &mut Patience::new(self.timeout()))?;
+        let frame = self.receive(host, &mut Patience::new(self.timeout))?;
         if (frame.header.kind, frame.payload.len()) != (Kind::Piece, len) {
             return Err(self.abandon_stage(self.out_of_step(host)));
         }

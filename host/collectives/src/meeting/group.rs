@@ -11,8 +11,6 @@ use crate::shm::{Board, Fate};
 use crate::whereabouts::describe_gone;
 use crate::{Error, Membership, Result};
 
-pub const NAME: &str = "group";
-
 /// This process's groups, each with the id of its invitation.
 static GROUPS: Mutex<Vec<(Secret, Weak<Board>)>> = Mutex::new(Vec::new());
 

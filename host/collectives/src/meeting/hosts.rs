@@ -9,12 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::notices::Notices;
 use super::{GRACE, Invitation, Meeting, Place, Roster, create_file, process_identity};
+use crate::endpoint::Endpoint;
 use crate::error::FORMING;
-use crate::net::Switchboard;
-use crate::patience::{Patience, SLICE};
-use crate::shm::{Admission, Board, Door, Knock, SharedFile};
+use crate::interrupt::SLICE;
+use crate::net::{Switchboard, Uninherited};
+use crate::patience::Patience;
+use crate::shm::{Admission, Door, Knock, SharedFile, Slots};
 use crate::topology::Topology;
-use crate::{Channel, Error, Result};
+use crate::{Error, Result};
 
 /// One rank's line in the directory.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +35,11 @@ enum Role {
 }
 
 impl Meeting<'_> {
-    pub(super) fn join_hosts(&self, invitation: &Invitation, place: Place) -> Result<Channel> {
+    pub(super) fn join_hosts(
+        &self,
+        invitation: &Invitation,
+        place: Place,
+    ) -> Result<(Endpoint, Uninherited<Switchboard>)> {
         let (rank, process) = (self.member.rank, process_identity());
         let attempt = self.notices.of_attempt(&invitation.id);
         let mut vigil = self.vigil(&invitation.id);
@@ -58,7 +64,7 @@ impl Meeting<'_> {
         let topology = self.survey(&directory)?;
 
         let file = self.share_file(role, &topology)?;
-        let slots = Board::open(file, rank, topology, process)?;
+        let slots = Slots::open(file, rank, topology, process)?;
         let board = Arc::clone(&slots.board);
         for (other, entry) in directory.iter().enumerate().filter(|&(other, _)| !board.is_neighbour(other)) {
             board.introduce(other, entry.process);
@@ -82,7 +88,7 @@ impl Meeting<'_> {
         // Said before the board is left, so that this host's other ranks find the cause.
         let links = links.map_err(|error| self.complain(error))?;
         let activity = self.finish(&board, invitation);
-        Channel::start(slots, activity, self.member.timeout, links, Some(switchboard))
+        Ok((Endpoint::new(slots, activity, self.member.timeout, links), switchboard))
     }
 
     /// Tries the doors of the lower ranks in order. The first that opens is that of this host's lowest.

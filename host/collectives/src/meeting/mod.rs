@@ -23,16 +23,17 @@ use std::{process, thread};
 use bucketline_core::name_ranks;
 use serde::{Deserialize, Serialize};
 
-pub use self::group::NAME as GROUP;
 use self::notices::Notices;
 use self::vigil::Vigil;
-use crate::deadlock::{Activity, MeetingInProgress, Watch};
+use crate::deadlock::{Activity, GROUP, MeetingInProgress, Watch};
+use crate::endpoint::Endpoint;
 use crate::error::FORMING;
+use crate::net::{Switchboard, Uninherited};
 use crate::patience::Patience;
 use crate::secret::{Secret, secret};
-use crate::shm::{Admission, Board, Door, Knock, Passwords, SharedFile};
+use crate::shm::{Admission, Board, Door, Knock, Passwords, SharedFile, Slots, file_len};
 use crate::topology::Topology;
-use crate::{Channel, Error, Membership, Network, Result, Store};
+use crate::{Error, Membership, Network, Result, Store};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// How much longer than rank 0 the others wait, so that they hear from it who was missing.
@@ -90,34 +91,46 @@ struct Meeting<'a> {
     watch: RefCell<Watch>,
 }
 
-/// Blocks until all ranks have called it with the same `name`.
-pub fn meet(store: &dyn Store, name: &str, member: Membership, network: &Network) -> Result<Channel> {
+/// Blocks until all ranks have called it with the same `name`. `start` makes the first collective, whose failure is
+/// reported to the other ranks like any other here.
+pub fn meet<T>(
+    store: &dyn Store,
+    name: &str,
+    member: Membership,
+    network: &Network,
+    start: impl FnOnce(Endpoint, Option<Uninherited<Switchboard>>) -> Result<T>,
+) -> Result<T> {
     let notices_of = |name| Notices::new(store, format!("bucketline/{name}"));
-    let group = (name != group::NAME).then(|| notices_of(group::NAME));
-    let open_board = |file| Board::open(file, member.rank, Topology::one_host(member.size), process_identity());
+    let group = (name != GROUP).then(|| notices_of(GROUP));
+    let open_board = |file| Slots::open(file, member.rank, Topology::one_host(member.size), process_identity());
     let in_progress = MeetingInProgress::begin(name);
     if member.size == 1 {
         let slots = open_board(create_file(member)?)?;
         let activity = in_progress.finish(&slots.board, 0, 0);
-        return Channel::start(slots, activity, member.timeout, None, None);
+        return start(Endpoint::new(slots, activity, member.timeout, None), None);
     }
     let store_id = store_id(&notices_of(""), member, group.is_none())?;
     let (vigil, watch) = Default::default();
     let meeting = Meeting { notices: notices_of(name), group, member, network, vigil, store_id, in_progress, watch };
     let (invitation, place) =
         if member.rank == 0 { meeting.invite() } else { meeting.attend().map_err(|error| meeting.complain(error)) }?;
-    let channel = match place {
+    let (end, switchboard) = match place {
         Place::WithRank0(Admission { file, spans_hosts: false }) => {
             let slots = open_board(file)?;
             let activity = meeting.finish(&slots.board, &invitation);
-            Channel::start(slots, activity, member.timeout, None, None)
+            (Endpoint::new(slots, activity, member.timeout, None), None)
         }
-        place => meeting.join_hosts(&invitation, place).map_err(|error| meeting.complain(error)),
-    }?;
-    if name == group::NAME {
-        group::register(invitation.id, channel.board());
+        place => {
+            let (end, switchboard) = meeting.join_hosts(&invitation, place).map_err(|error| meeting.complain(error))?;
+            (end, Some(switchboard))
+        }
+    };
+    let board = Arc::clone(end.board());
+    let started = start(end, switchboard).map_err(|error| meeting.complain(error))?;
+    if name == GROUP {
+        group::register(invitation.id, &board);
     }
-    Ok(channel)
+    Ok(started)
 }
 
 impl<'a> Meeting<'a> {
@@ -280,7 +293,7 @@ impl<'a> Meeting<'a> {
 }
 
 fn create_file(member: Membership) -> Result<SharedFile> {
-    SharedFile::create(Board::file_len(member.size))
+    SharedFile::create(file_len(member.size))
 }
 
 /// Rank 0 makes one if there is none, and for a new group, which may have other members than the store's last.

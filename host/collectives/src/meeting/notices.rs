@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::FORMING;
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 use crate::secret::Secret;
 use crate::{Error, Result, Store};
 

@@ -86,7 +86,7 @@ mod tests {
     use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
-    use crate::shm::{Board, SharedFile};
+    use crate::shm::{SharedFile, Slots, file_len};
     use crate::topology::Topology;
 
     fn headers() -> impl Strategy<Value = Header> {
@@ -119,8 +119,8 @@ mod tests {
         #[test]
         fn a_damaged_report_says_nothing_of_the_hearers_own_host(changes in vec(any::<(usize, u8)>(), 0..8), cut in 0..80_usize) {
             let open = |rank| {
-                let file = SharedFile::create(Board::file_len(3)).unwrap();
-                Board::open(file, rank, Topology::from_leaders(&[0, 1, 1]).unwrap(), 1).unwrap()
+                let file = SharedFile::create(file_len(3)).unwrap();
+                Slots::open(file, rank, Topology::from_leaders(&[0, 1, 1]).unwrap(), 1).unwrap()
             };
             let (hearer, mut speaker) = (open(0), open(1));
             speaker.sign(b"barrier #7");

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::frame::{Frame, Header, Kind, garbled};
 use super::socket::{Socket, is_hang_up};
 use crate::Carrier;
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 use crate::shm::{Board, Fate};
 
 /// The frames that are read ahead of the collective.

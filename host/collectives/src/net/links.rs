@@ -13,7 +13,7 @@ use super::link::{Bulletin, Delivery, Link, Parcel};
 use super::reactor::Reactor;
 use super::socket::Socket;
 use crate::error::failed_to;
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 use crate::shm::{Board, Fate};
 use crate::{Network, Result};
 

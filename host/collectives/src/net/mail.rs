@@ -1,43 +1,21 @@
 //! Byte queues between two ranks on different hosts, for point-to-point messages. The sender makes the connection.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
 
 use super::frame::{Header, Kind, garbled};
 use super::handshake::{Caller, Purpose};
+use super::peers::{Exchange, Tray};
 use super::socket::Socket;
-use super::switchboard::Exchange;
 
 /// As much as waits for the network, and about as much as waits for a receive.
 const QUEUE_BYTES: usize = 256 << 10;
 /// After a connection has ended, the time for a heartbeat to say why.
 const EXPLAINED_WITHIN: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-struct Queues {
-    outgoing: Vec<u8>,
-    /// Written to the pipe, and not yet gone from this host.
-    unsent: usize,
-    incoming: VecDeque<u8>,
-    is_sending: bool,
-    is_receiving: bool,
-    ended: Option<Instant>,
-}
-
-/// What lies between the mailbox's thread and the network's, for one peer.
-#[derive(Default)]
-pub(super) struct Tray {
-    queues: Mutex<Queues>,
-    filled: Notify,
-    emptied: Notify,
-}
 
 /// The mailbox's end.
 pub struct Pipe {

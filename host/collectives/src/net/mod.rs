@@ -12,6 +12,7 @@ mod handshake;
 mod link;
 mod links;
 mod mail;
+mod peers;
 mod reactor;
 mod settings;
 mod socket;

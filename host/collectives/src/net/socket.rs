@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::backlog::unsent_bytes;
 use super::fork::ClosedInForks;
 use super::frame::{Frame, HEADER_BYTES, Header};
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 
 /// Often enough that a firewall does not forget an idle connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);

@@ -16,11 +16,12 @@ use super::fork::Uninherited;
 use super::frame::garbled;
 use super::handshake::{self, Purpose};
 use super::links::Links;
-use super::mail::{Pipe, Tray};
+use super::mail::Pipe;
+use super::peers::{Arrival, Exchange, Tray};
 use super::reactor::Reactor;
-use super::socket::{Socket, is_hang_up};
+use super::socket::Socket;
 use crate::error::{FORMING, failed_to};
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 use crate::secret::Secret;
 use crate::shm::Board;
 use crate::{Error, Network, Result};
@@ -29,21 +30,6 @@ use crate::{Error, Network, Result};
 const PROOF_WITHIN: Duration = Duration::from_secs(10);
 /// Beyond two for each rank, this many callers may be unproved at once. One more drops the oldest.
 const SPARE_CALLERS: usize = 64;
-const REDIALS: usize = 8;
-
-/// A connection with a leader, or why there is none.
-type Arrival = Result<(usize, Purpose, Socket)>;
-
-/// What the tasks share.
-pub(super) struct Exchange {
-    pub board: Arc<Board>,
-    /// One for each rank.
-    pub trays: Vec<Tray>,
-    key: Secret,
-    addresses: Vec<SocketAddr>,
-    link_timeout: Duration,
-    arrivals: mpsc::Sender<Arrival>,
-}
 
 /// Listens for as long as it lives.
 pub struct Switchboard {
@@ -149,19 +135,6 @@ impl Exchange {
             let _switchboard_is_gone = self.arrivals.send(Ok((caller.rank, caller.purpose, socket)));
         }
         Ok(())
-    }
-
-    /// Waits without limit for a rank that is frozen, but not for a host that does not answer.
-    pub async fn call(&self, rank: usize, purpose: Purpose) -> io::Result<Socket> {
-        let mut redials = 0..REDIALS;
-        loop {
-            let stream = timeout(self.link_timeout, TcpStream::connect(self.addresses[rank])).await;
-            let socket = Socket::new(stream.map_err(|_| io::ErrorKind::TimedOut)??)?;
-            match handshake::call(&socket, &self.key, [self.board.rank, rank], purpose).await {
-                Err(error) if is_hang_up(&error) && redials.next().is_some() => sleep(SLICE).await,
-                outcome => return outcome.map(|()| socket),
-            }
-        }
     }
 
     async fn call_leader(self: Arc<Self>, rank: usize, purpose: Purpose) {

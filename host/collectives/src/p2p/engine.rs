@@ -7,8 +7,8 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use bucketline_core::name_ranks;
 
 use super::link::{Early, Link};
+use super::request::{Direction, Request};
 use super::wire::Wire;
-use super::{Direction, Request};
 use crate::Error;
 use crate::shm::Board;
 use crate::whereabouts::describe_gone;

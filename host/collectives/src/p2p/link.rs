@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bucketline_kernels::DType;
 use bytemuck::{Pod, Zeroable};
 
-use super::Request;
+use super::request::Request;
 use super::wire::Wire;
 use crate::Error;
 

@@ -2,6 +2,7 @@
 
 mod engine;
 mod link;
+mod request;
 mod wire;
 
 use std::sync::Arc;
@@ -10,59 +11,21 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::Duration;
 
-use bucketline_kernels::DType;
 use parking_lot::Mutex;
 
 use self::engine::Engine;
+pub use self::request::Payload;
+use self::request::{Direction, Request};
 use self::wire::Wire;
 use crate::error::failed_to;
+use crate::interrupt::SLICE;
 use crate::lane::refuse_if_inherited;
 use crate::net::{Switchboard, Uninherited};
-use crate::patience::{Patience, SLICE};
-use crate::pending::{Promise, contain, promise};
+use crate::patience::Patience;
+use crate::pending::{contain, promise};
 use crate::shm::{Board, open_rings};
 use crate::whereabouts::describe_late;
 use crate::{Channel, ChannelQueue, Error, Pending, Result};
-
-/// The memory that a message is read from or written to, owned until it is done.
-pub trait Payload: Send {
-    /// The type of its elements.
-    fn dtype(&self) -> DType;
-    /// Its bytes.
-    fn bytes(&mut self) -> &mut [u8];
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    To(usize),
-    /// From one rank, or from any.
-    From(Option<usize>),
-}
-
-struct Request {
-    direction: Direction,
-    tag: i64,
-    payload: Box<dyn Payload>,
-    /// Gets the other rank.
-    promise: Promise<usize>,
-    withdrawn: Arc<AtomicBool>,
-}
-
-impl Request {
-    fn is_withdrawn(&self) -> bool {
-        self.withdrawn.load(Ordering::Relaxed)
-    }
-}
-
-impl Direction {
-    fn describe(self, tag: i64) -> String {
-        match self {
-            Self::To(peer) => format!("send to rank {peer} with tag {tag}"),
-            Self::From(Some(peer)) => format!("recv from rank {peer} with tag {tag}"),
-            Self::From(None) => format!("recv from any rank with tag {tag}"),
-        }
-    }
-}
 
 /// A send or a receive in progress.
 pub struct Transfer {
@@ -112,7 +75,7 @@ pub struct Mailbox {
 impl Mailbox {
     /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
     pub fn beside(mut channel: Channel) -> (ChannelQueue, Self) {
-        let (board, timeout) = (Arc::clone(channel.board()), Mutex::new(channel.timeout()));
+        let (board, timeout) = (Arc::clone(channel.end.board()), Mutex::new(channel.timeout()));
         let (thread, switchboard) = (Mutex::new(Thread::Unstarted), Mutex::new(channel.switchboard.take()));
         (ChannelQueue::new(channel), Self { board, timeout, thread, stop: Arc::default(), switchboard })
     }

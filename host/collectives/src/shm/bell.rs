@@ -7,7 +7,7 @@ use std::{hint, thread};
 use rustix::thread::futex;
 
 use super::handshake::{Counter, Futex};
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 
 const SPINS: usize = 64;
 /// Waking from a futex takes tens of microseconds, so short waits only yield. That frees the core for another

@@ -19,7 +19,7 @@ use subtle::ConstantTimeEq;
 
 use super::file::SharedFile;
 use crate::error::{FORMING, failed_to};
-use crate::patience::SLICE;
+use crate::interrupt::SLICE;
 use crate::secret::Secret;
 use crate::{Error, Membership, Result};
 

@@ -10,44 +10,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::board::{Board, Signature, now_ns};
-use super::note::Note;
+use super::board::{Board, now_ns};
+use super::layout::Signature;
 
 /// A leader that has not been heard for this long, which is several heartbeats, no longer speaks for its host.
 const SILENCE: Duration = Duration::from_millis(700);
-/// With this much for each rank, the report on the largest host still fits in a frame.
-pub const STALL_BYTES: usize = 640;
-pub const DEADLOCK_BYTES: usize = 2048;
-
-#[repr(C)]
-pub(super) struct GroupNews {
-    /// The earliest doomed stage, or 0.
-    doomed: AtomicU64,
-    /// The last stage that every rank is known to have entered, and its collective.
-    opened: AtomicU64,
-    opened_as: Signature,
-    deadlock: Note<{ DEADLOCK_BYTES / 8 }>,
-    /// The longest that any host has; 0 on one host.
-    link_timeout_ms: AtomicU64,
-}
-
-#[repr(C)]
-pub(super) struct DeskNews {
-    stage: AtomicU64,
-    is_behind: AtomicU64,
-    died: AtomicU64,
-    is_unreachable: AtomicU64,
-    is_aborting: AtomicU64,
-    /// Of a rank on this host: how many of its devices still take the results of collectives for good.
-    unwarned_devices: AtomicU64,
-    /// Of a rank on another host: none of them does, since an abort was announced.
-    is_warned: AtomicU64,
-    /// Of a leader: when its last report was written or read here.
-    heard_ns: AtomicU64,
-    /// When the rank was last seen waiting for others.
-    waited_ns: AtomicU64,
-    stall: Note<{ STALL_BYTES / 8 }>,
-}
 
 /// Something that has happened to a rank, and cannot be undone.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 #[repr(C)]
-pub(super) struct Note<const WORDS: usize> {
+pub struct Note<const WORDS: usize> {
     /// Odd while it is being written.
     version: AtomicU64,
     len: AtomicU64,

@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::board::Board;
+use super::layout::{RING_BYTES, rings_bytes, rings_offset};
 use super::mapping::{Atomics, Mapping};
 use crate::Result;
 
-const RING_BYTES: usize = 256 << 10;
 const CAPACITY: usize = RING_BYTES - size_of::<Cursors>();
 
 #[repr(C, align(128))]
@@ -26,14 +26,9 @@ struct Cursors {
 // SAFETY: atomic integers and padding.
 unsafe impl Atomics for Cursors {}
 
-pub(super) fn region_bytes(size: usize) -> usize {
-    size * size * RING_BYTES
-}
-
 /// This rank's ends of the rings to and from each rank. A board's rings may be opened once only.
 pub fn open_rings(board: &Board) -> Result<Vec<(RingWriter, RingReader)>> {
-    let mapping =
-        Arc::new(Mapping::new(&board.file, Board::rings_offset(board.size) as u64, region_bytes(board.size))?);
+    let mapping = Arc::new(Mapping::new(&board.file, rings_offset(board.size) as u64, rings_bytes(board.size))?);
     let ring = |from, to| Ring { mapping: Arc::clone(&mapping), offset: (from * board.size + to) * RING_BYTES };
     Ok((0..board.size).map(|peer| (RingWriter(ring(board.rank, peer)), RingReader(ring(peer, board.rank)))).collect())
 }

@@ -10,8 +10,6 @@ use super::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use bucketline_collectives::{Error, Result};
 use parking_lot::Mutex;
 
-use super::Function;
-
 /// CUDA 12.0, which has every function that is called here.
 const OLDEST_DRIVER: c_int = 12000;
 
@@ -34,8 +32,13 @@ pub struct Context {
     process: u32,
     /// Such as 90, for compute capability 9.0.
     pub architecture: u32,
+    /// The kernels that are loaded, by name.
     pub(crate) functions: Mutex<BTreeMap<String, Function>>,
 }
+
+/// A kernel in a module that is never unloaded.
+#[derive(Clone, Copy)]
+pub struct Function(pub(super) usize);
 
 pub(super) fn check(status: CUresult, action: &str) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {

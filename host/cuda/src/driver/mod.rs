@@ -11,9 +11,9 @@ mod stream;
 mod sys;
 mod words;
 
-pub use context::{Context, allow_queries_during_capture, describe_driver, on_out_of_memory};
+pub use context::{Context, Function, allow_queries_during_capture, describe_driver, on_out_of_memory};
 pub use memory::{DeviceSlice, Memory, Span};
-pub use module::{Function, THREADS};
+pub use module::THREADS;
 pub use pinned::Pinned;
 pub use stream::{Event, Stream, StreamId};
 pub use words::{Flag, Words};

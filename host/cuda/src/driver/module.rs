@@ -8,14 +8,10 @@ use super::sys;
 use bucketline_collectives::{Error, Result};
 use bytemuck::NoUninit;
 
-use super::{Context, Stream};
+use super::{Context, Function, Stream};
 
 /// The threads in a block, as in kernels/common.cuh.
 pub const THREADS: usize = 256;
-
-/// A kernel in a module that is never unloaded.
-#[derive(Clone, Copy)]
-pub struct Function(usize);
 
 impl Function {
     /// `image` is a cubin from NVRTC.

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::sort::{Entry, distinct_keys, sorted};
 use super::{LANES, Rows, SparseError};
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number, load, store};
+use crate::kernel::Kernel;
 use crate::prefetch::prefetch;
 use crate::{Buffer, DType};
 

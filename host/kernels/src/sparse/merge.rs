@@ -2,8 +2,9 @@
 
 use super::sort::union;
 use super::{LANES, Rows, RowsRef, SparseError};
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number, load, store};
+use crate::kernel::Kernel;
 use crate::prefetch::prefetch;
 use crate::reduce::finish;
 use crate::{Buffer, DType, Op, Unsupported};

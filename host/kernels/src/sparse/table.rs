@@ -1,8 +1,9 @@
 //! Coalesced rows laid out densely, so that a dense reduction can sum them.
 
 use super::{RowFormat, Rows, RowsRef};
-use crate::dispatch::{Kernel, dispatch};
+use crate::dispatch::dispatch;
 use crate::element::{Element, Number};
+use crate::kernel::Kernel;
 use crate::{Buffer, DType};
 
 /// Every row of a table in the accumulator type, and which of them were touched.

@@ -4,28 +4,8 @@ use bucketline_core::{Chunk, Encoding};
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
 
-use super::Call;
+use super::state::{Call, ChunkFacts, Span};
 use crate::bindings::bucketline::policy::chunks;
-
-/// What `encode` or `combine` is told, and the state that `encode` gave.
-#[derive(Default)]
-pub struct ChunkFacts {
-    step: u64,
-    len: usize,
-    max_encoded_bytes: usize,
-    spans: Vec<Span>,
-    rank: usize,
-    loss_scale: Option<f32>,
-    state_len: usize,
-    /// As long as the state that it replaces.
-    pub new_state: Option<Vec<f32>>,
-}
-
-struct Span {
-    parameter: String,
-    offset: usize,
-    len: usize,
-}
 
 impl ChunkFacts {
     /// Those that are the same on every rank.

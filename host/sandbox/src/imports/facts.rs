@@ -6,18 +6,8 @@ use bucketline_core::{BucketFacts, Layout, ModelFacts, ParameterFacts, StepFacts
 use wasmtime::component::Resource;
 use wasmtime::{Result, format_err};
 
-use super::Call;
+use super::state::{Call, Facts};
 use crate::bindings::bucketline::policy::facts::{self, Model};
-
-/// What a policy is told of the model.
-#[derive(Default)]
-pub struct Facts {
-    pub(super) parameters: Vec<ParameterFacts>,
-    kinds: Vec<u32>,
-    ranks: usize,
-    hosts: usize,
-    timed_steps: Vec<StepFacts>,
-}
 
 impl Facts {
     /// Those of `model`.

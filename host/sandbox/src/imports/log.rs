@@ -3,7 +3,7 @@
 use bucketline_core::LogLevel;
 use wasmtime::Result;
 
-use super::HostState;
+use super::state::HostState;
 use crate::bindings::bucketline::policy::log;
 
 impl HostState {

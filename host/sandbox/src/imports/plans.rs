@@ -3,19 +3,9 @@
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure};
 
-use super::Call;
+use super::state::Call;
 use crate::bindings::bucketline::policy::plans::{self, PlanBuilder};
 use crate::limits;
-
-/// The plan so far.
-#[derive(Default)]
-pub struct Plan {
-    /// Each as positions in the model.
-    pub buckets: Vec<Vec<usize>>,
-    /// The steps after which it wants another call.
-    pub again_after: Option<u32>,
-    entries: usize,
-}
 
 impl plans::Host for Call {}
 

@@ -4,19 +4,10 @@ use bucketline_core::{DType, Fallback, Recipe, SparseStrategy, Total};
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
 
-use super::Call;
+use super::state::{Call, Recipes};
 use crate::bindings::bucketline::policy::recipes::{self, Buckets, RecipeBuilder};
 use crate::guest_log::printable;
 use crate::limits;
-
-/// A plan's buckets, and their recipes so far.
-#[derive(Default)]
-pub struct Recipes {
-    buckets: Vec<Vec<u32>>,
-    has_codec: bool,
-    /// In the order of the buckets.
-    pub written: Vec<Recipe>,
-}
 
 impl Recipes {
     /// None yet, for a policy that has `encode` and `combine` or not.

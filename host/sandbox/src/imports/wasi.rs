@@ -9,7 +9,7 @@ use wasmtime::component::{
 };
 use wasmtime::{Result, bail, ensure};
 
-use super::HostState;
+use super::state::{HostState, WasiState};
 use crate::guest_log::Stream;
 use crate::limits::{TRANSFER_BYTES, WASI_HANDLES};
 
@@ -40,14 +40,7 @@ struct Datetime {
     nanoseconds: u32,
 }
 
-/// What WASI keeps for an instance.
-#[derive(Default)]
-pub struct State {
-    handles: usize,
-    random: u64,
-}
-
-impl State {
+impl WasiState {
     fn open(&mut self, object: u32) -> Result<Handle> {
         ensure!(
             self.handles < WASI_HANDLES,

@@ -1,0 +1,152 @@
+//! How the ranks of a host exchange bytes, in numbered *rounds*.
+//!
+//! Each rank has two *slots* of bytes. Before round `n` it fills its slot `n % 2`; after the round it may read that
+//! slot of every rank. Nobody refills the slot before all have reached round `n + 1`, by which time they are done
+//! reading it. In place of reading, each rank may rewrite a piece of the others' slots, which their owners then find
+//! there after round `n + 1`.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
+use super::bell::Bell;
+use super::board::{Board, now_ns};
+use super::file::SharedFile;
+use super::handshake::{arrive, has_arrived};
+use super::layout::{SLOT_BYTES, Signature, slots_offset};
+use crate::Result;
+use crate::topology::Topology;
+
+/// The one handle that takes part in rounds. Borrowing it keeps to the rule in the module's description.
+pub struct Slots {
+    pub board: Arc<Board>,
+    round: u64,
+    /// False from arriving at a round until it completes, and so for good after a failure.
+    readable: bool,
+}
+
+/// Every rank's slot of the last round.
+#[derive(Clone, Copy)]
+pub struct Inbox<'a> {
+    board: &'a Board,
+    round: u64,
+}
+
+fn slot(board: &Board, rank: usize, round: u64) -> Range<usize> {
+    let start = slots_offset(board.size) + (rank * 2 + round as usize % 2) * SLOT_BYTES;
+    start..start + SLOT_BYTES
+}
+
+impl<'a> Inbox<'a> {
+    /// What `rank` put in its slot.
+    pub fn from(self, rank: usize) -> &'a [u8] {
+        // SAFETY: its owner refills it only after this rank's next arrival, which needs the borrow of `Slots` back.
+        unsafe { self.board.mapping.bytes(slot(self.board, rank, self.round)) }
+    }
+}
+
+impl Slots {
+    /// Joins the ranks that share `file`, as `rank`.
+    pub fn open(file: SharedFile, rank: usize, topology: Topology, process: u64) -> Result<Self> {
+        Ok(Self { board: Arc::new(Board::open(file, rank, topology, process)?), round: 0, readable: true })
+    }
+
+    /// The last round's slots, and this rank's slot for the next.
+    pub fn boxes(&mut self) -> (Inbox<'_>, &mut [u8]) {
+        assert!(self.readable, "the last round did not complete");
+        let board = &*self.board;
+        // SAFETY: every rank has reached the last round, so none still reads this slot from the one before it.
+        let outbox = unsafe { board.mapping.bytes_mut(slot(board, board.rank, self.round + 1)) };
+        (Inbox { board, round: self.round }, outbox)
+    }
+
+    /// This rank's piece of each other rank's slot of the last round, in rank order and for writing. After the next
+    /// round it is in that rank's outbox again. If one rank takes its pieces of a round, none may read its [`Inbox`].
+    pub fn own_pieces(&mut self, piece_bytes: usize) -> impl Iterator<Item = &mut [u8]> {
+        assert!(self.readable && piece_bytes * self.board.size <= SLOT_BYTES, "there are no such pieces");
+        let (board, round) = (&*self.board, self.round);
+        (0..board.size).filter(|&rank| rank != board.rank).map(move |rank| {
+            let start = slot(board, rank, round).start + board.rank * piece_bytes;
+            // SAFETY: ranks with one signature all take pieces, which are disjoint. The slot's owner touches it only
+            // after this rank's next arrival, which needs the borrow of `Slots` back.
+            unsafe { board.mapping.bytes_mut(start..start + piece_bytes) }
+        })
+    }
+
+    /// Describes the collective that begins with the next round, in at most `SIGNATURE_BYTES`.
+    pub fn sign(&mut self, text: &[u8]) {
+        self.signature(self.board.rank, self.round + 1).post(text, now_ns());
+    }
+
+    /// Every rank's signature for the last round, unless they are all the same.
+    pub fn differing_signatures(&self) -> Option<Vec<String>> {
+        let all = || (0..self.board.size).map(|rank| self.signature(rank, self.round));
+        let own = self.signature(self.board.rank, self.round);
+        all().any(|other| !other.words().eq(own.words())).then(|| all().map(Signature::text).collect())
+    }
+
+    fn signature(&self, rank: usize, round: u64) -> &Signature {
+        &self.board.desk(rank).signatures[round as usize % 2]
+    }
+
+    /// Arrives at the next round and waits for this host's ranks. `on_delay` is given the missing ones after each
+    /// slice of waiting, and ends the wait by failing. Returns false if another rank gave up on the round.
+    pub fn meet(&mut self, mut on_delay: impl FnMut(&[usize]) -> Result<()>) -> Result<bool> {
+        self.round += 1;
+        self.readable = false;
+        let (board, round) = (&*self.board, self.round);
+        let is_missing = |rank: &usize| !has_arrived(&board.desk(*rank).arrived, round);
+        let all_arrived = || !board.neighbours().iter().any(is_missing);
+        let failed = || (1..=round).contains(&board.header().failed_round.load(SeqCst));
+        let settled = || all_arrived() || failed();
+
+        arrive(&board.desk(board.rank).arrived, round, &board.header().bell, all_arrived);
+        if !Bell::spin_for(settled) {
+            loop {
+                board.header().bell.sleep_unless(true, settled);
+                let missing: Vec<usize> = board.neighbours().iter().copied().filter(is_missing).collect();
+                if missing.is_empty() || failed() {
+                    break;
+                }
+                on_delay(&missing)?;
+            }
+        }
+        // A rank that gives up may free memory that this one has just read, so that is checked last.
+        fence(SeqCst);
+        self.readable = !failed();
+        Ok(self.readable)
+    }
+
+    /// This host's ranks that have not arrived at the current round.
+    pub fn missing(&self) -> Vec<usize> {
+        self.board
+            .neighbours()
+            .iter()
+            .copied()
+            .filter(|&rank| !has_arrived(&self.board.desk(rank).arrived, self.round))
+            .collect()
+    }
+
+    /// Tells every rank that the round in progress, or else the next one, will never complete.
+    pub fn give_up(&mut self) {
+        let round = self.round + u64::from(self.readable);
+        self.readable = false;
+        self.board.desk(self.board.rank).gave_up.store(1, SeqCst);
+        let header = self.board.header();
+        let earliest = |failed| (failed == 0 || round < failed).then_some(round);
+        let _already_earlier = header.failed_round.try_update(SeqCst, SeqCst, earliest);
+        header.bell.ring();
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        if !self.board.is_inherited() {
+            self.board.desk(self.board.rank).left.store(1, SeqCst);
+            // Not left to closing the file, which segments can keep open for longer.
+            self.board.file.let_go(self.board.rank);
+        }
+    }
+}
