@@ -95,7 +95,7 @@ class StoreWithHook:
     [
         pytest.param([0, 0, 1, 2], 3, 2, "address", id="while another is missing"),
         pytest.param([0, 0, 1, 2], 3, 0, "answer", id="rank 0 while another is missing"),
-        pytest.param([0, 1, 1, 2], None, 0, "roster", id="rank 0 later"),
+        pytest.param([0, 1, 1, 2], None, 0, "remote-ranks", id="rank 0 later"),
         pytest.param([0, 0, 1, 1], None, 1, "entry", id="a follower of rank 0"),
         pytest.param([0, 1, 2, 2], None, 2, "entry", id="a leader"),
     ],
@@ -109,7 +109,7 @@ def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, vi
         if me.rank == absent:
             return
         if absent and me.rank == 2:
-            # So that rank 1 has its seat by the time of the death.
+            # So that rank 1 has connected by the time of the death.
             signals(me).wait(["comes 0", "comes 1"])
             time.sleep(0.5)
         signals(me).set(f"comes {me.rank}", "")
@@ -121,7 +121,7 @@ def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, vi
 
 def test_a_rank_that_stalls_while_the_group_forms_is_not_dead():
     def on_rank(me):
-        word = ["roster", "address", "entry"][me.rank]
+        word = ["remote-ranks", "address", "entry"][me.rank]
         _native.Group(
             Rendezvous(StoreWithHook(me, word, lambda: ctypes.PyDLL(None).usleep(700_000)), me.rank, me.size, 20)
         )

@@ -23,8 +23,8 @@ pub use crate::policy::{library, select, set_compiler};
 /// Groups of ranks, and collectives on main memory.
 pub mod collectives {
     pub use bucketline_collectives::{
-        Call, Carrier, Channel, ChannelQueue, Error, Lease, MAX_RANKS, Mailbox, Membership, Network, Payload, Pending,
-        Result, Store, Threads, Transfer, check_interrupt, interruptible, set_threads,
+        Call, Carrier, Channel, ChannelQueue, Error, Lease, MAX_RANKS, Membership, Network, Payload, Pending,
+        PointToPoint, Result, Store, Threads, Transfer, check_interrupt, interruptible, set_threads,
     };
     pub use bucketline_kernels::{Op, Reduction};
     pub use bucketline_runtime::sparse::{SparseTensor, all_reduce_coo};

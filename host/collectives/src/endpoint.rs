@@ -6,17 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use crate::deadline::Deadline;
 use crate::deadlock::{self, Activity};
 use crate::net::{Links, Uninherited};
-use crate::patience::Patience;
-use crate::shm::{Board, Inbox, SIGNATURE_BYTES, SLOT_BYTES, Slots};
+use crate::shm::{PeerSlots, SIGNATURE_BYTES, SLOT_BYTES, SharedHeader, Slots};
 use crate::stream::Source;
 use crate::wait::Wait;
-use crate::{Call, Error, Result, whereabouts};
+use crate::{Call, Error, Result, last_seen};
 
 pub struct Endpoint {
     slots: Slots,
-    /// Of a leader among several hosts. Dropped after the slots, so that its farewell says that this rank has left.
+    /// Of a leader among several hosts. Dropped after the slots, so that its closing frame says that this rank has
+    /// left.
     pub links: Option<Uninherited<Links>>,
     pub bytes_sent: u64,
     pub cancelled: Arc<AtomicBool>,
@@ -33,7 +34,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(slots: Slots, activity: Arc<Activity>, timeout: Duration, links: Option<Uninherited<Links>>) -> Self {
-        whereabouts::register(&slots.board);
+        last_seen::register(&slots.header);
         let (cancelled, signature) = Default::default();
         Self {
             slots,
@@ -49,16 +50,16 @@ impl Endpoint {
         }
     }
 
-    pub fn board(&self) -> &Arc<Board> {
-        &self.slots.board
+    pub fn header(&self) -> &Arc<SharedHeader> {
+        &self.slots.header
     }
 
     pub fn rank(&self) -> usize {
-        self.board().rank
+        self.header().rank
     }
 
     pub fn size(&self) -> usize {
-        self.board().size
+        self.header().size
     }
 
     /// All ranks but this one.
@@ -72,8 +73,8 @@ impl Endpoint {
     }
 
     /// The last round's slots, and this rank's slot for the next.
-    pub fn boxes(&mut self) -> (Inbox<'_>, &mut [u8]) {
-        self.slots.boxes()
+    pub fn slots(&mut self) -> (PeerSlots<'_>, &mut [u8]) {
+        self.slots.slots()
     }
 
     /// See [`Slots::own_pieces`].
@@ -81,21 +82,22 @@ impl Endpoint {
         self.slots.own_pieces(piece_bytes)
     }
 
-    /// Starts a collective. `terms` must give all that decides its rounds, since agreeing on it keeps ranks in step.
-    pub fn begin(&mut self, call: Call<'_>, terms: fmt::Arguments<'_>) -> Result<()> {
+    /// Starts a collective. `arguments` must give all that decides its rounds, since agreeing on it keeps ranks in
+    /// step.
+    pub fn begin(&mut self, call: Call<'_>, arguments: fmt::Arguments<'_>) -> Result<()> {
         if let Some(failure) = &self.failure {
             return Err(Error::Broken(Box::new(failure.clone())));
         }
         let text = &mut self.signature;
         text.clear();
-        let _infallible = match (call.about, terms.as_str()) {
+        let _infallible = match (call.about, arguments.as_str()) {
             ("", Some("")) => write!(text, "{} #{}", call.name, self.sequence),
-            ("", _) => write!(text, "{} #{} ({terms})", call.name, self.sequence),
+            ("", _) => write!(text, "{} #{} ({arguments})", call.name, self.sequence),
             (about, Some("")) => write!(text, "{} #{} ({about})", call.name, self.sequence),
-            (about, _) => write!(text, "{} #{} ({about}; {terms})", call.name, self.sequence),
+            (about, _) => write!(text, "{} #{} ({about}; {arguments})", call.name, self.sequence),
         };
         shorten(text);
-        if let Some(deadlock) = deadlock::posted_on(&self.slots.board) {
+        if let Some(deadlock) = deadlock::posted_on(&self.slots.header) {
             // This call would pair with the one that other ranks are about to fail in.
             return Err(self.fail(Error::Peer { call: self.signature.clone(), cause: deadlock.text }));
         }
@@ -110,7 +112,7 @@ impl Endpoint {
     /// One round: hands this rank's slot to the others on its host, and waits for theirs. It also compares the
     /// signatures if that has yet to be done.
     pub fn round(&mut self) -> Result<()> {
-        self.meet().map_err(|error| self.abandon_stage(error))?;
+        self.complete_round().map_err(|error| self.abandon_stage(error))?;
         if std::mem::take(&mut self.must_compare)
             && let Some(signatures) = self.slots.differing_signatures()
         {
@@ -121,16 +123,16 @@ impl Endpoint {
 
     /// The `body` of each rank on this host, in rank order.
     pub fn gather_on_host(&mut self, body: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (board, prefix) = (Arc::clone(self.board()), body.len().to_le_bytes());
+        let (header, prefix) = (Arc::clone(self.header()), body.len().to_le_bytes());
         let mut source = Source::new([&prefix, body]);
         // For each rank, the bytes so far and the number still to come.
-        let mut incoming: Vec<(Vec<u8>, Option<usize>)> = vec![Default::default(); board.neighbours().len()];
+        let mut incoming: Vec<(Vec<u8>, Option<usize>)> = vec![Default::default(); header.local_ranks().len()];
         while incoming.iter().any(|(_, left)| *left != Some(0)) {
-            source.pour(self.boxes().1);
+            source.copy_to(self.slots().1);
             self.round()?;
-            let inbox = self.boxes().0;
-            for (&rank, (bytes, left)) in board.neighbours().iter().zip(&mut incoming) {
-                let slot = inbox.from(rank);
+            let peer_slots = self.slots().0;
+            for (&rank, (bytes, left)) in header.local_ranks().iter().zip(&mut incoming) {
+                let slot = peer_slots.from(rank);
                 let (wanted, start) = left.map_or_else(
                     || (bytemuck::pod_read_unaligned(&slot[..prefix.len()]), prefix.len()),
                     |left| (left, 0),
@@ -145,47 +147,48 @@ impl Endpoint {
 
     /// Gives up for good, and tells the other ranks at once. For errors that leave this rank out of step.
     pub fn fail(&mut self, error: Error) -> Error {
-        self.give_up(error, self.board().stage() + 1)
+        self.give_up(error, self.header().stage() + 1)
     }
 
     /// The same, for a rank that has not done its part in the present stage.
     pub fn abandon_stage(&mut self, error: Error) -> Error {
-        self.give_up(error, self.board().stage())
+        self.give_up(error, self.header().stage())
     }
 
-    fn give_up(&mut self, error: Error, doomed: u64) -> Error {
-        deadlock::spread_from(self.board());
+    fn give_up(&mut self, error: Error, failed_stage: u64) -> Error {
+        deadlock::spread_from(self.header());
         self.slots.give_up();
-        self.board().doom(doomed);
-        self.links.as_deref().inspect(|links| links.say_farewell());
+        self.header().fail_stage(failed_stage);
+        self.links.as_deref().inspect(|links| links.close());
         self.failure.get_or_insert(error.clone());
         error
     }
 
-    fn meet(&mut self) -> Result<()> {
-        let board = Arc::clone(self.board());
-        let wait = Wait { board: &board, call: &self.signature, cancelled: &self.cancelled, activity: &self.activity };
-        let mut patience = None;
+    fn complete_round(&mut self) -> Result<()> {
+        let header = Arc::clone(self.header());
+        let wait =
+            Wait { header: &header, call: &self.signature, cancelled: &self.cancelled, activity: &self.activity };
+        let mut deadline = None;
         // Ranks that were missing and gone a slice ago. Waiting that slice spares one that arrived and then exited.
         let mut gone = Vec::new();
-        let completed = self.slots.meet(|missing| {
+        let completed = self.slots.complete_round(|missing| {
             gone.retain(|rank| missing.contains(rank));
             if !gone.is_empty() {
                 return Err(wait.explain(missing));
             }
-            gone.extend(missing.iter().filter(|&&rank| board.is_gone(rank)));
-            wait.go_on(patience.get_or_insert_with(|| Patience::new(self.timeout)), missing)
+            gone.extend(missing.iter().filter(|&&rank| header.is_gone(rank)));
+            wait.go_on(deadline.get_or_insert_with(|| Deadline::new(self.timeout)), missing)
         })?;
         if completed { Ok(()) } else { Err(self.explain_failure()) }
     }
 
     fn wait(&self) -> Wait<'_> {
-        Wait { board: self.board(), call: &self.signature, cancelled: &self.cancelled, activity: &self.activity }
+        Wait { header: self.header(), call: &self.signature, cancelled: &self.cancelled, activity: &self.activity }
     }
 
     /// To be called after each slice of waiting for the `missing` ranks.
-    pub fn keep_waiting(&self, patience: &mut Patience, missing: &[usize]) -> Result<()> {
-        self.wait().go_on(patience, missing)
+    pub fn keep_waiting(&self, deadline: &mut Deadline, missing: &[usize]) -> Result<()> {
+        self.wait().go_on(deadline, missing)
     }
 
     /// For a round or a stage that another rank will never finish.

@@ -5,7 +5,7 @@ use std::io;
 use bucketline_core::name_ranks;
 use bucketline_kernels::Unsupported;
 
-/// What errors call the meeting of the ranks.
+/// What errors call the rendezvous of the ranks.
 pub(crate) const FORMING: &str = "forming the group";
 
 /// The result of a collective.

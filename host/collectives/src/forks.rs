@@ -55,8 +55,8 @@ impl InForks {
         Self::prepare(move || action)
     }
 
-    /// The same, with an action that `prepare` makes just before each fork. The child never drops it. No thread may make
-    /// or drop an `InForks` while it holds a lock that `prepare` takes.
+    /// The same, with an action that `prepare` makes just before each fork. The child never drops it. No thread may
+    /// make or drop an `InForks` while it holds a lock that `prepare` takes.
     pub fn prepare<A: Fn() + 'static>(prepare: impl Fn() -> A + Send + 'static) -> Self {
         static HANDLERS: Once = Once::new();
         static NUMBERS: AtomicU64 = AtomicU64::new(0);

@@ -1,8 +1,8 @@
 //! Collectives between the processes of a training job.
 //!
 //! A [`Channel`] joins ranks, through shared memory within a host and TCP between hosts, and carries one collective at
-//! a time. A [`ChannelQueue`] queues collectives for a progress thread, and a [`Mailbox`] carries point-to-point messages
-//! beside them.
+//! a time. A [`ChannelQueue`] queues collectives for a progress thread, and [`PointToPoint`] carries messages between
+//! two ranks beside them.
 
 mod aborts;
 mod algorithms;
@@ -10,27 +10,27 @@ mod call;
 mod channel;
 mod chunks;
 mod cores;
+mod deadline;
 mod deadlock;
 mod endpoint;
 mod error;
 mod forks;
 mod hosts;
 mod interrupt;
-mod lane;
-mod meeting;
+mod last_seen;
 mod net;
 mod observer;
 mod one_host;
 mod p2p;
-mod patience;
 mod pending;
+mod queue;
+mod rendezvous;
 mod secret;
 mod shm;
 mod store;
 mod stream;
 mod topology;
 mod wait;
-mod whereabouts;
 
 pub use aborts::UnwarnedDevice;
 pub use algorithms::SharedPlan;
@@ -39,12 +39,12 @@ pub use channel::Channel;
 pub use deadlock::{Threads, set_threads};
 pub use error::{Error, Result};
 pub use interrupt::{check_interrupt, interruptible};
-pub use lane::ChannelQueue;
 pub use net::{Carrier, Network};
 pub use observer::{RankObservation, RankObserver, RankState};
-pub use p2p::{Mailbox, Payload, Transfer};
+pub use p2p::{Payload, PointToPoint, Transfer};
 pub use pending::Pending;
-pub use shm::{Backing, Inbox, Lease, MAX_RANKS, SLOT_BYTES, Segment};
+pub use queue::ChannelQueue;
+pub use shm::{Backing, Lease, MAX_RANKS, PeerSlots, SLOT_BYTES, Segment};
 pub use store::Store;
 pub use stream::{Sink, Source};
 pub use topology::Membership;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::shm::Board;
-use crate::whereabouts;
+use crate::last_seen;
+use crate::shm::SharedHeader;
 
 /// What a rank is doing, as far as the others can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -37,22 +37,22 @@ pub struct RankObservation {
 
 /// Looks at a channel's ranks without waiting for any of them. It does not keep the channel alive.
 #[derive(Clone)]
-pub struct RankObserver(pub(crate) Weak<Board>);
+pub struct RankObserver(pub(crate) Weak<SharedHeader>);
 
 impl RankObserver {
-    pub(crate) fn new(board: &Arc<Board>) -> Self {
-        Self(Arc::downgrade(board))
+    pub(crate) fn new(header: &Arc<SharedHeader>) -> Self {
+        Self(Arc::downgrade(header))
     }
 
     /// One for each rank, in rank order; none once the channel is gone.
     pub fn observations(&self) -> Vec<RankObservation> {
-        let Some(board) = self.0.upgrade() else { return Vec::new() };
-        let quitters = board.quitters();
+        let Some(header) = self.0.upgrade() else { return Vec::new() };
+        let gave_up = header.ranks_that_gave_up();
         let status = |rank: usize| {
-            let last = whereabouts::last_seen(board.process_of(rank)).unwrap_or_default();
-            let state = if rank != board.rank && board.is_gone(rank) {
-                if board.has_left(rank) { RankState::Left } else { RankState::Dead }
-            } else if quitters.contains(&rank) {
+            let last = last_seen::last_seen(header.process_of(rank)).unwrap_or_default();
+            let state = if rank != header.rank && header.is_gone(rank) {
+                if header.has_left(rank) { RankState::Left } else { RankState::Dead }
+            } else if gave_up.contains(&rank) {
                 RankState::GaveUp
             } else if last.is_waiting {
                 RankState::Waiting
@@ -61,6 +61,6 @@ impl RankObserver {
             };
             RankObservation { state, place: last.place, since: last.since }
         };
-        (0..board.size).map(status).collect()
+        (0..header.size).map(status).collect()
     }
 }

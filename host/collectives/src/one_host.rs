@@ -32,9 +32,9 @@ impl Algorithms for OneHost {
     fn broadcast(&self, end: &mut Endpoint, root: usize, len: usize, mut source: Source, mut sink: Sink) -> Result<()> {
         end.count_sent_to_all(source.len());
         for _ in chunks(len, SLOT_BYTES) {
-            source.pour(end.boxes().1);
+            source.copy_to(end.slots().1);
             end.round()?;
-            sink.fill(end.boxes().0.from(root));
+            sink.fill(end.slots().0.from(root));
         }
         Ok(())
     }
@@ -48,10 +48,10 @@ impl Algorithms for OneHost {
     ) -> Result<()> {
         end.count_sent_to_all(source.len());
         for _ in chunks(lengths.iter().copied().max().unwrap_or(0), SLOT_BYTES) {
-            source.pour(end.boxes().1);
+            source.copy_to(end.slots().1);
             end.round()?;
-            let (peers, inbox) = (end.peers(), end.boxes().0);
-            peers.for_each(|peer| sinks[peer].fill(inbox.from(peer)));
+            let (peers, peer_slots) = (end.peers(), end.slots().0);
+            peers.for_each(|peer| sinks[peer].fill(peer_slots.from(peer)));
         }
         Ok(())
     }
@@ -66,11 +66,11 @@ impl Algorithms for OneHost {
         let (rank, piece, longest) = (end.rank(), piece_bytes(end.size()), longest_pair(end.size(), length));
         end.bytes_sent += end.peers().map(|peer| sources[peer].len() as u64).sum::<u64>();
         for _ in chunks(longest, piece) {
-            let (peers, outbox) = (end.peers(), end.boxes().1);
-            peers.for_each(|peer| sources[peer].pour(&mut outbox[peer * piece..][..piece]));
+            let (peers, own_slot) = (end.peers(), end.slots().1);
+            peers.for_each(|peer| sources[peer].copy_to(&mut own_slot[peer * piece..][..piece]));
             end.round()?;
-            let (peers, inbox) = (end.peers(), end.boxes().0);
-            peers.for_each(|peer| sinks[peer].fill(&inbox.from(peer)[rank * piece..][..piece]));
+            let (peers, peer_slots) = (end.peers(), end.slots().0);
+            peers.for_each(|peer| sinks[peer].fill(&peer_slots.from(peer)[rank * piece..][..piece]));
         }
         Ok(())
     }
@@ -103,14 +103,14 @@ impl Algorithms for OneHost {
 
         for chunk in chunks(lengths.iter().copied().max().unwrap_or(0), piece) {
             let part_of = |rank: usize| chunk.start.min(lengths[rank])..chunk.end.min(lengths[rank]);
-            let (peers, outbox) = (end.peers(), end.boxes().1);
+            let (peers, own_slot) = (end.peers(), end.slots().1);
             for peer in peers {
-                outbox[peer * piece..][..part_of(peer).len()].copy_from_slice(&inputs[peer][part_of(peer)]);
+                own_slot[peer * piece..][..part_of(peer).len()].copy_from_slice(&inputs[peer][part_of(peer)]);
             }
             end.round()?;
-            let (peers, inbox, own) = (end.peers(), end.boxes().0, part_of(rank));
+            let (peers, peer_slots, own) = (end.peers(), end.slots().0, part_of(rank));
             let mut operands: Vec<_> =
-                peers.map(|peer| Operand::In(&inbox.from(peer)[rank * piece..][..own.len()])).collect();
+                peers.map(|peer| Operand::In(&peer_slots.from(peer)[rank * piece..][..own.len()])).collect();
             operands.insert(rank, Operand::In(&inputs[rank][own.clone()]));
             operands.push(Operand::Out(&mut output[own]));
             reduction.apply(&mut operands);
@@ -153,12 +153,12 @@ fn reduce_directly(end: &mut Endpoint, reduction: Reduction, data: &mut [u8], se
     for chunk in chunks(data.len(), SLOT_BYTES) {
         let own = &mut data[chunk];
         if sends {
-            end.boxes().1[..own.len()].copy_from_slice(own);
+            end.slots().1[..own.len()].copy_from_slice(own);
         }
         end.round()?;
         if keeps {
-            let (rank, peers, inbox) = (end.rank(), end.peers(), end.boxes().0);
-            let mut operands: Vec<_> = peers.map(|peer| Operand::In(&inbox.from(peer)[..own.len()])).collect();
+            let (rank, peers, peer_slots) = (end.rank(), end.peers(), end.slots().0);
+            let mut operands: Vec<_> = peers.map(|peer| Operand::In(&peer_slots.from(peer)[..own.len()])).collect();
             operands.insert(rank, Operand::InOut(own));
             reduction.apply(&mut operands);
         }
@@ -173,18 +173,18 @@ fn reduce_scatter_and_gather(end: &mut Endpoint, reduction: Reduction, data: &mu
     let mut previous: Range<usize> = 0..0;
     for chunk in chunks(data.len(), piece * size).chain(std::iter::once(0..0)) {
         let own = share(&chunk, rank, size);
-        let (peers, outbox) = (end.peers(), end.boxes().1);
+        let (peers, own_slot) = (end.peers(), end.slots().1);
         for peer in peers {
             let theirs = &data[share(&chunk, peer, size)];
-            outbox[peer * piece..][..theirs.len()].copy_from_slice(theirs);
+            own_slot[peer * piece..][..theirs.len()].copy_from_slice(theirs);
         }
         end.bytes_sent += (chunk.len() + own.len() * (size - 2)) as u64;
         end.round()?;
 
-        let (peers, outbox) = (end.peers(), end.boxes().1);
+        let (peers, own_slot) = (end.peers(), end.slots().1);
         for peer in peers {
             let reduced = &mut data[share(&previous, peer, size)];
-            reduced.copy_from_slice(&outbox[peer * piece..][..reduced.len()]);
+            reduced.copy_from_slice(&own_slot[peer * piece..][..reduced.len()]);
         }
         let mut operands: Vec<_> = end.own_pieces(piece).map(|piece| Operand::InOut(&mut piece[..own.len()])).collect();
         operands.insert(rank, Operand::InOut(&mut data[own]));

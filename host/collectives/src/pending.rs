@@ -28,7 +28,7 @@ pub struct Pending<T> {
     activity: Option<Arc<Activity>>,
 }
 
-/// The working thread's end of a [`Pending`]. Dropped unkept, it reports [`Error::Closed`].
+/// The working thread's end of a [`Pending`]. Dropped unresolved, it reports [`Error::Closed`].
 pub(crate) struct Promise<T>(Arc<Shared<T>>);
 
 pub(crate) fn promise<T>() -> (Promise<T>, Pending<T>) {
@@ -37,7 +37,7 @@ pub(crate) fn promise<T>() -> (Promise<T>, Pending<T>) {
 }
 
 impl<T> Promise<T> {
-    pub fn keep(self, result: Result<T>) {
+    pub fn resolve(self, result: Result<T>) {
         *self.0.state.lock() = State::Done(result);
     }
 }
@@ -57,7 +57,7 @@ impl<T: Send + 'static> Pending<T> {
     pub fn spawn(work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
         let (promise, pending) = promise();
         let thread = std::thread::Builder::new().name("bucketline-load".into());
-        thread.spawn(move || promise.keep(contain(work))).map_err(crate::error::failed_to("start a thread"))?;
+        thread.spawn(move || promise.resolve(contain(work))).map_err(crate::error::failed_to("start a thread"))?;
         Ok(pending)
     }
 }

@@ -21,7 +21,7 @@ impl<'a> Source<'a> {
     }
 
     /// Copies the next bytes into `slot`, until either runs out.
-    pub(crate) fn pour(&mut self, mut slot: &mut [u8]) {
+    pub(crate) fn copy_to(&mut self, mut slot: &mut [u8]) {
         while let Some(part) = self.0.pop_front() {
             let (now, later) = part.split_at(part.len().min(slot.len()));
             let (filled, rest) = slot.split_at_mut(now.len());

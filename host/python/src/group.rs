@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketline::adapter::DType;
-use bucketline::adapter::collectives::{self, Call, Channel, ChannelQueue, Mailbox, Reduction, all_reduce_coo};
+use bucketline::adapter::collectives::{self, Call, Channel, ChannelQueue, PointToPoint, Reduction, all_reduce_coo};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -23,15 +23,15 @@ use crate::work::{Output, Progress, Work};
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Group {
     queue: Arc<ChannelQueue>,
-    mailbox: Mailbox,
+    p2p: PointToPoint,
 }
 
 #[pymethods]
 impl Group {
     #[new]
     fn new(py: Python<'_>, meeting: Rendezvous) -> PyResult<Self> {
-        let (queue, mailbox) = Mailbox::beside(meeting.connect(py, "group")?);
-        Ok(Self { queue: Arc::new(queue), mailbox })
+        let (queue, p2p) = PointToPoint::beside(meeting.connect(py, "group")?);
+        Ok(Self { queue: Arc::new(queue), p2p })
     }
 
     /// A collective call. The result takes the tensors of `device`.
@@ -110,18 +110,18 @@ impl Group {
     }
 
     fn send(&self, py: Python<'_>, peer: usize, tag: i64, tensor: Tensor) -> PyResult<Work> {
-        let transfer = self.mailbox.send(peer, tag, Box::new(tensor));
+        let transfer = self.p2p.send(peer, tag, Box::new(tensor));
         transfer.map(|transfer| Work(Progress::Message(transfer))).map_err(|error| error.into_exception(py))
     }
 
     fn receive(&self, py: Python<'_>, peer: Option<usize>, tag: i64, tensor: Tensor) -> PyResult<Work> {
-        let transfer = self.mailbox.receive(peer, tag, Box::new(tensor));
+        let transfer = self.p2p.receive(peer, tag, Box::new(tensor));
         transfer.map(|transfer| Work(Progress::Message(transfer))).map_err(|error| error.into_exception(py))
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout_s: f64) -> PyResult<()> {
         let timeout = duration(timeout_s)?;
-        self.mailbox.set_timeout(timeout);
+        self.p2p.set_timeout(timeout);
         blocking(py, || self.queue.submit(move |channel| Ok(channel.set_timeout(timeout))).map(drop))
     }
 
@@ -129,7 +129,7 @@ impl Group {
     fn shut_down(&self, py: Python<'_>, at_once: bool) {
         py.detach(|| {
             let grace = if at_once { Duration::ZERO } else { PARTING_GRACE };
-            self.mailbox.close(grace);
+            self.p2p.close(grace);
             self.queue.shut_down(grace);
         });
     }

@@ -9,15 +9,15 @@ use std::time::Duration;
 use crate::algorithms::Algorithms;
 use crate::endpoint::Endpoint;
 use crate::hosts::SeveralHosts;
-use crate::net::{Switchboard, Uninherited};
+use crate::net::{Connector, Uninherited};
 use crate::one_host::OneHost;
-use crate::{Call, Error, MAX_RANKS, Membership, Network, RankObserver, Result, Store, meeting};
+use crate::{Call, Error, MAX_RANKS, Membership, Network, RankObserver, Result, Store, rendezvous};
 
 /// Carries collectives, one at a time, in the same order on every rank.
 pub struct Channel {
     pub(crate) end: Endpoint,
     /// Among several hosts, until a queue drops it or point-to-point messages take it.
-    pub(crate) switchboard: Option<Uninherited<Switchboard>>,
+    pub(crate) connector: Option<Uninherited<Connector>>,
     algorithms: Box<dyn Algorithms>,
 }
 
@@ -35,32 +35,32 @@ impl Channel {
                 "rank {rank} of {size} is not possible; the most ranks is {MAX_RANKS}"
             )));
         }
-        meeting::meet(store, name, member, network, |end, switchboard| {
+        rendezvous::connect(store, name, member, network, |end, connector| {
             let algorithms: Box<dyn Algorithms> =
-                if end.board().spans_hosts() { Box::new(SeveralHosts) } else { Box::new(OneHost::default()) };
-            let mut channel = Self { end, switchboard, algorithms };
+                if end.header().spans_hosts() { Box::new(SeveralHosts) } else { Box::new(OneHost::default()) };
+            let mut channel = Self { end, connector, algorithms };
             channel.barrier(Call::named("setup")).map(|()| channel)
         })
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.end.board().rank
+        self.end.header().rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.end.board().size
+        self.end.header().size
     }
 
     /// The number of hosts that the ranks are on.
     pub fn hosts(&self) -> usize {
-        self.end.board().topology.hosts()
+        self.end.header().topology.hosts()
     }
 
     /// The ranks of this host in ascending order. The first is its leader.
     pub fn local_ranks(&self) -> &[usize] {
-        self.end.board().neighbours()
+        self.end.header().local_ranks()
     }
 
     /// How many threads this rank may use for one large loop.
@@ -102,7 +102,7 @@ impl Channel {
 
     /// A way for other threads to see where the ranks are.
     pub fn observer(&self) -> RankObserver {
-        RankObserver::new(self.end.board())
+        RankObserver::new(self.end.header())
     }
 
     /// Gives up for good, and tells the other ranks at once. For errors that leave this rank out of step.

@@ -2,7 +2,7 @@
 
 use super::Channel;
 use crate::chunks::chunks;
-use crate::shm::{Inbox, SLOT_BYTES};
+use crate::shm::{PeerSlots, SLOT_BYTES};
 use crate::stream::{Sink, Source};
 use crate::{Call, Error, Result};
 
@@ -83,11 +83,11 @@ impl Channel {
 
     /// Continues the collective before it by one round among this host's ranks, with no copy. `write` fills the first
     /// `len` bytes of this rank's slot, which has [`SLOT_BYTES`]. The result shows the slots of all of them.
-    pub fn share_on_host(&mut self, len: usize, write: impl FnOnce(&mut [u8])) -> Result<Inbox<'_>> {
-        write(&mut self.end.boxes().1[..len]);
+    pub fn share_on_host(&mut self, len: usize, write: impl FnOnce(&mut [u8])) -> Result<PeerSlots<'_>> {
+        write(&mut self.end.slots().1[..len]);
         self.end.bytes_sent += (len * (self.local_ranks().len() - 1)) as u64;
         self.end.round()?;
-        Ok(self.end.boxes().0)
+        Ok(self.end.slots().0)
     }
 
     /// Continues the collective before it, and streams `source` to the leader of this host. That leader sends nothing,
@@ -97,10 +97,10 @@ impl Channel {
         let senders = self.local_ranks()[1..].to_vec();
         self.end.bytes_sent += source.len() as u64;
         for _ in chunks(longest, SLOT_BYTES) {
-            source.pour(self.end.boxes().1);
+            source.copy_to(self.end.slots().1);
             self.end.round()?;
-            let inbox = self.end.boxes().0;
-            sinks.iter_mut().zip(&senders).for_each(|(sink, &rank)| sink.fill(inbox.from(rank)));
+            let peer_slots = self.end.slots().0;
+            sinks.iter_mut().zip(&senders).for_each(|(sink, &rank)| sink.fill(peer_slots.from(rank)));
         }
         Ok(())
     }

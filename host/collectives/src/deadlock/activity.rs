@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::graph::{BlockedCall, Position};
-use crate::shm::Board;
+use crate::shm::SharedHeader;
 
 /// The name of a process group's channel.
 pub const GROUP: &str = "group";
@@ -25,9 +25,9 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry { channels: Vec::new(), c
 
 /// One channel's part in that.
 pub struct Activity {
-    board: Weak<Board>,
+    header: Weak<SharedHeader>,
     pub(super) id: u64,
-    /// Stands for the store that its ranks met in.
+    /// Stands for the store that its ranks found each other in.
     pub(super) store: u64,
     name: String,
     /// Among this process's channels of that name.
@@ -43,11 +43,11 @@ pub struct Activity {
 pub struct QueuedJob(Arc<Activity>);
 
 impl Activity {
-    pub(super) fn register(board: &Arc<Board>, name: &str, id: u64, store: u64) -> Arc<Self> {
+    pub(super) fn register(header: &Arc<SharedHeader>, name: &str, id: u64, store: u64) -> Arc<Self> {
         let mut registry = REGISTRY.lock();
         let count = registry.counts.entry(name.into()).or_default();
         let activity = Arc::new(Self {
-            board: Arc::downgrade(board),
+            header: Arc::downgrade(header),
             id,
             store,
             name: name.into(),
@@ -77,9 +77,9 @@ impl Activity {
     }
 
     /// Notes that the `call` in progress waits for other ranks.
-    pub fn note_blocked(&self, call: &str) {
+    pub fn record_blocked(&self, call: &str) {
         let call = &call[..call.floor_char_boundary(MOST_CALL_BYTES)];
-        let call = call.split_once(" (").map_or(call, |(name, _terms)| name);
+        let call = call.split_once(" (").map_or(call, |(name, _arguments)| name);
         let place = format!("{call} on {} {}", self.name, self.number);
         let blocked = BlockedCall { position: self.position(), place };
         *self.blocked.lock() = (!self.has_own_timeout.load(Relaxed)).then_some(blocked);
@@ -105,10 +105,11 @@ impl Drop for QueuedJob {
 }
 
 /// The channels that this process has not left, oldest first. Those of a parent process are not among them.
-pub(super) fn channels() -> Vec<(Arc<Activity>, Arc<Board>)> {
+pub(super) fn channels() -> Vec<(Arc<Activity>, Arc<SharedHeader>)> {
     let all: Vec<_> = REGISTRY.lock().channels.iter().filter_map(Weak::upgrade).collect();
-    let with_boards = all.into_iter().filter_map(|activity| activity.board.upgrade().map(|board| (activity, board)));
-    with_boards.filter(|(_, board)| !board.is_inherited() && !board.has_left(board.rank)).collect()
+    let with_headers =
+        all.into_iter().filter_map(|activity| activity.header.upgrade().map(|header| (activity, header)));
+    with_headers.filter(|(_, header)| !header.is_inherited() && !header.has_left(header.rank)).collect()
 }
 
 /// Whether a process group of this process runs on bucketline.

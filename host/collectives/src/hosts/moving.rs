@@ -10,8 +10,8 @@ use super::waiting::Window;
 use crate::Result;
 use crate::chunks::{longest_pair, piece_bytes};
 use crate::endpoint::Endpoint;
-use crate::net::{Kind, Receipt};
-use crate::shm::{Board, SLOT_BYTES};
+use crate::net::{Kind, SendTracker};
+use crate::shm::{SLOT_BYTES, SharedHeader};
 use crate::stream::{Sink, Source};
 
 /// The waves that are under way at once.
@@ -49,8 +49,8 @@ impl Route<'_> {
     }
 
     /// What `from` has in its slot for the ranks of `host`.
-    fn cuts(self, board: &Board, wave: usize, from: usize, host: usize) -> Vec<Cut> {
-        let step = self.step(board.size);
+    fn cuts(self, header: &SharedHeader, wave: usize, from: usize, host: usize) -> Vec<Cut> {
+        let step = self.step(header.size);
         let cut = |to: Option<usize>, len: usize| {
             let (start, here) = (to.unwrap_or(0) * step, len.saturating_sub(wave * step).min(step));
             (here > 0).then_some(Cut { to, range: start..start + here })
@@ -59,17 +59,17 @@ impl Route<'_> {
             Self::ToAll(lengths) => Vec::from_iter(cut(None, lengths[from])),
             Self::FromRoot { root, len } => Vec::from_iter(cut(None, if from == root { len } else { 0 })),
             Self::Pairs(length) => {
-                let others = board.topology.ranks_of(host).iter().filter(|&&to| to != from);
+                let others = header.topology.ranks_of(host).iter().filter(|&&to| to != from);
                 others.filter_map(|&to| cut(Some(to), length(from, to))).collect()
             }
         }
     }
 
     /// The host that the bytes of `from` come from, and the one that they go on to.
-    fn hops(self, board: &Board, from: usize) -> (usize, Option<usize>) {
-        let (origin, hosts) = (board.topology.host_of(from), board.topology.hosts());
-        let next = Some((board.host + 1) % hosts).filter(|&next| next != origin);
-        if matches!(self, Self::FromRoot { .. }) { ((board.host + hosts - 1) % hosts, next) } else { (origin, None) }
+    fn hops(self, header: &SharedHeader, from: usize) -> (usize, Option<usize>) {
+        let (origin, hosts) = (header.topology.host_of(from), header.topology.hosts());
+        let next = Some((header.host + 1) % hosts).filter(|&next| next != origin);
+        if matches!(self, Self::FromRoot { .. }) { ((header.host + hosts - 1) % hosts, next) } else { (origin, None) }
     }
 }
 
@@ -83,7 +83,7 @@ impl Endpoint {
             return self.relay(route, &mut [source], sinks);
         }
         let mut own = vec![0; source.len()];
-        source.pour(&mut own);
+        source.copy_to(&mut own);
         let (rank, messages) = (self.rank(), self.open_stage(&own)?);
         self.count_sent_to_all(own.len());
         messages.iter().enumerate().filter(|&(from, _)| from != rank).for_each(|(from, bytes)| sinks[from].fill(bytes));
@@ -97,14 +97,14 @@ impl Endpoint {
         let lag = LAG.min(waves);
         let mut window = Window::new(lag);
         for tick in 0..waves + lag {
-            let receipt = Receipt::new();
+            let tracker = SendTracker::new();
             if tick < waves {
-                self.send_wave(route, tick, sources, sinks, &receipt)?;
+                self.send_wave(route, tick, sources, sinks, &tracker)?;
             }
             if let Some(wave) = tick.checked_sub(lag) {
-                self.take_wave(route, wave, sinks, &receipt)?;
+                self.take_wave(route, wave, sinks, &tracker)?;
             }
-            window.end_tick(self, receipt)?;
+            window.end_tick(self, tracker)?;
         }
         window.close(self)
     }
@@ -115,44 +115,51 @@ impl Endpoint {
         wave: usize,
         sources: &mut [Source<'_>],
         sinks: &mut [Sink<'_>],
-        receipt: &Receipt,
+        tracker: &SendTracker,
     ) -> Result<()> {
-        let (board, step) = (Arc::clone(self.board()), route.step(self.size()));
+        let (header, step) = (Arc::clone(self.header()), route.step(self.size()));
         let is_pairs = sources.len() > 1;
-        for (to, source) in sources.iter_mut().enumerate().filter(|&(to, _)| !is_pairs || to != board.rank) {
-            self.bytes_sent += source.len().min(step) as u64 * u64::from(board.neighbours().len() > 1);
-            source.pour(&mut self.boxes().1[to * step..][..step]);
+        for (to, source) in sources.iter_mut().enumerate().filter(|&(to, _)| !is_pairs || to != header.rank) {
+            self.bytes_sent += source.len().min(step) as u64 * u64::from(header.local_ranks().len() > 1);
+            source.copy_to(&mut self.slots().1[to * step..][..step]);
         }
         self.round()?;
-        for &from in board.neighbours() {
-            let slot = self.boxes().0.from(from);
-            let cuts = |host| route.cuts(&board, wave, from, host).into_iter();
-            for cut in cuts(board.host).filter(|cut| from != board.rank && cut.to.is_none_or(|to| to == board.rank)) {
+        for &from in header.local_ranks() {
+            let slot = self.slots().0.from(from);
+            let cuts = |host| route.cuts(&header, wave, from, host).into_iter();
+            for cut in cuts(header.host).filter(|cut| from != header.rank && cut.to.is_none_or(|to| to == header.rank))
+            {
                 sinks[from].fill(&slot[cut.range]);
             }
-            if board.rank != board.leader() {
+            if header.rank != header.leader() {
                 continue;
             }
             let frame = |host| cuts(host).map(|cut| &slot[cut.range]).collect::<Vec<_>>().concat();
-            let others = board.topology.hosts_but(board.host);
+            let others = header.topology.hosts_but(header.host);
             let frames: Vec<(Vec<usize>, Vec<u8>)> = match route {
-                Route::ToAll(_) => vec![(others.collect(), frame(board.host))],
+                Route::ToAll(_) => vec![(others.collect(), frame(header.host))],
                 Route::FromRoot { .. } => {
-                    vec![(Vec::from_iter(route.hops(&board, from).1), frame(board.host))]
+                    vec![(Vec::from_iter(route.hops(&header, from).1), frame(header.host))]
                 }
                 Route::Pairs(_) => others.map(|host| (vec![host], frame(host))).collect(),
             };
             for (hosts, frame) in frames.into_iter().filter(|(_, frame)| !frame.is_empty()) {
-                self.bytes_sent += self.send(hosts.into_iter(), Kind::Piece, frame, receipt);
+                self.bytes_sent += self.send(hosts.into_iter(), Kind::Piece, frame, tracker);
             }
         }
         Ok(())
     }
 
-    fn take_wave(&mut self, route: Route<'_>, wave: usize, sinks: &mut [Sink<'_>], receipt: &Receipt) -> Result<()> {
-        let board = Arc::clone(self.board());
-        for from in (0..board.size).filter(|&from| !board.is_neighbour(from)) {
-            let cuts = route.cuts(&board, wave, from, board.host);
+    fn take_wave(
+        &mut self,
+        route: Route<'_>,
+        wave: usize,
+        sinks: &mut [Sink<'_>],
+        tracker: &SendTracker,
+    ) -> Result<()> {
+        let header = Arc::clone(self.header());
+        for from in (0..header.size).filter(|&from| !header.is_local(from)) {
+            let cuts = route.cuts(&header, wave, from, header.host);
             let len = cuts.iter().map(|cut| cut.range.len()).sum();
             if len == 0 {
                 continue;
@@ -161,26 +168,26 @@ impl Endpoint {
                 for cut in &cuts {
                     let (bytes, rest) = frame.split_at(cut.range.len());
                     frame = rest;
-                    if cut.to.is_none_or(|to| to == board.rank) {
+                    if cut.to.is_none_or(|to| to == header.rank) {
                         sinks[from].fill(bytes);
                     }
                 }
             };
             if !self.is_leader() {
                 self.round()?;
-                keep_own(self.boxes().0.from(board.leader()));
+                keep_own(self.slots().0.from(header.leader()));
                 continue;
             }
-            let (before, after) = route.hops(&board, from);
+            let (before, after) = route.hops(&header, from);
             let frame = self.receive_piece(before, len)?;
             keep_own(&frame);
-            let has_neighbours = board.neighbours().len() > 1;
-            if has_neighbours {
-                self.boxes().1[..len].copy_from_slice(&frame);
+            let has_followers = header.local_ranks().len() > 1;
+            if has_followers {
+                self.slots().1[..len].copy_from_slice(&frame);
                 self.bytes_sent += len as u64;
             }
-            self.bytes_sent += self.send(after.into_iter(), Kind::Piece, frame, receipt);
-            if has_neighbours {
+            self.bytes_sent += self.send(after.into_iter(), Kind::Piece, frame, tracker);
+            if has_followers {
                 self.round()?;
             }
         }

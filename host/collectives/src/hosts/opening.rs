@@ -2,9 +2,9 @@
 //!
 //! Its course does not depend on what the ranks think they are doing, so ranks that disagree stay in step.
 
+use crate::deadline::Deadline;
 use crate::endpoint::Endpoint;
-use crate::net::{Kind, MAX_FRAME_BYTES, Receipt};
-use crate::patience::Patience;
+use crate::net::{Kind, MAX_FRAME_BYTES, SendTracker};
 use crate::{Error, Result};
 
 /// Up to this many bytes from all ranks together go in the opening itself, which saves crossing the network again.
@@ -33,16 +33,16 @@ impl Endpoint {
 
     /// The same, except that only the host of rank 0 gets more than the first `for_all` bytes of `message`.
     pub(super) fn open_stage_with_details(&mut self, message: &[u8], for_all: usize) -> Result<Vec<Vec<u8>>> {
-        self.board().enter_stage();
+        self.header().enter_stage();
         // They are compared below, between all hosts at once.
         self.must_compare = false;
         let mut own = Vec::new();
         put(&mut own, self.signature.as_bytes());
         put(&mut own, &message[..for_all]);
         own.extend(&message[for_all..]);
-        let neighbours = self.gather_on_host(&own)?;
-        let mut bundles = if self.is_leader() { self.swap_bundles(&neighbours)? } else { Vec::new() };
-        if neighbours.len() > 1 {
+        let local_ranks = self.gather_on_host(&own)?;
+        let mut bundles = if self.is_leader() { self.swap_bundles(&local_ranks)? } else { Vec::new() };
+        if local_ranks.len() > 1 {
             bundles = self.gather_on_host(&bundles)?.swap_remove(0);
         }
         let Some((signatures, messages)) = self.unbundle(&bundles) else {
@@ -55,9 +55,9 @@ impl Endpoint {
         Ok(messages)
     }
 
-    fn bundle(&mut self, neighbours: &[Vec<u8>], with_details: bool) -> Result<Vec<u8>> {
+    fn bundle(&mut self, local_ranks: &[Vec<u8>], with_details: bool) -> Result<Vec<u8>> {
         let mut bundle = Vec::new();
-        for (position, mut rest) in neighbours.iter().map(Vec::as_slice).enumerate() {
+        for (position, mut rest) in local_ranks.iter().map(Vec::as_slice).enumerate() {
             let [signature, message] = [(); 2].map(|()| take(&mut rest).unwrap_or_default());
             let details = if with_details { rest } else { &[] };
             // An empty one stands for the leader's.
@@ -73,45 +73,45 @@ impl Endpoint {
         Ok(bundle)
     }
 
-    fn send_bundle(&self, hosts: impl Iterator<Item = usize> + Clone, bundle: &[u8], receipt: &Receipt) {
+    fn send_bundle(&self, hosts: impl Iterator<Item = usize> + Clone, bundle: &[u8], tracker: &SendTracker) {
         let last = (bundle.len() - 1) / MAX_FRAME_BYTES;
         for (position, fragment) in bundle.chunks(MAX_FRAME_BYTES).enumerate() {
             let kind = if position == last { Kind::Opening } else { Kind::Fragment };
-            self.send(hosts.clone(), kind, fragment.to_vec(), receipt);
+            self.send(hosts.clone(), kind, fragment.to_vec(), tracker);
         }
     }
 
     /// Returns all hosts' bundles, in the order of the hosts.
-    fn swap_bundles(&mut self, neighbours: &[Vec<u8>]) -> Result<Vec<u8>> {
-        let (host, receipt) = (self.board().host, Receipt::new());
-        let (brief, detailed) = (self.bundle(neighbours, false)?, self.bundle(neighbours, true)?);
+    fn swap_bundles(&mut self, local_ranks: &[Vec<u8>]) -> Result<Vec<u8>> {
+        let (host, tracker) = (self.header().host, SendTracker::new());
+        let (brief, detailed) = (self.bundle(local_ranks, false)?, self.bundle(local_ranks, true)?);
         if host != 0 {
-            self.send_bundle(0..1, &detailed, &receipt);
+            self.send_bundle(0..1, &detailed, &tracker);
         }
-        self.send_bundle((1..self.board().topology.hosts()).filter(|&other| other != host), &brief, &receipt);
+        self.send_bundle((1..self.header().topology.hosts()).filter(|&other| other != host), &brief, &tracker);
         let own = if host == 0 { detailed } else { brief };
 
-        let (mut bundles, mut patience) = (Vec::new(), Patience::new(self.timeout));
-        for other in 0..self.board().topology.hosts() {
+        let (mut bundles, mut deadline) = (Vec::new(), Deadline::new(self.timeout));
+        for other in 0..self.header().topology.hosts() {
             if other == host {
                 put(&mut bundles, &own);
             } else {
-                put(&mut bundles, &self.receive_bundle(other, &mut patience)?);
+                put(&mut bundles, &self.receive_bundle(other, &mut deadline)?);
             }
         }
-        self.await_receipt(receipt)?;
+        self.await_sent(tracker)?;
         // As on one host, a rank that comes after another has given up gets an error and no result.
-        if self.board().is_doomed() {
+        if self.header().has_stage_failed() {
             return Err(self.abandon_stage(self.explain_failure()));
         }
-        self.board().note_opened(&self.signature);
+        self.header().record_opened(&self.signature);
         Ok(bundles)
     }
 
-    fn receive_bundle(&mut self, host: usize, patience: &mut Patience) -> Result<Vec<u8>> {
+    fn receive_bundle(&mut self, host: usize, deadline: &mut Deadline) -> Result<Vec<u8>> {
         let mut bundle = Vec::new();
         loop {
-            let frame = self.receive(host, patience)?;
+            let frame = self.receive(host, deadline)?;
             bundle.extend(frame.payload);
             match frame.header.kind {
                 Kind::Opening => return Ok(bundle),
@@ -124,7 +124,7 @@ impl Endpoint {
     /// Each rank's signature and message.
     #[allow(clippy::type_complexity)]
     fn unbundle<'a>(&self, mut bundles: &'a [u8]) -> Option<(Vec<&'a [u8]>, Vec<Vec<u8>>)> {
-        let topology = &self.board().topology;
+        let topology = &self.header().topology;
         let (mut signatures, mut messages) = (vec![&[][..]; self.size()], vec![Vec::new(); self.size()]);
         for host in 0..topology.hosts() {
             let mut bundle = take(&mut bundles)?;

@@ -14,8 +14,8 @@ use super::waiting::Window;
 use crate::Result;
 use crate::chunks::GRAIN;
 use crate::endpoint::Endpoint;
-use crate::net::{Kind, Receipt};
-use crate::shm::{Board, SLOT_BYTES};
+use crate::net::{Kind, SendTracker};
+use crate::shm::{SLOT_BYTES, SharedHeader};
 
 /// A tensor is not cut finer than this to share it out, as each piece has a fixed cost.
 const LEAST_PIECE_BYTES: usize = 16 << 10;
@@ -38,8 +38,8 @@ struct Piece {
 }
 
 impl Tensors<'_, '_> {
-    fn cut(&self, board: &Board, longest: usize) -> Vec<Piece> {
-        let (topology, hosts) = (&board.topology, board.topology.hosts());
+    fn cut(&self, header: &SharedHeader, longest: usize) -> Vec<Piece> {
+        let (topology, hosts) = (&header.topology, header.topology.hosts());
         let mut parts: Vec<(Range<usize>, Option<usize>)> = Vec::new();
         let cuts = |range: Range<usize>, step| range.clone().step_by(step).map(move |at| at..range.end.min(at + step));
         match self {
@@ -54,8 +54,8 @@ impl Tensors<'_, '_> {
                     parts.extend(cuts(0..input.len(), longest).map(|range| (range, Some(rank))));
                 }
                 // The hosts take turns, so that all links are busy.
-                let seat = |rank| topology.ranks_of(topology.host_of(rank)).partition_point(|&other| other < rank);
-                parts.sort_by_key(|(range, target)| (range.start, target.map(seat)));
+                let position = |rank| topology.ranks_of(topology.host_of(rank)).partition_point(|&other| other < rank);
+                parts.sort_by_key(|(range, target)| (range.start, target.map(position)));
             }
         }
         let piece = |(position, (range, target)): (usize, (_, Option<usize>))| Piece {
@@ -83,7 +83,7 @@ impl Tensors<'_, '_> {
 
 /// A leader's work on the pieces, in three steps that each go through them in order.
 struct Pipeline {
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     reduction: Reduction,
     /// Of the pieces that this host owns.
     subtotals: VecDeque<Vec<u8>>,
@@ -93,24 +93,24 @@ struct Pipeline {
 impl Pipeline {
     /// A host with one rank has nothing to sum, so its values travel as they are and the owner widens them.
     fn travels_narrow(&self, host: usize) -> bool {
-        self.board.topology.ranks_of(host).len() == 1
+        self.header.topology.ranks_of(host).len() == 1
     }
 
-    fn contribute(&mut self, end: &mut Endpoint, piece: &Piece, own: &[u8], receipt: &Receipt) {
-        let (inbox, others) = (end.boxes().0, &self.board.neighbours()[1..]);
+    fn contribute(&mut self, end: &mut Endpoint, piece: &Piece, own: &[u8], tracker: &SendTracker) {
+        let (peer_slots, others) = (end.slots().0, &self.header.local_ranks()[1..]);
         let inputs: Vec<_> =
-            [own].into_iter().chain(others.iter().map(|&rank| &inbox.from(rank)[..own.len()])).collect();
-        if piece.owner == self.board.host {
+            [own].into_iter().chain(others.iter().map(|&rank| &peer_slots.from(rank)[..own.len()])).collect();
+        if piece.owner == self.header.host {
             return self.subtotals.push_back(self.reduction.subtotal(&inputs));
         }
-        let bytes = if self.travels_narrow(self.board.host) { own.to_vec() } else { self.reduction.subtotal(&inputs) };
-        end.bytes_sent += end.send([piece.owner].into_iter(), Kind::Piece, bytes, receipt);
+        let bytes = if self.travels_narrow(self.header.host) { own.to_vec() } else { self.reduction.subtotal(&inputs) };
+        end.bytes_sent += end.send([piece.owner].into_iter(), Kind::Piece, bytes, tracker);
     }
 
-    fn total(&mut self, end: &mut Endpoint, piece: &Piece, receipt: &Receipt) -> Result<()> {
-        let (host, len, widening) = (self.board.host, piece.range.len(), self.reduction.widening());
+    fn total(&mut self, end: &mut Endpoint, piece: &Piece, tracker: &SendTracker) -> Result<()> {
+        let (host, len, widening) = (self.header.host, piece.range.len(), self.reduction.widening());
         let mut subtotals = Vec::new();
-        for other in 0..self.board.topology.hosts() {
+        for other in 0..self.header.topology.hosts() {
             subtotals.push(if other == host {
                 self.subtotals.pop_front().unwrap_or_default()
             } else if widening > 1 && self.travels_narrow(other) {
@@ -122,14 +122,14 @@ impl Pipeline {
         let mut total = vec![0; len];
         self.reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut total);
         if piece.target.is_none() {
-            end.bytes_sent += end.send(self.board.topology.hosts_but(host), Kind::Piece, total.clone(), receipt);
+            end.bytes_sent += end.send(self.header.topology.hosts_but(host), Kind::Piece, total.clone(), tracker);
         }
         self.totals.push_back(total);
         Ok(())
     }
 
     fn collect(&mut self, end: &mut Endpoint, piece: &Piece) -> Result<Vec<u8>> {
-        if piece.owner == self.board.host {
+        if piece.owner == self.header.host {
             return Ok(self.totals.pop_front().unwrap_or_default());
         }
         end.receive_piece(piece.owner, piece.range.len())
@@ -152,12 +152,12 @@ impl Endpoint {
         let inputs = self.open_stage(data)?;
         self.count_sent_to_all(data.len());
         if let Some(odd) = inputs.iter().position(|input| input.len() != data.len()) {
-            return Err(self.fail(self.out_of_step(self.board().topology.host_of(odd))));
+            return Err(self.fail(self.out_of_step(self.header().topology.host_of(odd))));
         }
         if root.is_none_or(|root| root == self.rank()) {
-            let of_host = |host| self.board().topology.ranks_of(host).iter().map(|&rank| &inputs[rank][..]).collect();
+            let of_host = |host| self.header().topology.ranks_of(host).iter().map(|&rank| &inputs[rank][..]).collect();
             let subtotals: Vec<_> =
-                (0..self.board().topology.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
+                (0..self.header().topology.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
             reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), data);
         }
         Ok(())
@@ -165,48 +165,48 @@ impl Endpoint {
 
     /// The rest of a stage whose opening has settled the lengths.
     pub(super) fn reduce_pieces(&mut self, reduction: Reduction, mut tensors: Tensors<'_, '_>) -> Result<()> {
-        let board = Arc::clone(self.board());
-        let pieces = tensors.cut(&board, SLOT_BYTES / reduction.widening());
-        let lag = LAG.max(2 * self.board().topology.hosts()).min(pieces.len());
+        let header = Arc::clone(self.header());
+        let pieces = tensors.cut(&header, SLOT_BYTES / reduction.widening());
+        let lag = LAG.max(2 * self.header().topology.hosts()).min(pieces.len());
         let piece_at = |tick: usize, delay: usize| pieces.get(tick.checked_sub(delay)?);
-        let is_wanted = |piece: &&Piece| piece.target.is_none_or(|target| board.is_neighbour(target));
+        let is_wanted = |piece: &&Piece| piece.target.is_none_or(|target| header.is_local(target));
         let mut pipeline =
-            Pipeline { board: Arc::clone(&board), reduction, subtotals: VecDeque::new(), totals: VecDeque::new() };
-        let (mut window, followers) = (Window::new(lag), board.neighbours().len() as u64 - 1);
+            Pipeline { header: Arc::clone(&header), reduction, subtotals: VecDeque::new(), totals: VecDeque::new() };
+        let (mut window, followers) = (Window::new(lag), header.local_ranks().len() as u64 - 1);
 
         for tick in 0..=pieces.len() + 2 * lag {
             // One round takes a piece up to the leader, and brings down the result that it got in the tick before.
             let (up, down) = (piece_at(tick, 0), piece_at(tick, 2 * lag + 1).filter(is_wanted));
             if let Some(input) = up.filter(|_| !self.is_leader()).map(|piece| tensors.input(piece)) {
-                self.boxes().1[..input.len()].copy_from_slice(input);
+                self.slots().1[..input.len()].copy_from_slice(input);
                 self.bytes_sent += input.len() as u64;
             }
             if up.or(down).is_some() {
                 self.round()?;
             }
-            let receipt = Receipt::new();
+            let tracker = SendTracker::new();
             if !self.is_leader() {
-                down.inspect(|piece| tensors.keep(board.rank, piece, self.boxes().0.from(board.leader())));
-                window.end_tick(self, receipt)?;
+                down.inspect(|piece| tensors.keep(header.rank, piece, self.slots().0.from(header.leader())));
+                window.end_tick(self, tracker)?;
                 continue;
             }
 
             if let Some(piece) = up {
-                pipeline.contribute(self, piece, tensors.input(piece), &receipt);
+                pipeline.contribute(self, piece, tensors.input(piece), &tracker);
             }
-            if let Some(piece) = piece_at(tick, lag).filter(|piece| piece.owner == board.host) {
-                pipeline.total(self, piece, &receipt)?;
+            if let Some(piece) = piece_at(tick, lag).filter(|piece| piece.owner == header.host) {
+                pipeline.total(self, piece, &tracker)?;
             }
             if let Some(piece) = piece_at(tick, 2 * lag).filter(is_wanted) {
                 let result = pipeline.collect(self, piece)?;
-                tensors.keep(board.rank, piece, &result);
+                tensors.keep(header.rank, piece, &result);
                 if followers > 0 {
-                    self.boxes().1[..result.len()].copy_from_slice(&result);
+                    self.slots().1[..result.len()].copy_from_slice(&result);
                     self.bytes_sent +=
-                        result.len() as u64 * piece.target.map_or(followers, |rank| (rank != board.rank).into());
+                        result.len() as u64 * piece.target.map_or(followers, |rank| (rank != header.rank).into());
                 }
             }
-            window.end_tick(self, receipt)?;
+            window.end_tick(self, tracker)?;
         }
         window.close(self)
     }

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use crate::deadline::Deadline;
 use crate::endpoint::Endpoint;
 use crate::interrupt::SLICE;
-use crate::net::{Frame, Kind, Links, Receipt};
-use crate::patience::Patience;
+use crate::net::{Frame, Kind, Links, SendTracker};
 use crate::{Error, Result};
 
-/// The receipts of the last ticks. Waiting for older ones bounds what a leader has queued.
+/// The trackers of the last ticks. Waiting for older ones bounds what a leader has queued.
 pub(super) struct Window {
-    receipts: VecDeque<Receipt>,
+    trackers: VecDeque<SendTracker>,
     /// Other hosts take a tick's frames this many ticks later. To wait for them any sooner could deadlock.
     lag: usize,
     looked_up: Instant,
@@ -20,23 +20,23 @@ pub(super) struct Window {
 
 impl Window {
     pub fn new(lag: usize) -> Self {
-        Self { receipts: VecDeque::new(), lag, looked_up: Instant::now() }
+        Self { trackers: VecDeque::new(), lag, looked_up: Instant::now() }
     }
 
-    pub fn end_tick(&mut self, end: &mut Endpoint, receipt: Receipt) -> Result<()> {
+    pub fn end_tick(&mut self, end: &mut Endpoint, tracker: SendTracker) -> Result<()> {
         // A long transfer may never wait a whole slice, and must still end at an interrupt.
         if self.looked_up.elapsed() > SLICE {
             self.looked_up = Instant::now();
-            end.keep_waiting(&mut Patience::new(Duration::MAX), &[]).map_err(|error| end.abandon_stage(error))?;
+            end.keep_waiting(&mut Deadline::new(Duration::MAX), &[]).map_err(|error| end.abandon_stage(error))?;
         }
-        self.receipts.push_back(receipt);
-        let due = self.receipts.len().saturating_sub(self.lag + 1);
-        self.receipts.drain(..due).try_for_each(|receipt| end.await_receipt(receipt))
+        self.trackers.push_back(tracker);
+        let due = self.trackers.len().saturating_sub(self.lag + 1);
+        self.trackers.drain(..due).try_for_each(|tracker| end.await_sent(tracker))
     }
 
     /// A collective ends only once its frames are with the kernel, since the process may exit right after it.
     pub fn close(self, end: &mut Endpoint) -> Result<()> {
-        self.receipts.into_iter().try_for_each(|receipt| end.await_receipt(receipt))
+        self.trackers.into_iter().try_for_each(|tracker| end.await_sent(tracker))
     }
 }
 
@@ -55,30 +55,30 @@ impl Endpoint {
         hosts: impl Iterator<Item = usize>,
         kind: Kind,
         bytes: Vec<u8>,
-        receipt: &Receipt,
+        tracker: &SendTracker,
     ) -> u64 {
-        self.links().send(hosts, kind, bytes, receipt)
+        self.links().send(hosts, kind, bytes, tracker)
     }
 
-    pub(super) fn await_receipt(&mut self, mut receipt: Receipt) -> Result<()> {
-        let mut patience = Patience::new(self.timeout);
-        while !receipt.wait() {
-            let topology = &self.board().topology;
-            let leaders: Vec<_> = topology.hosts_but(self.board().host).map(|host| topology.leader_of(host)).collect();
-            self.keep_waiting(&mut patience, &leaders).map_err(|error| self.abandon_stage(error))?;
+    pub(super) fn await_sent(&mut self, mut tracker: SendTracker) -> Result<()> {
+        let mut deadline = Deadline::new(self.timeout);
+        while !tracker.wait() {
+            let topology = &self.header().topology;
+            let leaders: Vec<_> = topology.hosts_but(self.header().host).map(|host| topology.leader_of(host)).collect();
+            self.keep_waiting(&mut deadline, &leaders).map_err(|error| self.abandon_stage(error))?;
         }
         Ok(())
     }
 
     /// The next frame from `host`, which must belong to this stage.
-    pub(super) fn receive(&mut self, host: usize, patience: &mut Patience) -> Result<Frame> {
+    pub(super) fn receive(&mut self, host: usize, deadline: &mut Deadline) -> Result<Frame> {
         let outcome = loop {
             match self.links().receive(host) {
-                Ok(frame) if frame.header.stage == self.board().stage() as u32 => break Ok(frame),
+                Ok(frame) if frame.header.stage == self.header().stage() as u32 => break Ok(frame),
                 Ok(_) => break Err(self.out_of_step(host)),
                 Err(RecvTimeoutError::Disconnected) => break Err(self.explain_failure()),
                 Err(RecvTimeoutError::Timeout) => {
-                    if let Err(error) = self.keep_waiting(patience, &[self.board().topology.leader_of(host)]) {
+                    if let Err(error) = self.keep_waiting(deadline, &[self.header().topology.leader_of(host)]) {
                         break Err(error);
                     }
                 }
@@ -88,7 +88,7 @@ impl Endpoint {
     }
 
     pub(super) fn receive_piece(&mut self, host: usize, len: usize) -> Result<Vec<u8>> {
-        let frame = self.receive(host, &mut Patience::new(self.timeout))?;
+        let frame = self.receive(host, &mut Deadline::new(self.timeout))?;
         if (frame.header.kind, frame.payload.len()) != (Kind::Piece, len) {
             return Err(self.abandon_stage(self.out_of_step(host)));
         }
@@ -96,7 +96,7 @@ impl Endpoint {
     }
 
     pub(super) fn out_of_step(&self, host: usize) -> Error {
-        let leader = self.board().topology.leader_of(host);
+        let leader = self.header().topology.leader_of(host);
         Error::Internal(format!("{}: rank {leader} sent something that does not belong here", self.signature))
     }
 }

@@ -8,7 +8,7 @@ use crate::shm::Report;
 
 /// Of the handshake and the frames.
 pub const VERSION: u16 = 1;
-pub const HEADER_BYTES: usize = 16;
+pub const FRAME_HEADER_BYTES: usize = 16;
 /// Enough for a slot, and for a report on the largest host.
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 
@@ -23,15 +23,15 @@ pub enum Kind {
     /// A report.
     Heartbeat,
     /// A report, after which no collective's bytes follow.
-    Farewell,
+    Close,
     /// Bytes of point-to-point messages.
-    Mail,
+    Messages,
 }
 
-const KINDS: [Kind; 6] = [Kind::Fragment, Kind::Opening, Kind::Piece, Kind::Heartbeat, Kind::Farewell, Kind::Mail];
+const KINDS: [Kind; 6] = [Kind::Fragment, Kind::Opening, Kind::Piece, Kind::Heartbeat, Kind::Close, Kind::Messages];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Header {
+pub struct FrameHeader {
     pub kind: Kind,
     pub len: usize,
     /// The low bits of the sender's stage.
@@ -41,7 +41,7 @@ pub struct Header {
 }
 
 pub struct Frame {
-    pub header: Header,
+    pub header: FrameHeader,
     pub payload: Vec<u8>,
 }
 
@@ -49,17 +49,17 @@ pub fn garbled(what: impl Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
 }
 
-impl Header {
+impl FrameHeader {
     pub fn new(kind: Kind, payload: &[u8]) -> Self {
         Self { kind, len: payload.len(), stage: 0, tag: None }
     }
 
-    pub fn encode(self) -> [u8; HEADER_BYTES] {
+    pub fn encode(self) -> [u8; FRAME_HEADER_BYTES] {
         let first = u32::from(VERSION) | (self.kind as u32) << 16;
         bytemuck::cast([first, self.len as u32, self.stage, self.tag.map_or(0, Into::into)].map(u32::to_le))
     }
 
-    pub fn decode(bytes: [u8; HEADER_BYTES]) -> io::Result<Self> {
+    pub fn decode(bytes: [u8; FRAME_HEADER_BYTES]) -> io::Result<Self> {
         let [first, len, stage, tag] = bytemuck::cast::<_, [u32; 4]>(bytes).map(u32::from_le);
         let (version, kind, len) = (first as u16, first >> 16, len as usize);
         if version != VERSION {
@@ -89,9 +89,9 @@ mod tests {
     use crate::shm::{SharedFile, Slots, file_len};
     use crate::topology::Topology;
 
-    fn headers() -> impl Strategy<Value = Header> {
+    fn headers() -> impl Strategy<Value = FrameHeader> {
         let fields = (prop::sample::select(&KINDS[..]), 0..=MAX_FRAME_BYTES, any::<u32>(), 0..3_u32);
-        fields.prop_map(|(kind, len, stage, tag)| Header { kind, len, stage, tag: tag.try_into().ok() })
+        fields.prop_map(|(kind, len, stage, tag)| FrameHeader { kind, len, stage, tag: tag.try_into().ok() })
     }
 
     fn damage(bytes: &mut [u8], changes: &[(usize, u8)]) {
@@ -103,35 +103,35 @@ mod tests {
 
         #[test]
         fn a_header_survives_the_wire(header in headers()) {
-            prop_assert_eq!(Header::decode(header.encode()).unwrap(), header);
+            prop_assert_eq!(FrameHeader::decode(header.encode()).unwrap(), header);
         }
 
         #[test]
         fn a_damaged_header_is_refused_or_bounded(header in headers(), changes in vec(any::<(usize, u8)>(), 1..20)) {
             let mut bytes = header.encode();
             damage(&mut bytes, &changes);
-            match Header::decode(bytes) {
+            match FrameHeader::decode(bytes) {
                 Ok(decoded) => prop_assert!(decoded.len <= MAX_FRAME_BYTES && decoded.encode() == bytes),
                 Err(error) => prop_assert_eq!(error.kind(), io::ErrorKind::InvalidData),
             }
         }
 
         #[test]
-        fn a_damaged_report_says_nothing_of_the_hearers_own_host(changes in vec(any::<(usize, u8)>(), 0..8), cut in 0..80_usize) {
+        fn a_damaged_report_says_nothing_of_the_receivers_own_host(changes in vec(any::<(usize, u8)>(), 0..8), cut in 0..80_usize) {
             let open = |rank| {
                 let file = SharedFile::create(file_len(3)).unwrap();
                 Slots::open(file, rank, Topology::from_leaders(&[0, 1, 1]).unwrap(), 1).unwrap()
             };
-            let (hearer, mut speaker) = (open(0), open(1));
-            speaker.sign(b"barrier #7");
-            speaker.give_up();
-            let mut payload = postcard::to_stdvec(&speaker.board.report()).unwrap();
+            let (receiver, mut sender) = (open(0), open(1));
+            sender.sign(b"barrier #7");
+            sender.give_up();
+            let mut payload = postcard::to_stdvec(&sender.header.report()).unwrap();
             damage(&mut payload, &changes);
             payload.truncate(cut);
-            if let Ok(report) = (Frame { header: Header::new(Kind::Heartbeat, &payload), payload }).report() {
-                hearer.board.hear(1, &report);
-                prop_assert!(!hearer.board.has_given_up(0) && hearer.board.end_of(0).is_none());
-                prop_assert!(!changes.is_empty() || hearer.board.last_signature(1).1 == "barrier #7");
+            if let Ok(report) = (Frame { header: FrameHeader::new(Kind::Heartbeat, &payload), payload }).report() {
+                receiver.header.apply_report(1, &report);
+                prop_assert!(!receiver.header.has_given_up(0) && receiver.header.end_of(0).is_none());
+                prop_assert!(!changes.is_empty() || receiver.header.last_signature(1).1 == "barrier #7");
             }
         }
     }

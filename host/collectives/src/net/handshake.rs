@@ -21,10 +21,10 @@ type Proof = [u8; 32];
 pub enum Purpose {
     Heartbeats,
     Collectives,
-    Mail,
+    Messages,
 }
 
-const PURPOSES: [Purpose; 3] = [Purpose::Heartbeats, Purpose::Collectives, Purpose::Mail];
+const PURPOSES: [Purpose; 3] = [Purpose::Heartbeats, Purpose::Collectives, Purpose::Messages];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -14,11 +14,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::frame::{Frame, Header, Kind, garbled};
+use super::frame::{Frame, FrameHeader, Kind, garbled};
 use super::socket::{Socket, is_hang_up};
 use crate::Carrier;
 use crate::interrupt::SLICE;
-use crate::shm::{Board, Fate};
+use crate::shm::{RankEvent, SharedHeader};
 
 /// The frames that are read ahead of the collective.
 const READ_AHEAD: usize = 4;
@@ -34,28 +34,28 @@ const CARRIER_GRACE: Duration = Duration::from_secs(1);
 const CARRIED: [u8; 1] = [1];
 
 /// A frame on its way out.
-pub struct Parcel {
-    pub header: Header,
+pub struct OutgoingFrame {
+    pub header: FrameHeader,
     pub payload: Arc<Vec<u8>>,
-    pub _stub: Option<mpsc::Sender<()>>,
+    pub _token: Option<mpsc::Sender<()>>,
 }
 
 /// A frame on its way in.
-pub struct Delivery {
+pub struct IncomingFrame {
     pub frame: Frame,
     _room: Option<OwnedSemaphorePermit>,
 }
 
 /// This host's latest report, encoded once for all links.
 #[derive(Clone, Default)]
-pub struct Bulletin {
+pub struct EncodedReport {
     pub report: Arc<Vec<u8>>,
     /// Whether it says that this leader has left.
     pub is_last: bool,
 }
 
 pub struct Link {
-    pub board: Arc<Board>,
+    pub header: Arc<SharedHeader>,
     pub host: usize,
     pub heartbeats: Socket,
     pub carrier: Option<Arc<dyn Carrier>>,
@@ -76,31 +76,31 @@ async fn both_ways<T>(
 }
 
 impl Link {
-    /// Runs until both connections have ended. Why they did is on the board before `deliveries` is dropped.
+    /// Runs until both connections have ended. Why they did is in the shared header before `deliveries` is dropped.
     pub async fn serve(
         &self,
         socket: Socket,
-        parcels: UnboundedReceiver<Parcel>,
-        deliveries: mpsc::Sender<Delivery>,
-        reports: watch::Receiver<Bulletin>,
+        outgoing: UnboundedReceiver<OutgoingFrame>,
+        deliveries: mpsc::Sender<IncomingFrame>,
+        reports: watch::Receiver<EncodedReport>,
     ) {
         let mut collectives = pin!(async move {
             let mut openings = 0;
             let reading = self.take_frames(&socket, &deliveries, &mut openings);
-            match both_ways(reading, self.send_frames(&socket, parcels)).await {
-                // The other host hangs up when it has read this one's farewell.
-                Err(error) if !(is_hang_up(&error) && self.has_said_farewell()) => self.note_end(&error),
+            match both_ways(reading, self.send_frames(&socket, outgoing)).await {
+                // The other host hangs up when it has read this one's closing frame.
+                Err(error) if !(is_hang_up(&error) && self.has_closed()) => self.record_end(&error),
                 _ => {}
             }
-            if !self.has_said_farewell() {
-                self.board.doom(openings + 1);
+            if !self.has_closed() {
+                self.header.fail_stage(openings + 1);
             }
         });
         let mut heartbeats = pin!(async {
             let heard = AtomicU64::new(0);
             let Err(error) = both_ways(self.take_reports(&heard), self.send_reports(reports, &heard)).await;
-            if !self.board.has_left(self.board.rank) {
-                self.note_end(&error);
+            if !self.header.has_left(self.header.rank) {
+                self.record_end(&error);
             }
             self.heartbeats.stop_writing();
             error
@@ -113,26 +113,26 @@ impl Link {
     }
 
     fn leader(&self) -> usize {
-        self.board.topology.leader_of(self.host)
+        self.header.topology.leader_of(self.host)
     }
 
-    fn has_said_farewell(&self) -> bool {
-        self.board.has_left(self.board.rank) || self.board.has_given_up(self.board.rank)
+    fn has_closed(&self) -> bool {
+        self.header.has_left(self.header.rank) || self.header.has_given_up(self.header.rank)
     }
 
-    fn note_end(&self, error: &io::Error) {
+    fn record_end(&self, error: &io::Error) {
         if is_hang_up(error) {
-            return self.board.note_fate(self.leader(), Fate::Died);
+            return self.header.record_event(self.leader(), RankEvent::Died);
         }
-        if !self.board.is_gone(self.leader()) {
+        if !self.header.is_gone(self.leader()) {
             log::warn!("the link with the host of rank {} is cut: {error}", self.leader());
-            self.board
+            self.header
                 .topology
                 .ranks_of(self.host)
                 .iter()
-                .for_each(|&rank| self.board.note_fate(rank, Fate::Unreachable));
+                .for_each(|&rank| self.header.record_event(rank, RankEvent::Unreachable));
         }
-        self.board.doom(1);
+        self.header.fail_stage(1);
     }
 
     async fn take_reports(&self, heard: &AtomicU64) -> io::Result<Infallible> {
@@ -141,18 +141,18 @@ impl Link {
             if frame.header.kind != Kind::Heartbeat {
                 return Err(garbled("something other than a heartbeat"));
             }
-            self.board.hear(self.host, &frame.report()?);
+            self.header.apply_report(self.host, &frame.report()?);
             heard.fetch_add(1, Ordering::Relaxed);
         }
     }
 
     /// Stays at most two reports ahead of the other host, so that the connection does not fill while that is frozen.
-    async fn send_reports(&self, mut reports: watch::Receiver<Bulletin>, heard: &AtomicU64) -> io::Result<()> {
+    async fn send_reports(&self, mut reports: watch::Receiver<EncodedReport>, heard: &AtomicU64) -> io::Result<()> {
         let mut sent = 0;
         while reports.changed().await.is_ok() {
-            let Bulletin { report, is_last } = reports.borrow_and_update().clone();
+            let EncodedReport { report, is_last } = reports.borrow_and_update().clone();
             if is_last || sent <= heard.load(Ordering::Relaxed) + 1 {
-                self.heartbeats.write_frame(Header::new(Kind::Heartbeat, &report), &report).await?;
+                self.heartbeats.write_frame(FrameHeader::new(Kind::Heartbeat, &report), &report).await?;
                 sent += 1;
             }
             if is_last {
@@ -163,11 +163,11 @@ impl Link {
         Ok(())
     }
 
-    /// Ends well at the other host's farewell.
+    /// Ends well at the other host's closing frame.
     async fn take_frames(
         &self,
         socket: &Socket,
-        deliveries: &mpsc::Sender<Delivery>,
+        deliveries: &mpsc::Sender<IncomingFrame>,
         openings: &mut u64,
     ) -> io::Result<()> {
         let room = Arc::new(Semaphore::new(READ_AHEAD));
@@ -180,29 +180,29 @@ impl Link {
                 (frame.payload, ()) = tokio::try_join!(receiving, socket.read(&mut carried))?;
             }
             match frame.header.kind {
-                Kind::Farewell => return frame.report().map(|report| self.board.hear(self.host, &report)),
-                Kind::Heartbeat | Kind::Mail => return Err(garbled("a frame that is no part of a collective")),
+                Kind::Close => return frame.report().map(|report| self.header.apply_report(self.host, &report)),
+                Kind::Heartbeat | Kind::Messages => return Err(garbled("a frame that is no part of a collective")),
                 Kind::Opening => *openings += 1,
                 Kind::Fragment | Kind::Piece => {}
             }
-            let _after_own_farewell = deliveries.send(Delivery { frame, _room });
+            let _after_closing = deliveries.send(IncomingFrame { frame, _room });
         }
     }
 
-    async fn send_frames(&self, socket: &Socket, mut parcels: UnboundedReceiver<Parcel>) -> io::Result<()> {
+    async fn send_frames(&self, socket: &Socket, mut outgoing: UnboundedReceiver<OutgoingFrame>) -> io::Result<()> {
         // One count for the process, as several channels can share a carrier.
         static TAGS: AtomicU32 = AtomicU32::new(0);
-        while let Some(parcel) = parcels.recv().await {
-            if self.carrier.is_none() || parcel.header.len < CARRIED_BYTES || parcel.header.kind == Kind::Farewell {
-                socket.write_frame(parcel.header, &parcel.payload).await?;
-                if parcel.header.kind == Kind::Farewell {
+        while let Some(frame) = outgoing.recv().await {
+            if self.carrier.is_none() || frame.header.len < CARRIED_BYTES || frame.header.kind == Kind::Close {
+                socket.write_frame(frame.header, &frame.payload).await?;
+                if frame.header.kind == Kind::Close {
                     socket.drained().await?;
                 }
                 continue;
             }
             let tag = FIRST_TAG + TAGS.fetch_add(1, Ordering::Relaxed) % FIRST_TAG;
-            socket.write_frame(Header { tag: NonZeroU32::new(tag), ..parcel.header }, &[]).await?;
-            let (leader, payload) = (self.leader(), Arc::clone(&parcel.payload));
+            socket.write_frame(FrameHeader { tag: NonZeroU32::new(tag), ..frame.header }, &[]).await?;
+            let (leader, payload) = (self.leader(), Arc::clone(&frame.payload));
             tokio::select! {
                 outcome = self.by_carrier(move |carrier| carrier.send(leader, tag, &payload)) => outcome?,
                 () = self.leader_goes() => return Err(io::ErrorKind::BrokenPipe.into()),
@@ -213,7 +213,7 @@ impl Link {
     }
 
     async fn leader_goes(&self) {
-        while !self.board.is_gone(self.leader()) {
+        while !self.header.is_gone(self.leader()) {
             sleep(SLICE).await;
         }
     }

@@ -8,29 +8,27 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
-use super::frame::{Frame, Header, Kind};
-use super::link::{Bulletin, Delivery, Link, Parcel};
+use super::frame::{Frame, FrameHeader, Kind};
+use super::link::{EncodedReport, IncomingFrame, Link, OutgoingFrame};
 use super::reactor::Reactor;
 use super::socket::Socket;
 use crate::error::failed_to;
 use crate::interrupt::SLICE;
-use crate::shm::{Board, Fate};
+use crate::shm::{RankEvent, SharedHeader};
 use crate::{Network, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
-/// How long a leader whose last bytes have left its host waits for the others to have read them.
-const PARTING: Duration = Duration::from_secs(2);
 
 /// Tells when some frames have all left this process.
-pub struct Receipt {
-    stub: Option<mpsc::Sender<()>>,
+pub struct SendTracker {
+    token: Option<mpsc::Sender<()>>,
     all_dropped: mpsc::Receiver<()>,
 }
 
-impl Receipt {
+impl SendTracker {
     pub fn new() -> Self {
-        let (stub, all_dropped) = mpsc::channel();
-        Self { stub: Some(stub), all_dropped }
+        let (token, all_dropped) = mpsc::channel();
+        Self { token: Some(token), all_dropped }
     }
 
     /// Waits one slice at most, and says whether they have left.
@@ -39,53 +37,58 @@ impl Receipt {
     }
 
     fn wait_for(&mut self, timeout: Duration) -> bool {
-        self.stub = None;
+        self.token = None;
         self.all_dropped.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)
     }
 }
 
-/// Dropping it says farewell.
+/// Dropping it sends the closing frame.
 pub struct Links {
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     /// For each other host.
-    outgoing: Vec<Option<UnboundedSender<Parcel>>>,
-    /// For each other host, until the farewell.
-    incoming: Mutex<Vec<Option<mpsc::Receiver<Delivery>>>>,
-    reports: watch::Sender<Bulletin>,
-    tasks: Mutex<Receipt>,
+    outgoing: Vec<Option<UnboundedSender<OutgoingFrame>>>,
+    /// For each other host, until the closing frame.
+    incoming: Mutex<Vec<Option<mpsc::Receiver<IncomingFrame>>>>,
+    reports: watch::Sender<EncodedReport>,
+    tasks: Mutex<SendTracker>,
     link_timeout: Duration,
+    close_timeout: Duration,
     _reactor: Reactor,
 }
 
-fn publish_report(board: &Board, reports: &watch::Sender<Bulletin>) {
+fn publish_report(header: &SharedHeader, reports: &watch::Sender<EncodedReport>) {
     // Made under the watch's lock, so that an older report never replaces a newer one.
-    reports.send_modify(|bulletin| {
-        bulletin.is_last = board.end_of(board.rank) == Some(Fate::Left);
-        bulletin.report = Arc::new(postcard::to_stdvec(&board.report()).unwrap_or_default());
+    reports.send_modify(|latest| {
+        latest.is_last = header.end_of(header.rank) == Some(RankEvent::Left);
+        latest.report = Arc::new(postcard::to_stdvec(&header.report()).unwrap_or_default());
     });
 }
 
 impl Links {
     /// Takes, for each other host, the connections for heartbeats and for collectives.
-    pub(super) fn start(board: &Arc<Board>, sockets: Vec<Option<(Socket, Socket)>>, network: &Network) -> Result<Self> {
-        let (reactor, reports, tasks) = (Reactor::start()?, watch::Sender::default(), Receipt::new());
+    pub(super) fn start(
+        header: &Arc<SharedHeader>,
+        sockets: Vec<Option<(Socket, Socket)>>,
+        network: &Network,
+    ) -> Result<Self> {
+        let (reactor, reports, tasks) = (Reactor::start()?, watch::Sender::default(), SendTracker::new());
         let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
-        board.note_link_timeout(network.link_timeout);
+        header.record_link_timeout(network.link_timeout);
         for (host, pair) in sockets.into_iter().enumerate() {
             let start = |(heartbeats, collectives): (Socket, Socket)| {
                 let link = Link {
-                    board: Arc::clone(board),
+                    header: Arc::clone(header),
                     host,
                     heartbeats: heartbeats.move_to(&reactor.handle)?,
                     carrier: network.carrier.clone(),
                 };
                 link.heartbeats.fail_after_silence(network.link_timeout)?;
                 let (collectives, reports) = (collectives.move_to(&reactor.handle)?, reports.subscribe());
-                let ((sender, parcels), (deliveries, receiver)) = (unbounded_channel(), mpsc::channel());
-                let stub = tasks.stub.clone();
+                let ((sender, outgoing), (deliveries, receiver)) = (unbounded_channel(), mpsc::channel());
+                let token = tasks.token.clone();
                 reactor.handle.spawn(async move {
-                    link.serve(collectives, parcels, deliveries, reports).await;
-                    drop(stub);
+                    link.serve(collectives, outgoing, deliveries, reports).await;
+                    drop(token);
                 });
                 std::io::Result::Ok((sender, receiver))
             };
@@ -93,7 +96,7 @@ impl Links {
             outgoing.push(sender);
             incoming.push(receiver);
         }
-        let (watched, heartbeats) = (Arc::clone(board), reports.clone());
+        let (watched, heartbeats) = (Arc::clone(header), reports.clone());
         reactor.handle.spawn(async move {
             loop {
                 publish_report(&watched, &heartbeats);
@@ -101,18 +104,31 @@ impl Links {
             }
         });
         let (incoming, tasks) = (Mutex::new(incoming), Mutex::new(tasks));
-        let link_timeout = network.link_timeout;
-        Ok(Self { board: Arc::clone(board), outgoing, incoming, reports, tasks, link_timeout, _reactor: reactor })
+        let Network { link_timeout, close_timeout, .. } = *network;
+        Ok(Self {
+            header: Arc::clone(header),
+            outgoing,
+            incoming,
+            reports,
+            tasks,
+            link_timeout,
+            close_timeout,
+            _reactor: reactor,
+        })
     }
 
     /// Queues a frame of this rank's stage for each of `hosts`, and returns how many bytes that makes. It never waits.
-    pub fn send(&self, hosts: impl Iterator<Item = usize>, kind: Kind, payload: Vec<u8>, receipt: &Receipt) -> u64 {
-        let header = Header { stage: self.board.stage() as u32, ..Header::new(kind, &payload) };
+    pub fn send(&self, hosts: impl Iterator<Item = usize>, kind: Kind, payload: Vec<u8>, tracker: &SendTracker) -> u64 {
+        let frame_header = FrameHeader { stage: self.header.stage() as u32, ..FrameHeader::new(kind, &payload) };
         let (payload, mut bytes) = (Arc::new(payload), 0);
         for queue in hosts.filter_map(|host| self.outgoing[host].as_ref()) {
-            // A link that has ended has put the cause on the board.
-            let _ = queue.send(Parcel { header, payload: Arc::clone(&payload), _stub: receipt.stub.clone() });
-            bytes += header.len as u64;
+            // A link that has ended has put the cause in the shared header.
+            let _ = queue.send(OutgoingFrame {
+                header: frame_header,
+                payload: Arc::clone(&payload),
+                _token: tracker.token.clone(),
+            });
+            bytes += frame_header.len as u64;
         }
         bytes
     }
@@ -124,26 +140,26 @@ impl Links {
         queue.recv_timeout(SLICE).map(|delivery| delivery.frame)
     }
 
-    /// Tells the other hosts at once what the board says, and that no collective's bytes will follow.
-    pub fn say_farewell(&self) {
-        self.send_farewell(&Receipt::new());
+    /// Tells the other hosts at once what the shared header says, and that no collective's bytes will follow.
+    pub fn close(&self) {
+        self.send_close(&SendTracker::new());
     }
 
-    fn send_farewell(&self, receipt: &Receipt) {
-        publish_report(&self.board, &self.reports);
+    fn send_close(&self, tracker: &SendTracker) {
+        publish_report(&self.header, &self.reports);
         if !std::mem::take(&mut *self.incoming.lock()).is_empty() {
             let report = self.reports.borrow().report.to_vec();
-            self.send(0..self.outgoing.len(), Kind::Farewell, report, receipt);
+            self.send(0..self.outgoing.len(), Kind::Close, report, tracker);
         }
     }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
-        // A leader that has given up has said it before, and so does not wait for this.
-        let mut receipt = Receipt::new();
-        self.send_farewell(&receipt);
-        receipt.wait_for(self.link_timeout);
-        self.tasks.lock().wait_for(PARTING);
+        // A leader that has given up has sent it before, and so does not wait for this.
+        let mut tracker = SendTracker::new();
+        self.send_close(&tracker);
+        tracker.wait_for(self.link_timeout);
+        self.tasks.lock().wait_for(self.close_timeout);
     }
 }

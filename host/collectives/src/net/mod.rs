@@ -6,22 +6,22 @@
 
 mod address;
 mod backlog;
+mod connector;
 mod fork;
 mod frame;
 mod handshake;
 mod link;
 mod links;
-mod mail;
 mod peers;
+mod pipe;
 mod reactor;
 mod settings;
 mod socket;
-mod switchboard;
 
 pub(crate) use address::Listener;
+pub(crate) use connector::Connector;
 pub(crate) use fork::Uninherited;
 pub(crate) use frame::{Frame, Kind, MAX_FRAME_BYTES};
-pub(crate) use links::{Links, Receipt};
-pub(crate) use mail::Pipe;
+pub(crate) use links::{Links, SendTracker};
+pub(crate) use pipe::Pipe;
 pub use settings::{Carrier, Network};
-pub(crate) use switchboard::Switchboard;

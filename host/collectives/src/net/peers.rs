@@ -16,17 +16,17 @@ use super::socket::{Socket, is_hang_up};
 use crate::Result;
 use crate::interrupt::SLICE;
 use crate::secret::Secret;
-use crate::shm::Board;
+use crate::shm::SharedHeader;
 
 const REDIALS: usize = 8;
 
 /// A connection with a leader, or why there is none.
 pub type Arrival = Result<(usize, Purpose, Socket)>;
 
-pub struct Exchange {
-    pub board: Arc<Board>,
+pub struct Peers {
+    pub header: Arc<SharedHeader>,
     /// One for each rank.
-    pub trays: Vec<Tray>,
+    pub queues: Vec<PeerQueues>,
     pub key: Secret,
     pub addresses: Vec<SocketAddr>,
     pub link_timeout: Duration,
@@ -44,22 +44,22 @@ pub struct Queues {
     pub ended: Option<Instant>,
 }
 
-/// What lies between the mailbox's thread and the network's, for one peer.
+/// What lies between the message thread and the network thread, for one peer.
 #[derive(Default)]
-pub struct Tray {
+pub struct PeerQueues {
     pub queues: Mutex<Queues>,
     pub filled: Notify,
     pub emptied: Notify,
 }
 
-impl Exchange {
+impl Peers {
     /// Waits without limit for a rank that is frozen, but not for a host that does not answer.
     pub async fn call(&self, rank: usize, purpose: Purpose) -> io::Result<Socket> {
         let mut redials = 0..REDIALS;
         loop {
             let stream = timeout(self.link_timeout, TcpStream::connect(self.addresses[rank])).await;
             let socket = Socket::new(stream.map_err(|_| io::ErrorKind::TimedOut)??)?;
-            match handshake::call(&socket, &self.key, [self.board.rank, rank], purpose).await {
+            match handshake::call(&socket, &self.key, [self.header.rank, rank], purpose).await {
                 Err(error) if is_hang_up(&error) && redials.next().is_some() => sleep(SLICE).await,
                 outcome => return outcome.map(|()| socket),
             }

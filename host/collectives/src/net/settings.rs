@@ -31,6 +31,8 @@ pub struct Network {
     pub store_host: Option<String>,
     /// How long another host may leave this one without an answer, before their link counts as cut.
     pub link_timeout: Duration,
+    /// How long a leader that leaves, and whose last bytes have left its host, waits for the others to have read them.
+    pub close_timeout: Duration,
     /// Carries the collectives' bytes in place of TCP.
     pub carrier: Option<Arc<dyn Carrier>>,
 }
@@ -42,6 +44,7 @@ impl Default for Network {
             interface: None,
             store_host: None,
             link_timeout: Duration::from_secs(30),
+            close_timeout: Duration::from_secs(2),
             carrier: None,
         }
     }

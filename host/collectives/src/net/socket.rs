@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::backlog::unsent_bytes;
 use super::fork::ClosedInForks;
-use super::frame::{Frame, HEADER_BYTES, Header};
+use super::frame::{FRAME_HEADER_BYTES, Frame, FrameHeader};
 use crate::interrupt::SLICE;
 
 /// Often enough that a firewall does not forget an idle connection.
@@ -92,15 +92,15 @@ impl Socket {
 
     /// The payload is left empty if it comes by the carrier.
     pub async fn read_frame(&self) -> io::Result<Frame> {
-        let mut bytes = [0; HEADER_BYTES];
+        let mut bytes = [0; FRAME_HEADER_BYTES];
         self.read(&mut bytes).await?;
-        let header = Header::decode(bytes)?;
+        let header = FrameHeader::decode(bytes)?;
         let mut payload = vec![0; if header.tag.is_some() { 0 } else { header.len }];
         self.read(&mut payload).await?;
         Ok(Frame { header, payload })
     }
 
-    pub async fn write_frame(&self, header: Header, payload: &[u8]) -> io::Result<()> {
+    pub async fn write_frame(&self, header: FrameHeader, payload: &[u8]) -> io::Result<()> {
         self.write([&header.encode(), payload]).await
     }
 }

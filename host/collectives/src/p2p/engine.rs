@@ -10,11 +10,11 @@ use super::link::{Early, Link};
 use super::request::{Direction, Request};
 use super::wire::Wire;
 use crate::Error;
-use crate::shm::Board;
-use crate::whereabouts::describe_gone;
+use crate::last_seen::describe_gone;
+use crate::shm::SharedHeader;
 
 pub struct Engine {
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     requests: Receiver<Request>,
     links: Vec<Link>,
     /// Receives that no message has matched yet, oldest first.
@@ -33,14 +33,14 @@ fn claim(posted: &mut Vec<Request>, peer: usize, tag: i64) -> Option<Request> {
 }
 
 impl Engine {
-    pub fn new(board: Arc<Board>, wires: Vec<Wire>, requests: Receiver<Request>) -> Self {
+    pub fn new(header: Arc<SharedHeader>, wires: Vec<Wire>, requests: Receiver<Request>) -> Self {
         let links = wires.into_iter().enumerate().map(|(peer, wire)| Link::new(peer, wire)).collect();
-        Self { board, requests, links, posted: Vec::new(), early: Vec::new(), closed: false }
+        Self { header, requests, links, posted: Vec::new(), early: Vec::new(), closed: false }
     }
 
-    /// Runs until the mailbox is closed and its sends are done, or until `stop`.
+    /// Runs until no more requests can come and the sends are done, or until `stop`.
     pub fn run(mut self, stop: &AtomicBool) {
-        let board = Arc::clone(&self.board);
+        let header = Arc::clone(&self.header);
         while !stop.load(Ordering::Relaxed) && self.has_a_purpose() {
             if self.advance() {
                 continue;
@@ -50,7 +50,7 @@ impl Engine {
                 self.give_up_on_the_gone();
             }
             // With nothing in progress there is no rank to watch, so the thread need not wake by itself.
-            board.mail_bell(board.rank).sleep_unless(waiting, || self.advance());
+            header.message_signal(header.rank).sleep_unless(waiting, || self.advance());
         }
     }
 
@@ -71,7 +71,7 @@ impl Engine {
                 None => early.push(message),
             });
             if link.push() || opened || pulled {
-                self.board.mail_bell(peer).ring();
+                self.header.message_signal(peer).notify();
                 moved = true;
             }
         }
@@ -82,7 +82,9 @@ impl Engine {
         let receives = self.posted.extract_if(.., |request| request.is_withdrawn());
         for request in receives.chain(self.links.iter_mut().filter_map(Link::take_withdrawn)) {
             let call = request.direction.describe(request.tag);
-            request.promise.keep(Err(Error::Invalid(format!("{call} was withdrawn after a timeout or an interrupt"))));
+            request
+                .promise
+                .resolve(Err(Error::Invalid(format!("{call} was withdrawn after a timeout or an interrupt"))));
         }
         match self.requests.try_recv() {
             Ok(request @ Request { direction: Direction::To(peer), .. }) => self.links[peer].sends.push_back(request),
@@ -102,31 +104,31 @@ impl Engine {
     fn give_up_on_the_gone(&mut self) {
         for (peer, link) in self.links.iter_mut().enumerate() {
             if self.posted.iter().any(|request| listens_to(request, peer)) {
-                link.wire.keep_in_sight();
+                link.wire.watch_for_exit();
             }
         }
-        let is_gone = |&rank: &usize| self.links[rank].wire.is_dead(&self.board, rank);
-        let gone: Vec<usize> = (0..self.board.size).filter(is_gone).collect();
+        let is_gone = |&rank: &usize| self.links[rank].wire.is_dead(&self.header, rank);
+        let gone: Vec<usize> = (0..self.header.size).filter(is_gone).collect();
         // What a rank sent before it left still counts.
         if gone.is_empty() || self.advance() {
             return;
         }
         let fail = |request: Request, ranks: &[usize]| {
             let call = request.direction.describe(request.tag);
-            let cause = if ranks.iter().any(|&rank| self.board.is_gone(rank)) {
-                describe_gone(&self.board, ranks)
+            let cause = if ranks.iter().any(|&rank| self.header.is_gone(rank)) {
+                describe_gone(&self.header, ranks)
             } else {
                 format!("{} died, left the group or cannot be reached", name_ranks(ranks))
             };
-            request.promise.keep(Err(Error::Peer { call, cause }));
+            request.promise.resolve(Err(Error::Peer { call, cause }));
         };
         for &peer in &gone {
             let receives = self.posted.extract_if(.., |request| request.direction == Direction::From(Some(peer)));
             self.links[peer].abandon().chain(receives).for_each(|request| fail(request, &[peer]));
         }
         // A rank that finished and left is no reason to stop listening to the others.
-        let is_lost = |&rank: &usize| self.board.is_gone(rank) && !self.board.has_left(rank);
-        if gone.len() + 1 == self.board.size || gone.iter().any(is_lost) {
+        let is_lost = |&rank: &usize| self.header.is_gone(rank) && !self.header.has_left(rank);
+        if gone.len() + 1 == self.header.size || gone.iter().any(is_lost) {
             let from_any = self.posted.extract_if(.., |request| request.direction == Direction::From(None));
             from_any.for_each(|request| fail(request, &gone));
         }

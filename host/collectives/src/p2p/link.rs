@@ -54,7 +54,7 @@ impl Early {
             let call = request.direction.describe(request.tag);
             Err(Error::Mismatch(format!("{call} expects {expected}, but rank {} sent {sent}", self.peer)))
         };
-        request.promise.keep(result);
+        request.promise.resolve(result);
     }
 }
 
@@ -113,7 +113,7 @@ impl Link {
         *sent += self.wire.write(&request.payload.bytes()[*sent..]);
         if *sent == request.payload.bytes().len() && self.wire.is_flushed() {
             self.sent = None;
-            self.sends.pop_front().into_iter().for_each(|request| request.promise.keep(Ok(self.peer)));
+            self.sends.pop_front().into_iter().for_each(|request| request.promise.resolve(Ok(self.peer)));
         }
         self.sent.is_none() || self.sent != before
     }
@@ -151,7 +151,7 @@ impl Link {
             return count > 0;
         }
         match self.incoming.take().map(|(destination, _)| destination) {
-            Some(Destination::Posted(request)) => request.promise.keep(Ok(self.peer)),
+            Some(Destination::Posted(request)) => request.promise.resolve(Ok(self.peer)),
             Some(Destination::Aside(early, Some(request))) => early.deliver(request),
             Some(Destination::Aside(early, None)) => keep(early),
             None => {}

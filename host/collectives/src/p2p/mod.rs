@@ -17,14 +17,14 @@ use self::engine::Engine;
 pub use self::request::Payload;
 use self::request::{Direction, Request};
 use self::wire::Wire;
+use crate::deadline::Deadline;
 use crate::error::failed_to;
 use crate::interrupt::SLICE;
-use crate::lane::refuse_if_inherited;
-use crate::net::{Switchboard, Uninherited};
-use crate::patience::Patience;
+use crate::last_seen::describe_late;
+use crate::net::{Connector, Uninherited};
 use crate::pending::{contain, promise};
-use crate::shm::{Board, open_rings};
-use crate::whereabouts::describe_late;
+use crate::queue::refuse_if_inherited;
+use crate::shm::{SharedHeader, open_rings};
 use crate::{Channel, ChannelQueue, Error, Pending, Result};
 
 /// A send or a receive in progress.
@@ -34,7 +34,7 @@ pub struct Transfer {
     direction: Direction,
     tag: i64,
     withdrawn: Arc<AtomicBool>,
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     timeout: Duration,
 }
 
@@ -42,11 +42,11 @@ impl Transfer {
     /// Waits for the end, for `timeout` or else the group's. The clock starts here, so a receive may be posted long
     /// before it is needed. A transfer that times out or is interrupted before it has begun is withdrawn.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        let mut patience = Patience::new(timeout.unwrap_or(self.timeout));
+        let mut deadline = Deadline::new(timeout.unwrap_or(self.timeout));
         while !self.pending.wait(SLICE)? {
-            let outcome = patience.check(&self.direction.describe(self.tag), |within| match self.direction {
-                Direction::To(peer) => describe_late(&self.board, &[peer], &format!("receive it {within}")),
-                Direction::From(Some(peer)) => describe_late(&self.board, &[peer], &format!("send it {within}")),
+            let outcome = deadline.check(&self.direction.describe(self.tag), |within| match self.direction {
+                Direction::To(peer) => describe_late(&self.header, &[peer], &format!("receive it {within}")),
+                Direction::From(Some(peer)) => describe_late(&self.header, &[peer], &format!("send it {within}")),
                 Direction::From(None) => format!("no rank sent it {within}"),
             });
             outcome.inspect_err(|_| self.withdrawn.store(true, Ordering::Relaxed))?;
@@ -63,21 +63,21 @@ enum Thread {
 }
 
 /// Sends and receives. Messages between two ranks with one tag arrive in the order they were sent.
-pub struct Mailbox {
-    board: Arc<Board>,
+pub struct PointToPoint {
+    header: Arc<SharedHeader>,
     timeout: Mutex<Duration>,
     thread: Mutex<Thread>,
     stop: Arc<AtomicBool>,
-    /// Among several hosts, until the mailbox is closed.
-    switchboard: Mutex<Option<Uninherited<Switchboard>>>,
+    /// Among several hosts, until this is closed.
+    connector: Mutex<Option<Uninherited<Connector>>>,
 }
 
-impl Mailbox {
-    /// Wraps `channel` in a lane, and returns that with the channel's one mailbox.
+impl PointToPoint {
+    /// Wraps `channel` in a queue, and returns that with the channel's one way to send point-to-point messages.
     pub fn beside(mut channel: Channel) -> (ChannelQueue, Self) {
-        let (board, timeout) = (Arc::clone(channel.end.board()), Mutex::new(channel.timeout()));
-        let (thread, switchboard) = (Mutex::new(Thread::Unstarted), Mutex::new(channel.switchboard.take()));
-        (ChannelQueue::new(channel), Self { board, timeout, thread, stop: Arc::default(), switchboard })
+        let (header, timeout) = (Arc::clone(channel.end.header()), Mutex::new(channel.timeout()));
+        let (thread, connector) = (Mutex::new(Thread::Unstarted), Mutex::new(channel.connector.take()));
+        (ChannelQueue::new(channel), Self { header, timeout, thread, stop: Arc::default(), connector })
     }
 
     /// Starts sending to `peer`. It ends once `payload` is no longer needed, which may be before it is received.
@@ -97,23 +97,23 @@ impl Mailbox {
 
     /// Refuses new transfers. Sends in progress get `grace` to finish; receives end with [`Error::Closed`].
     pub fn close(&self, grace: Duration) {
-        if self.board.is_inherited() {
+        if self.header.is_inherited() {
             return;
         }
         let thread = std::mem::replace(&mut *self.thread.lock(), Thread::Stopped);
         if let Thread::Running(requests, ended) = thread {
             drop(requests);
-            self.board.mail_bell(self.board.rank).ring();
+            self.header.message_signal(self.header.rank).notify();
             // An interrupt only cuts the grace short.
             let _ = ended.wait(grace);
             self.stop.store(true, Ordering::Relaxed);
         }
-        *self.switchboard.lock() = None;
+        *self.connector.lock() = None;
     }
 
     fn post(&self, direction: Direction, tag: i64, payload: Box<dyn Payload>) -> Result<Transfer> {
-        refuse_if_inherited(&self.board)?;
-        let (board, size) = (Arc::clone(&self.board), self.board.size);
+        refuse_if_inherited(&self.header)?;
+        let (header, size) = (Arc::clone(&self.header), self.header.size);
         if matches!(direction, Direction::To(peer) | Direction::From(Some(peer)) if peer >= size) {
             return Err(Error::Invalid(format!("{}: the group has only {size} ranks", direction.describe(tag))));
         }
@@ -125,29 +125,29 @@ impl Mailbox {
         let ((promise, pending), withdrawn) = (promise(), Arc::<AtomicBool>::default());
         let request = Request { direction, tag, payload, promise, withdrawn: Arc::clone(&withdrawn) };
         requests.send(request).map_err(|_| Error::Closed)?;
-        board.mail_bell(board.rank).ring();
-        Ok(Transfer { pending, direction, tag, withdrawn, board, timeout: *self.timeout.lock() })
+        header.message_signal(header.rank).notify();
+        Ok(Transfer { pending, direction, tag, withdrawn, header, timeout: *self.timeout.lock() })
     }
 
     fn start(&self) -> Result<Thread> {
         let ((sender, requests), (promise, ended)) = (channel(), promise());
-        let switchboard = self.switchboard.lock();
-        let wire = |(peer, (writer, reader))| match &*switchboard {
-            Some(switchboard) if !self.board.is_neighbour(peer) => Wire::Network(switchboard.pipe(peer)),
+        let connector = self.connector.lock();
+        let wire = |(peer, (writer, reader))| match &*connector {
+            Some(connector) if !self.header.is_local(peer) => Wire::Network(connector.pipe(peer)),
             _ => Wire::Shared(writer, reader),
         };
-        let wires = open_rings(&self.board)?.into_iter().enumerate().map(wire).collect();
-        let (engine, stop) = (Engine::new(Arc::clone(&self.board), wires, requests), Arc::clone(&self.stop));
-        let run = move || promise.keep(contain(|| engine.run(&stop)));
+        let wires = open_rings(&self.header)?.into_iter().enumerate().map(wire).collect();
+        let (engine, stop) = (Engine::new(Arc::clone(&self.header), wires, requests), Arc::clone(&self.stop));
+        let run = move || promise.resolve(contain(|| engine.run(&stop)));
         thread::Builder::new()
-            .name("bucketline-mail".into())
+            .name("bucketline-p2p".into())
             .spawn(run)
             .map_err(failed_to("start the thread for messages"))?;
         Ok(Thread::Running(sender, ended))
     }
 }
 
-impl Drop for Mailbox {
+impl Drop for PointToPoint {
     fn drop(&mut self) {
         self.close(Duration::ZERO);
     }

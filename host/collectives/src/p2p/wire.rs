@@ -1,7 +1,7 @@
 //! The byte queues to and from one rank, wherever it is.
 
 use crate::net::Pipe;
-use crate::shm::{Board, RingReader, RingWriter};
+use crate::shm::{RingReader, RingWriter, SharedHeader};
 
 pub enum Wire {
     Shared(RingWriter, RingReader),
@@ -48,16 +48,16 @@ impl Wire {
     }
 
     /// To be called while a receive waits for the peer.
-    pub fn keep_in_sight(&mut self) {
+    pub fn watch_for_exit(&mut self) {
         if let Self::Network(pipe) = self {
-            pipe.keep_in_sight();
+            pipe.watch_for_exit();
         }
     }
 
     /// Whether nothing more will come from `peer` than is available.
-    pub fn is_dead(&self, board: &Board, peer: usize) -> bool {
+    pub fn is_dead(&self, header: &SharedHeader, peer: usize) -> bool {
         match self {
-            Self::Shared(..) => board.is_gone(peer),
+            Self::Shared(..) => header.is_gone(peer),
             Self::Network(pipe) => pipe.is_dead(),
         }
     }

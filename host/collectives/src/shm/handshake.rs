@@ -20,7 +20,7 @@ pub trait Futex {
     fn sleep(&self, ticket: u32, briefly: bool);
 
     /// Wakes whoever sleeps on a condition that the caller has just made true. Costs no system call if nobody does.
-    fn ring(&self) {
+    fn notify(&self) {
         // Pairs with the fence below: either this sees the sleeper, or the sleeper sees the condition.
         Self::fence(SeqCst);
         if self.sleepers(Relaxed) > 0 {
@@ -28,7 +28,7 @@ pub trait Futex {
         }
     }
 
-    /// Sleeps until the next ring, or for one slice at most if `briefly`, unless `ready` holds.
+    /// Sleeps until the next notification, or for one slice at most if `briefly`, unless `ready` holds.
     fn sleep_unless(&self, briefly: bool, ready: impl FnOnce() -> bool) {
         self.add_sleepers(1, Relaxed);
         let ticket = self.ticket(Acquire);
@@ -46,12 +46,12 @@ pub fn has_arrived(counter: &impl Counter, round: u64) -> bool {
 }
 
 /// Announces this rank's arrival at `round`. The last rank to arrive wakes the others.
-pub fn arrive<F: Futex>(own: &impl Counter, round: u64, bell: &F, all_arrived: impl FnOnce() -> bool) {
+pub fn arrive<F: Futex>(own: &impl Counter, round: u64, signal: &F, all_arrived: impl FnOnce() -> bool) {
     own.store(round, Release);
     // Of several ranks that arrive at once, at least one sees all the others.
     F::fence(SeqCst);
     if all_arrived() {
-        bell.ring();
+        signal.notify();
     }
 }
 
@@ -75,14 +75,14 @@ mod tests {
 
     /// Its sleep has no time limit, so loom reports a lost wake-up as a deadlock.
     #[derive(Default)]
-    struct ModelBell {
+    struct ModelSignal {
         ticket: AtomicU32,
         sleepers: AtomicU32,
         kernel: Mutex<()>,
         queue: Condvar,
     }
 
-    impl Futex for ModelBell {
+    impl Futex for ModelSignal {
         fn fence(order: Ordering) {
             fence(order);
         }
@@ -114,32 +114,33 @@ mod tests {
     }
 
     #[derive(Default)]
-    struct Desk {
+    struct RankRecord {
         arrived: AtomicU64,
         slots: [UnsafeCell<u64>; 2],
     }
 
-    /// Each round a rank writes one of its two slots, meets the others, and reads theirs, as a channel does.
+    /// Each round a rank writes one of its two slots, waits for the others, and reads theirs, as a channel does.
     #[allow(unsafe_code)]
     fn explore(ranks: usize, rounds: u64, preemptions: usize) {
         let mut model = loom::model::Builder::new();
         model.preemption_bound = Some(preemptions);
         model.check(move || {
-            let shared = Arc::new(((0..ranks).map(|_| Desk::default()).collect::<Vec<_>>(), ModelBell::default()));
+            let shared =
+                Arc::new(((0..ranks).map(|_| RankRecord::default()).collect::<Vec<_>>(), ModelSignal::default()));
             let run = move |rank: usize| {
-                let (desks, bell) = &*shared;
+                let (records, signal) = &*shared;
                 for round in 1..=rounds {
                     let side = round as usize % 2;
-                    let all_arrived = || desks.iter().all(|desk| has_arrived(&desk.arrived, round));
+                    let all_arrived = || records.iter().all(|record| has_arrived(&record.arrived, round));
                     // SAFETY: loom fails the test if this access races with another.
-                    desks[rank].slots[side].with_mut(|slot| unsafe { *slot = round });
-                    arrive(&desks[rank].arrived, round, bell, all_arrived);
+                    records[rank].slots[side].with_mut(|slot| unsafe { *slot = round });
+                    arrive(&records[rank].arrived, round, signal, all_arrived);
                     while !all_arrived() {
-                        bell.sleep_unless(true, all_arrived);
+                        signal.sleep_unless(true, all_arrived);
                     }
-                    for desk in desks {
+                    for record in records {
                         // SAFETY: as above.
-                        assert_eq!(desk.slots[side].with(|slot| unsafe { *slot }), round);
+                        assert_eq!(record.slots[side].with(|slot| unsafe { *slot }), round);
                     }
                 }
             };
@@ -153,21 +154,22 @@ mod tests {
         });
     }
 
-    /// As the mailbox and a rank that gives up use the bell: with no round, and so without the fence in `arrive`.
+    /// As the message thread and a rank that gives up use the wake signal: with no round, and so without the fence in
+    /// `arrive`.
     #[test]
-    fn a_ring_alone_is_not_missed() {
+    fn a_notification_alone_is_not_missed() {
         loom::model(|| {
-            let shared = Arc::new((AtomicU64::new(0), ModelBell::default()));
+            let shared = Arc::new((AtomicU64::new(0), ModelSignal::default()));
             let theirs = Arc::clone(&shared);
-            let ringer = loom::thread::spawn(move || {
+            let notifier = loom::thread::spawn(move || {
                 theirs.0.store(1, Release);
-                theirs.1.ring();
+                theirs.1.notify();
             });
-            let (flag, bell) = &*shared;
+            let (flag, signal) = &*shared;
             while !has_arrived(flag, 1) {
-                bell.sleep_unless(false, || has_arrived(flag, 1));
+                signal.sleep_unless(false, || has_arrived(flag, 1));
             }
-            ringer.join().unwrap();
+            notifier.join().unwrap();
         });
     }
 

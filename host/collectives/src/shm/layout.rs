@@ -5,9 +5,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::bell::Bell;
 use super::mapping::{Atomics, PAGE};
-use super::note::Note;
+use super::seqlock::SeqLock;
+use super::wake_signal::WakeSignal;
 
 /// The most that a rank hands over in one round. It is small enough that a slot is still in a cache when it is read.
 pub const SLOT_BYTES: usize = 256 << 10;
@@ -19,12 +19,12 @@ pub const STALL_BYTES: usize = 640;
 pub const DEADLOCK_BYTES: usize = 2048;
 
 #[repr(C)]
-pub struct Header {
-    pub bell: Bell,
+pub struct GroupRecord {
+    pub signal: WakeSignal,
     /// The earliest round that a rank gave up on, or 0.
     pub failed_round: AtomicU64,
     pub segment_bytes: AtomicU64,
-    pub news: GroupNews,
+    pub status: GroupStatus,
 }
 
 #[repr(C, align(128))]
@@ -35,36 +35,36 @@ pub struct Signature {
 }
 
 #[repr(C, align(128))]
-pub struct Desk {
+pub struct RankRecord {
     pub arrived: AtomicU64,
-    /// Tells which desks, on different boards, belong to one process; 0 until the rank holds its lock.
+    /// Tells which records, in different channels, belong to one process; 0 until the rank holds its lock.
     pub process: AtomicU64,
     pub gave_up: AtomicU64,
     pub left: AtomicU64,
-    pub news: DeskNews,
+    pub status: RankStatus,
     pub signatures: [Signature; 2],
-    pub mail_bell: Bell,
+    pub message_signal: WakeSignal,
 }
 
 // SAFETY: atomic integers and padding.
-unsafe impl Atomics for Header {}
+unsafe impl Atomics for GroupRecord {}
 // SAFETY: atomic integers and padding.
-unsafe impl Atomics for Desk {}
+unsafe impl Atomics for RankRecord {}
 
 #[repr(C)]
-pub struct GroupNews {
-    /// The earliest doomed stage, or 0.
-    pub doomed: AtomicU64,
+pub struct GroupStatus {
+    /// The earliest failed stage, or 0.
+    pub failed_stage: AtomicU64,
     /// The last stage that every rank is known to have entered, and its collective.
     pub opened: AtomicU64,
     pub opened_as: Signature,
-    pub deadlock: Note<{ DEADLOCK_BYTES / 8 }>,
+    pub deadlock: SeqLock<{ DEADLOCK_BYTES / 8 }>,
     /// The longest that any host has; 0 on one host.
     pub link_timeout_ms: AtomicU64,
 }
 
 #[repr(C)]
-pub struct DeskNews {
+pub struct RankStatus {
     pub stage: AtomicU64,
     pub is_behind: AtomicU64,
     pub died: AtomicU64,
@@ -78,7 +78,7 @@ pub struct DeskNews {
     pub heard_ns: AtomicU64,
     /// When the rank was last seen waiting for others.
     pub waited_ns: AtomicU64,
-    pub stall: Note<{ STALL_BYTES / 8 }>,
+    pub stall: SeqLock<{ STALL_BYTES / 8 }>,
 }
 
 impl Signature {
@@ -105,7 +105,7 @@ impl Signature {
 }
 
 pub fn slots_offset(size: usize) -> usize {
-    (size_of::<Header>() + size * size_of::<Desk>()).next_multiple_of(PAGE)
+    (size_of::<GroupRecord>() + size * size_of::<RankRecord>()).next_multiple_of(PAGE)
 }
 
 pub fn rings_offset(size: usize) -> usize {

@@ -47,7 +47,8 @@ impl Mapping {
         let _ = self.0.advise(Advice::DontDump);
     }
 
-    /// Maps the pages of `range` in one call, which costs a fraction of a fault for each. Old kernels leave it to those.
+    /// Maps the pages of `range` in one call, which costs a fraction of a fault for each. Old kernels leave it to
+    /// those.
     pub fn populate(&self, range: &Range<usize>) {
         let _ = self.0.advise_range(Advice::PopulateWrite, range.start, range.len());
     }

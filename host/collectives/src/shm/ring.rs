@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::board::Board;
+use super::header::SharedHeader;
 use super::layout::{RING_BYTES, rings_bytes, rings_offset};
 use super::mapping::{Atomics, Mapping};
 use crate::Result;
@@ -26,11 +26,13 @@ struct Cursors {
 // SAFETY: atomic integers and padding.
 unsafe impl Atomics for Cursors {}
 
-/// This rank's ends of the rings to and from each rank. A board's rings may be opened once only.
-pub fn open_rings(board: &Board) -> Result<Vec<(RingWriter, RingReader)>> {
-    let mapping = Arc::new(Mapping::new(&board.file, rings_offset(board.size) as u64, rings_bytes(board.size))?);
-    let ring = |from, to| Ring { mapping: Arc::clone(&mapping), offset: (from * board.size + to) * RING_BYTES };
-    Ok((0..board.size).map(|peer| (RingWriter(ring(board.rank, peer)), RingReader(ring(peer, board.rank)))).collect())
+/// This rank's ends of the rings to and from each rank. A channel's rings may be opened once only.
+pub fn open_rings(header: &SharedHeader) -> Result<Vec<(RingWriter, RingReader)>> {
+    let mapping = Arc::new(Mapping::new(&header.file, rings_offset(header.size) as u64, rings_bytes(header.size))?);
+    let ring = |from, to| Ring { mapping: Arc::clone(&mapping), offset: (from * header.size + to) * RING_BYTES };
+    Ok((0..header.size)
+        .map(|peer| (RingWriter(ring(header.rank, peer)), RingReader(ring(peer, header.rank))))
+        .collect())
 }
 
 struct Ring {

@@ -10,21 +10,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::{Deserialize, Serialize};
 
 use super::arena::Block;
-use super::board::Board;
+use super::header::SharedHeader;
 use super::mapping::{Mapping, PAGE};
 use crate::{Error, Result};
 
 /// What a segment and its leases keep alive.
 struct Memory {
     block: Block,
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     backing: Backing,
     has_segment: AtomicBool,
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let Board { arena, file, .. } = &*self.board;
+        let SharedHeader { arena, file, .. } = &*self.header;
         // A forked child must not wipe its parent's gradients.
         if !file.is_inherited() {
             match self.backing {
@@ -36,9 +36,9 @@ impl Drop for Memory {
 }
 
 /// See [`ChannelQueue::trim`](crate::ChannelQueue::trim).
-pub fn trim(board: &Board) {
-    if !board.is_inherited() {
-        board.arena.trim(&board.file);
+pub fn trim(header: &SharedHeader) {
+    if !header.is_inherited() {
+        header.arena.trim(&header.file);
     }
 }
 
@@ -71,14 +71,14 @@ pub struct Lease {
 struct Leased(Arc<Memory>);
 
 impl Segment {
-    pub(crate) fn new(board: &Arc<Board>, len: usize, backing: Backing) -> Result<Self> {
-        let block = board.arena.take(&board.file, len, |len| board.claim(len))?;
-        let memory = Memory { block, board: Arc::clone(board), backing, has_segment: true.into() };
+    pub(crate) fn new(header: &Arc<SharedHeader>, len: usize, backing: Backing) -> Result<Self> {
+        let block = header.arena.take(&header.file, len, |len| header.claim(len))?;
+        let memory = Memory { block, header: Arc::clone(header), backing, has_segment: true.into() };
         let segment = Self { memory: Arc::new(memory), len, was_lent: false };
         // The last byte is always reserved, since that is what makes the file long enough.
         let unreserved = if backing == Backing::AtOnce { 0 } else { len.saturating_sub(1) };
         let (block, reserved) = (&segment.memory.block, segment.place_of(&(unreserved..len)));
-        board.file.reserve(block.region + reserved.start as u64, reserved.len() as u64)?;
+        header.file.reserve(block.region + reserved.start as u64, reserved.len() as u64)?;
         block.mapping.populate(&reserved);
         Ok(segment)
     }
@@ -120,11 +120,11 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        let Memory { block, board, has_segment, .. } = &*self.memory;
+        let Memory { block, header, has_segment, .. } = &*self.memory;
         // The arena's lock may have been held at the fork.
-        if !board.is_inherited() {
+        if !header.is_inherited() {
             has_segment.store(false, Ordering::Release);
-            board.arena.end_segment(block);
+            header.arena.end_segment(block);
         }
     }
 }
@@ -139,9 +139,9 @@ impl Lease {
 
 impl Drop for Leased {
     fn drop(&mut self) {
-        let Memory { block, board, has_segment, .. } = &*self.0;
-        if !has_segment.load(Ordering::Acquire) && !board.is_inherited() {
-            board.arena.end_lease(block);
+        let Memory { block, header, has_segment, .. } = &*self.0;
+        if !has_segment.load(Ordering::Acquire) && !header.is_inherited() {
+            header.arena.end_lease(block);
         }
     }
 }
@@ -159,8 +159,8 @@ pub struct Loan {
 impl Loan {
     pub fn of(segment: &mut Segment) -> Self {
         let is_first = !std::mem::replace(&mut segment.was_lent, true);
-        let Memory { block, board, .. } = &*segment.memory;
-        Self { region: block.region, start: block.start, is_first, retired: board.arena.take_retired() }
+        let Memory { block, header, .. } = &*segment.memory;
+        Self { region: block.region, start: block.start, is_first, retired: header.arena.take_retired() }
     }
 }
 
@@ -179,14 +179,14 @@ impl PeerSegments {
         mut work: impl FnMut(&mut dyn Iterator<Item = &mut [u8]>),
     ) -> Result<()> {
         assert!(ranges.iter().all(|range| range.end <= own.len), "a range is outside the segment");
-        let Memory { block, board, .. } = &*own.memory;
+        let Memory { block, header, .. } = &*own.memory;
         for loan in loans.iter().filter(|loan| loan.region != block.region) {
             loan.retired.iter().for_each(|region| drop(self.0.remove(region)));
             // Only as much of a region as is in use, to spare the address space.
             let len = loan.start.saturating_add(own.len).checked_next_multiple_of(PAGE);
             let len = len.ok_or_else(|| Error::Internal("a rank lent memory that cannot exist".into()))?.max(PAGE);
             let mapping = match self.0.entry(loan.region) {
-                Entry::Vacant(entry) => entry.insert(Mapping::new(&board.file, loan.region, len)?),
+                Entry::Vacant(entry) => entry.insert(Mapping::new(&header.file, loan.region, len)?),
                 Entry::Occupied(entry) => entry.into_mut(),
             };
             mapping.grow_to(len)?;

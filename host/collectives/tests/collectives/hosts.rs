@@ -32,8 +32,8 @@ proptest! {
         cuts.sort_unstable();
         let parts: Vec<_> = cuts.windows(2).map(|pair| pair[0]..pair[1]).collect();
 
-        let lanes: Vec<_> = channels_on(&hosts).into_iter().map(ChannelQueue::new).collect();
-        in_parallel(&lanes, |rank, lane| lane.run(|channel| {
+        let queues: Vec<_> = channels_on(&hosts).into_iter().map(ChannelQueue::new).collect();
+        in_parallel(&queues, |rank, queue| queue.run(|channel| {
             let (own, root) = (&inputs[rank], seed % size);
             let mut data = own.clone();
             channel.all_reduce(CALL, mean, &mut data)?;
@@ -47,7 +47,7 @@ proptest! {
             channel.reduce_scatter(CALL, mean, &parts.iter().map(|part| &own[part.clone()]).collect::<Vec<_>>(), &mut output)?;
             assert!(output == expected[parts[rank].clone()], "reduce_scatter");
 
-            let mut segment = lane.allocate(own.len(), Backing::AtOnce)?;
+            let mut segment = queue.allocate(own.len(), Backing::AtOnce)?;
             segment.bytes_mut().copy_from_slice(own);
             let plan = |_: &[()]| Ok(SharedPlan { reduction: mean, ranges: parts[1..].to_vec() });
             channel.all_reduce_shared(CALL, &mut segment, (), plan)?;

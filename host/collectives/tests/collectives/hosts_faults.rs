@@ -1,27 +1,19 @@
 //! Ranks on other hosts that disagree, stall or leave.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bucketline_collectives::{Call, Carrier, Channel, Network, RankState};
 use bucketline_kernels::{DType, Op, Reduction};
 
 use crate::support::{
-    CALL, MemoryStore, PATIENCE, SLOT_BYTES, assert_fails, channels_on, in_parallel, join_over, network,
+    CALL, MemoryCarrier, MemoryStore, SLOT_BYTES, assert_fails, channels_on, eventually, in_parallel, join_over,
+    network,
 };
 
 fn sum(channel: &mut Channel, data: &mut [u8]) -> bucketline_collectives::Result<()> {
     channel.all_reduce(CALL, Reduction::new(Op::Sum, DType::U8).unwrap(), data)
-}
-
-fn eventually(holds: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "it never held");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 #[test]
@@ -38,7 +30,7 @@ fn a_disagreement_changes_nothing_and_leaves_the_channel_usable() {
 
 #[test]
 fn a_late_rank_is_named_on_every_host_whether_it_leads_or_not() {
-    for late in [2, 3] {
+    in_parallel([2, 3], |_, late| {
         let mut ranks = channels_on(&[0, 0, 1, 1]);
         let mut latecomer = ranks.remove(late);
         in_parallel(&mut ranks, |_, channel| {
@@ -47,7 +39,7 @@ fn a_late_rank_is_named_on_every_host_whether_it_leads_or_not() {
             assert!(text.contains(&format!(": rank {late} did not arrive")) && text.contains("last in"), "{text}");
         });
         assert_fails(latecomer.barrier(CALL), "gave up");
-    }
+    });
 }
 
 #[test]
@@ -65,31 +57,35 @@ fn a_host_that_finishes_and_leaves_takes_no_result_from_the_others() {
     }
 }
 
-/// Takes a message at once, and is as slow to hand it over as one that waits for the GIL.
-#[derive(Default)]
-struct SlowCarrier(Mutex<HashMap<u32, Vec<u8>>>);
+/// Takes a message at once, and hands it over only once its sender has left.
+struct SlowCarrier {
+    carrier: MemoryCarrier,
+    sender_has_left: Barrier,
+}
 
 impl Carrier for SlowCarrier {
-    fn send(&self, _: usize, tag: u32, bytes: &[u8]) -> Result<(), String> {
-        self.0.lock().unwrap().insert(tag, bytes.to_vec());
-        Ok(())
+    fn send(&self, rank: usize, tag: u32, bytes: &[u8]) -> Result<(), String> {
+        self.carrier.send(rank, tag, bytes)
     }
 
-    fn receive(&self, _: usize, tag: u32, _: usize) -> Result<Vec<u8>, String> {
-        thread::sleep(Duration::from_secs(3));
-        eventually(|| self.0.lock().unwrap().contains_key(&tag));
-        Ok(self.0.lock().unwrap()[&tag].clone())
+    fn receive(&self, rank: usize, tag: u32, len: usize) -> Result<Vec<u8>, String> {
+        self.sender_has_left.wait();
+        self.carrier.receive(rank, tag, len)
     }
 }
 
 #[test]
 fn a_slow_carrier_still_brings_the_last_bytes_of_a_host_that_has_left() {
-    let (store, carrier) = (MemoryStore::default(), Arc::new(SlowCarrier::default()));
+    let store = MemoryStore::default();
+    let carrier = Arc::new(SlowCarrier { carrier: MemoryCarrier::default(), sender_has_left: Barrier::new(2) });
     in_parallel(0..2, |rank, host| {
-        let network = Network { carrier: Some(carrier.clone()), ..network(host) };
+        let network = Network { carrier: Some(carrier.clone()), close_timeout: Duration::ZERO, ..network(host) };
         let mut data = vec![rank as u8 + 1; SLOT_BYTES];
         join_over(&network, &store, rank, 2).unwrap().broadcast(CALL, 0, &mut [&mut data]).unwrap();
         assert!(data.iter().all(|&byte| byte == 1));
+        if rank == 0 {
+            carrier.sender_has_left.wait();
+        }
     });
 }
 

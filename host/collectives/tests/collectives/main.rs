@@ -3,8 +3,8 @@
 mod faults;
 mod hosts;
 mod hosts_faults;
-mod mailbox;
 mod moving;
+mod p2p;
 mod reductions;
 mod rendezvous;
 #[path = "../support/mod.rs"]

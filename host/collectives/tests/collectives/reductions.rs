@@ -80,19 +80,19 @@ proptest! {
         let mut cuts = cuts.map(|cut| cut % (case.counts[0] + 1) * case.dtype.size());
         cuts.sort_unstable();
         let ranges = [cuts[0]..cuts[1], cuts[2]..cuts[3]];
-        let lanes: Vec<_> = channels(case.size).into_iter().map(ChannelQueue::new).collect();
-        in_parallel(&lanes, |rank, lane| {
+        let queues: Vec<_> = channels(case.size).into_iter().map(ChannelQueue::new).collect();
+        in_parallel(&queues, |rank, queue| {
             let (mut expected, mut reduced) = (case.input(rank, 0), case.input(rank, 0));
-            lane.run(|channel| channel.all_reduce(CALL, case.reduction(), &mut reduced)).unwrap();
+            queue.run(|channel| channel.all_reduce(CALL, case.reduction(), &mut reduced)).unwrap();
             case.check(0, &reduced);
             ranges.iter().for_each(|range| expected[range.clone()].copy_from_slice(&reduced[range.clone()]));
             // The second segment follows one that was freed.
             for backing in [Backing::AtOnce, Backing::OnTouch] {
-                let mut segment = lane.allocate(expected.len(), backing).unwrap();
+                let mut segment = queue.allocate(expected.len(), backing).unwrap();
                 segment.bytes_mut().copy_from_slice(&case.input(rank, 0));
                 let plan = |_: &[usize]| Ok(SharedPlan { reduction: case.reduction(), ranges: ranges.to_vec() });
-                let notes = lane.run(|channel| channel.all_reduce_shared(CALL, &mut segment, rank, plan)).unwrap();
-                assert!(notes.into_iter().eq(0..case.size));
+                let messages = queue.run(|channel| channel.all_reduce_shared(CALL, &mut segment, rank, plan)).unwrap();
+                assert!(messages.into_iter().eq(0..case.size));
                 assert!(segment.bytes() == expected);
             }
         });

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bucketline_collectives::{Channel, MAX_RANKS, Membership, Network, Store, interruptible};
 
-use crate::support::{MemoryStore, assert_fails, in_parallel, join, join_over, network};
+use crate::support::{MemoryStore, assert_fails, eventually, in_parallel, join, join_over, network};
 
-/// The name of the socket that rank 0 listens on, once its invitation is in `store`.
+/// The name of the socket that rank 0 listens on, once its announcement is in `store`.
 fn socket_name(store: &MemoryStore) -> String {
     loop {
         if let Some(entry) = store.get("bucketline/test").unwrap() {
@@ -28,10 +28,19 @@ fn socket_name(store: &MemoryStore) -> String {
 #[test]
 fn stale_entries_are_passed_over_whatever_hosts_they_were_for() {
     let store = MemoryStore::default();
+    let announcement = || store.get("bucketline/test").unwrap();
     for (hosts, count) in [([0, 0, 0], 1), ([0, 0, 0], 1), ([0, 1, 1], 2), ([0, 1, 1], 2), ([0, 1, 2], 3), ([0; 3], 1)]
     {
+        let stale = store.0.lock().unwrap().clone();
+        // A rank that finds no server behind an announcement registers for it.
+        let others_have_registered = || {
+            let entries = store.0.lock().unwrap();
+            entries.iter().filter(|&(key, value)| stale.get(key) != Some(value)).count() == 2
+        };
         let join_with_rank_0_last = |rank, host| {
-            thread::sleep(Duration::from_millis(if rank == 0 { 100 } else { 0 }));
+            if rank == 0 && announcement().is_some() {
+                eventually(others_have_registered);
+            }
             join_over(&network(host), &store, rank, 3).unwrap()
         };
         assert!(in_parallel(hosts, join_with_rank_0_last).iter().all(|channel| channel.hosts() == count));

@@ -6,7 +6,7 @@ mod memory_store;
 pub mod numbers;
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bucketline_collectives::{Call, Channel, Membership, Network, Result};
 use proptest::prelude::*;
@@ -18,7 +18,7 @@ pub use self::memory_carrier::MemoryCarrier;
 pub use self::memory_store::MemoryStore;
 
 /// Only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const CALL: Call<'_> = Call { name: "test", about: "" };
 
 pub fn seeded() -> ProptestConfig {
@@ -32,7 +32,7 @@ pub fn network(host: usize) -> Network {
 }
 
 pub fn join_over(network: &Network, store: &MemoryStore, rank: usize, size: usize) -> Result<Channel> {
-    Channel::connect_over(network, store, "test", Membership { rank, size, timeout: PATIENCE })
+    Channel::connect_over(network, store, "test", Membership { rank, size, timeout: TIMEOUT })
 }
 
 pub fn join(store: &MemoryStore, rank: usize, size: usize) -> Result<Channel> {
@@ -107,6 +107,14 @@ pub fn slices(buffers: &[Vec<u8>]) -> Vec<&[u8]> {
 
 pub fn mut_slices(buffers: &mut [Vec<u8>]) -> Vec<&mut [u8]> {
     buffers.iter_mut().map(Vec::as_mut_slice).collect()
+}
+
+pub fn eventually(holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < TIMEOUT, "it never held");
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 #[track_caller]

@@ -4,15 +4,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 #[repr(C)]
-pub struct Note<const WORDS: usize> {
+pub struct SeqLock<const WORDS: usize> {
     /// Odd while it is being written.
     version: AtomicU64,
     len: AtomicU64,
     words: [AtomicU64; WORDS],
 }
 
-impl<const WORDS: usize> Note<WORDS> {
-    /// For a note with one writer. What does not fit is cut off.
+impl<const WORDS: usize> SeqLock<WORDS> {
+    /// For use by one writer. What does not fit is cut off.
     pub fn replace(&self, bytes: &[u8]) {
         if !bytes.is_empty() || self.len.load(SeqCst) != 0 {
             self.version.fetch_add(1, SeqCst);
@@ -20,7 +20,7 @@ impl<const WORDS: usize> Note<WORDS> {
         }
     }
 
-    /// For a note with many writers, of whom the first counts.
+    /// For use by many writers, of whom the first counts.
     pub fn write_once(&self, bytes: &[u8]) {
         if !bytes.is_empty() && self.version.compare_exchange(0, 1, SeqCst, SeqCst).is_ok() {
             self.fill(bytes);

@@ -7,30 +7,31 @@ use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
 use crate::deadlock;
-use crate::shm::{self, Board, Fate};
+use crate::shm::{self, RankEvent, SharedHeader};
 
 /// A rank that was away for less before it left is not said to have been elsewhere.
 const LONG_ABSENCE: Duration = Duration::from_secs(2);
 const OTHER_BACKEND: &str = "perhaps in a collective of Gloo or NCCL that the other ranks did not make";
 
-static BOARDS: Mutex<Vec<Weak<Board>>> = Mutex::new(Vec::new());
+static HEADERS: Mutex<Vec<Weak<SharedHeader>>> = Mutex::new(Vec::new());
 
-pub fn register(board: &Arc<Board>) {
-    let mut boards = BOARDS.lock();
-    boards.retain(|board| board.strong_count() > 0);
-    boards.push(Arc::downgrade(board));
+pub fn register(header: &Arc<SharedHeader>) {
+    let mut headers = HEADERS.lock();
+    headers.retain(|header| header.strong_count() > 0);
+    headers.push(Arc::downgrade(header));
 }
 
-/// "rank 2 did not arrive within 600 s; it was last in barrier #88", for `late` ranks of `board`.
-pub fn describe_late(board: &Board, late: &[usize], did_not: &str) -> String {
+/// "rank 2 did not arrive within 600 s; it was last in barrier #88", for `late` ranks of `header`.
+pub fn describe_late(header: &SharedHeader, late: &[usize], did_not: &str) -> String {
     let sentence = format!("{} did not {did_not}", name_ranks(late));
-    let Some((first, last)) = late.first().and_then(|&first| Some((first, last_seen(board.process_of(first))?))) else {
+    let Some((first, last)) = late.first().and_then(|&first| Some((first, last_seen(header.process_of(first))?)))
+    else {
         return sentence;
     };
     let sentence = format!("{sentence}; {} was last in {}", subject(late), last.place);
-    if let Some(thread) = deadlock::active_thread_of(board, first) {
+    if let Some(thread) = deadlock::active_thread_of(header, first) {
         format!("{sentence}, and waits for other ranks, which is a deadlock unless its thread {thread:?} ends it")
-    } else if last.is_waiting || board.last_signature(first).1 == board.last_signature(board.rank).1 {
+    } else if last.is_waiting || header.last_signature(first).1 == header.last_signature(header.rank).1 {
         sentence
     } else {
         let hint = if is_on_other_backend() { format!(", {OTHER_BACKEND}") } else { String::new() };
@@ -48,9 +49,9 @@ fn is_on_other_backend() -> bool {
 }
 
 /// A rank that waits in another backend's collective leaves when that times out. Its leaving is then not the cause.
-fn describe_long_absence(board: &Board, left: &[usize]) -> Option<String> {
-    let last = last_seen(board.process_of(*left.first()?))?;
-    let waited = Duration::from_nanos(shm::now_ns().saturating_sub(board.last_signature(board.rank).0));
+fn describe_long_absence(header: &SharedHeader, left: &[usize]) -> Option<String> {
+    let last = last_seen(header.process_of(*left.first()?))?;
+    let waited = Duration::from_nanos(shm::now_ns().saturating_sub(header.last_signature(header.rank).0));
     (last.outside.min(waited) >= LONG_ABSENCE && is_on_other_backend()).then(|| {
         format!(
             "{} did not arrive; {} was outside bucketline for {:.1} s after {}, {OTHER_BACKEND}, and then left the group",
@@ -63,21 +64,21 @@ fn describe_long_absence(board: &Board, left: &[usize]) -> Option<String> {
 }
 
 /// Names the `gone` ranks that died or were cut off, if any were, since others may have left only because of that.
-pub fn describe_gone(board: &Board, gone: &[usize]) -> String {
-    let ended = |fate| gone.iter().copied().filter(|&rank| board.end_of(rank) == Some(fate)).collect::<Vec<_>>();
-    let (dead, unreachable) = (ended(Fate::Died), ended(Fate::Unreachable));
+pub fn describe_gone(header: &SharedHeader, gone: &[usize]) -> String {
+    let ended = |event| gone.iter().copied().filter(|&rank| header.end_of(rank) == Some(event)).collect::<Vec<_>>();
+    let (dead, unreachable) = (ended(RankEvent::Died), ended(RankEvent::Unreachable));
     if !unreachable.is_empty() {
         let ranks = name_ranks(&unreachable);
         return format!(
             "{ranks} cannot be reached; a host is down, or the network was cut for BUCKETLINE_LINK_TIMEOUT"
         );
     }
-    if let Some(absence) = describe_long_absence(board, gone).filter(|_| dead.is_empty()) {
+    if let Some(absence) = describe_long_absence(header, gone).filter(|_| dead.is_empty()) {
         return absence;
     }
-    let (ranks, fate) = if dead.is_empty() { (gone, "exited or left the group") } else { (&dead[..], "died") };
+    let (ranks, how) = if dead.is_empty() { (gone, "exited or left the group") } else { (&dead[..], "died") };
     format!(
-        "{} {fate}; look for the cause in {} output",
+        "{} {how}; look for the cause in {} output",
         name_ranks(ranks),
         if ranks.len() == 1 { "its" } else { "their" }
     )
@@ -95,16 +96,16 @@ pub struct LastSeen {
 }
 
 pub fn last_seen(process: u64) -> Option<LastSeen> {
-    let boards: Vec<_> = BOARDS.lock().iter().filter_map(Weak::upgrade).collect();
-    let desks = || {
-        boards.iter().flat_map(|board| {
-            (0..board.size).filter(move |&rank| board.process_of(rank) == process).map(move |rank| (board, rank))
+    let headers: Vec<_> = HEADERS.lock().iter().filter_map(Weak::upgrade).collect();
+    let records = || {
+        headers.iter().flat_map(|header| {
+            (0..header.size).filter(move |&rank| header.process_of(rank) == process).map(move |rank| (header, rank))
         })
     };
-    let (posted_ns, place) = desks().map(|(board, rank)| board.last_signature(rank)).max()?;
+    let (posted_ns, place) = records().map(|(header, rank)| header.last_signature(rank)).max()?;
     let since = Duration::from_nanos(shm::now_ns().saturating_sub(posted_ns));
-    let waited_ns = desks().map(|(board, rank)| board.last_waited_ns(rank)).fold(posted_ns, u64::max);
+    let waited_ns = records().map(|(header, rank)| header.last_waited_ns(rank)).fold(posted_ns, u64::max);
     let outside = Duration::from_nanos(shm::now_ns().saturating_sub(waited_ns));
-    let is_waiting = desks().any(|(board, rank)| board.is_ahead(rank));
+    let is_waiting = records().any(|(header, rank)| header.is_ahead(rank));
     (!place.is_empty()).then_some(LastSeen { place, since, outside, is_waiting })
 }

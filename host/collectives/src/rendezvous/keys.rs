@@ -1,4 +1,4 @@
-//! The store, as the ranks of one channel use it while they meet.
+//! The store, as the ranks of one channel use it during their rendezvous.
 
 use std::time::{Duration, Instant};
 
@@ -11,18 +11,18 @@ use crate::secret::Secret;
 use crate::{Error, Result, Store};
 
 /// The keys under one prefix.
-pub struct Notices<'a> {
+pub struct StoreKeys<'a> {
     store: &'a dyn Store,
     prefix: String,
     since: Instant,
 }
 
-impl<'a> Notices<'a> {
+impl<'a> StoreKeys<'a> {
     pub fn new(store: &'a dyn Store, prefix: String) -> Self {
         Self { store, prefix, since: Instant::now() }
     }
 
-    /// The keys of one attempt to meet, which no earlier run can have written.
+    /// The keys of one attempt to connect, which no earlier run can have written.
     pub fn of_attempt(&self, id: &Secret) -> Self {
         Self::new(self.store, format!("{}/{:032x}/", self.prefix, u128::from_le_bytes(*id)))
     }
@@ -45,8 +45,8 @@ impl<'a> Notices<'a> {
 
     /// Tells all ranks that `rank` gives up the attempt, unless another has before. That one's error then
     /// stands in for one that only says that a rank is missing.
-    pub fn complain(&self, rank: usize, error: Error) -> Error {
-        match self.read_complaint() {
+    pub fn report_failure(&self, rank: usize, error: Error) -> Error {
+        match self.read_failure() {
             Ok(Some(first)) if matches!(error, Error::Peer { .. }) => first,
             Ok(None) => {
                 // Without the store the others find out by themselves.
@@ -59,10 +59,10 @@ impl<'a> Notices<'a> {
 
     /// Fails if another rank has given up the attempt.
     pub fn check(&self) -> Result<()> {
-        self.read_complaint()?.map_or(Ok(()), Err)
+        self.read_failure()?.map_or(Ok(()), Err)
     }
 
-    fn read_complaint(&self) -> Result<Option<Error>> {
+    fn read_failure(&self) -> Result<Option<Error>> {
         Ok(self.read("failure")?.map(Error::System))
     }
 }

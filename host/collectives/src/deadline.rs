@@ -9,14 +9,14 @@ use crate::{Error, Result};
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// The clock of one wait.
-pub(crate) struct Patience {
+pub(crate) struct Deadline {
     since: Instant,
     timeout: Duration,
     warned: bool,
     pub watch: Watch,
 }
 
-impl Patience {
+impl Deadline {
     pub fn new(timeout: Duration) -> Self {
         Self { since: Instant::now(), timeout, warned: false, watch: Watch::default() }
     }

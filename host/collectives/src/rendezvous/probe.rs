@@ -1,7 +1,7 @@
-//! Notices a death while the ranks meet, before there are heartbeats.
+//! Notices a death during the rendezvous, before there are heartbeats.
 //!
 //! Once a rank knows that there are several hosts, it opens its port and posts the address. Rank 0 tries those ports
-//! now and then, and one rank elsewhere, the *witness*, tries that of rank 0. A kernel accepts the call for a rank that
+//! now and then, and one rank elsewhere tries that of rank 0. A kernel accepts the call for a rank that
 //! is busy or frozen, and refuses it for one that has ended.
 
 use std::collections::VecDeque;
@@ -9,34 +9,34 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::notices::Notices;
+use super::keys::StoreKeys;
 use crate::error::FORMING;
 use crate::net::Listener;
 use crate::{Error, Network, Result};
 
-/// Between rounds of calls. Most meetings are over before the first.
+/// Between rounds of calls. A rendezvous is mostly over before the first.
 const PAUSE: Duration = Duration::from_millis(500);
 /// For one call, and for starting those of one round.
 const CALL_TIME: Duration = Duration::from_millis(250);
 
-/// One rank's part in this, during one attempt to meet.
-pub struct Vigil<'a> {
-    pub attempt: Notices<'a>,
+/// One rank's part in this, during one attempt to connect.
+pub struct PortProbe<'a> {
+    pub attempt: StoreKeys<'a>,
     rank: usize,
-    /// Until the switchboard takes it.
+    /// Until the connector takes it.
     listener: Option<Listener>,
     /// With their addresses, once known; the next to be called first.
     watched: VecDeque<(usize, Option<SocketAddr>)>,
     last_round: Instant,
 }
 
-impl<'a> Vigil<'a> {
-    pub fn new(attempt: Notices<'a>, rank: usize) -> Self {
+impl<'a> PortProbe<'a> {
+    pub fn new(attempt: StoreKeys<'a>, rank: usize) -> Self {
         Self { attempt, rank, listener: None, watched: VecDeque::new(), last_round: Instant::now() }
     }
 
     /// Opens this rank's port, unless it is open.
-    pub fn announce(&mut self, network: &Network) -> Result<()> {
+    pub fn open_port(&mut self, network: &Network) -> Result<()> {
         self.listener = Some(self.take_listener(network)?);
         Ok(())
     }

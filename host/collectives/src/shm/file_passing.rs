@@ -25,52 +25,52 @@ use crate::{Error, Membership, Result};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Passwords {
-    pub guest: Secret,
+    pub follower: Secret,
     pub leader: Secret,
 }
 
 /// What a leader hands out.
-pub struct Admission {
+pub struct FileGrant {
     pub file: SharedFile,
     pub spans_hosts: bool,
 }
 
 /// The leader's side.
-pub struct Door {
+pub struct FileServer {
     listener: UnixListener,
     passwords: Passwords,
     rank: usize,
-    guests: Vec<Option<UnixStream>>,
+    followers: Vec<Option<UnixStream>>,
     /// Connections that have not spoken yet; a stray one that never does holds nobody up.
     silent: Vec<UnixStream>,
 }
 
-impl Door {
+impl FileServer {
     pub fn open(name: &str, passwords: Passwords, member: Membership) -> Result<Self> {
         let listen = || UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?);
         let listener = listen().map_err(failed_to("listen on a Unix socket"))?;
-        let guests = (0..member.size).map(|_| None).collect();
-        Ok(Self { listener, passwords, rank: member.rank, guests, silent: Vec::new() })
+        let followers = (0..member.size).map(|_| None).collect();
+        Ok(Self { listener, passwords, rank: member.rank, followers, silent: Vec::new() })
     }
 
-    pub fn has_seated(&self, rank: usize) -> bool {
-        rank == self.rank || self.guests[rank].is_some()
+    pub fn has_connected(&self, rank: usize) -> bool {
+        rank == self.rank || self.followers[rank].is_some()
     }
 
     /// Waits up to `wait` for one caller, and says whether there was one.
-    pub fn attend(&mut self, wait: Duration) -> Result<bool> {
+    pub fn accept_one(&mut self, wait: Duration) -> Result<bool> {
         let sockets = std::iter::once(self.listener.as_fd()).chain(self.silent.iter().map(AsFd::as_fd));
         match first_readable(sockets, wait) {
             Some(0) => {
                 self.silent.push(self.listener.accept().map_err(failed_to("accept a rank's connection"))?.0);
-                if self.silent.len() > self.guests.len() + 16 {
+                if self.silent.len() > self.followers.len() + 16 {
                     self.silent.remove(0);
                 }
             }
             Some(position) => {
                 let stream = self.silent.remove(position - 1);
-                if let Some([rank, size]) = read_hello(&stream, &self.passwords.guest) {
-                    self.seat(stream, rank, size)?;
+                if let Some([rank, size]) = read_hello(&stream, &self.passwords.follower) {
+                    self.register(stream, rank, size)?;
                 }
             }
             None => return self.check_still_waiting().map(|()| false),
@@ -78,61 +78,62 @@ impl Door {
         Ok(true)
     }
 
-    fn seat(&mut self, stream: UnixStream, rank: usize, size: usize) -> Result<()> {
-        let fault = if size != self.guests.len() {
-            format!("rank {} expects {} ranks, rank {rank} expects {size}", self.rank, self.guests.len())
-        } else if let Some(seat @ None) = self.guests.get_mut(rank) {
-            *seat = Some(stream);
+    fn register(&mut self, stream: UnixStream, rank: usize, size: usize) -> Result<()> {
+        let fault = if size != self.followers.len() {
+            format!("rank {} expects {} ranks, rank {rank} expects {size}", self.rank, self.followers.len())
+        } else if let Some(position @ None) = self.followers.get_mut(rank) {
+            *position = Some(stream);
             return Ok(());
         } else {
             format!("two processes both say they are rank {rank}")
         };
-        // The leader's own seat is free, and whoever sits there is told the error too.
-        self.guests[self.rank] = Some(stream);
+        // The leader's own place is free, and the connection that is put there gets the error too.
+        self.followers[self.rank] = Some(stream);
         Err(Error::Invalid(format!("{FORMING}: {fault}")))
     }
 
-    /// A guest says nothing after its hello, so one whose socket is readable has hung up.
+    /// A follower says nothing after its hello, so one whose socket is readable has hung up.
     pub fn check_still_waiting(&self) -> Result<()> {
-        let has_hung_up = |guest: &UnixStream| first_readable([guest.as_fd()].into_iter(), Duration::ZERO).is_some();
-        let seats = 0..self.guests.len();
-        let gone: Vec<usize> = seats.filter(|&rank| self.guests[rank].as_ref().is_some_and(has_hung_up)).collect();
+        let has_hung_up =
+            |follower: &UnixStream| first_readable([follower.as_fd()].into_iter(), Duration::ZERO).is_some();
+        let ranks = 0..self.followers.len();
+        let gone: Vec<usize> = ranks.filter(|&rank| self.followers[rank].as_ref().is_some_and(has_hung_up)).collect();
         if gone.is_empty() { Ok(()) } else { Err(hung_up(&gone)) }
     }
 
-    /// Stops listening, and passes `outcome` on to the guests.
-    pub fn close(mut self, outcome: Result<Admission>) -> Result<Admission> {
-        let (guests, password) = (std::mem::take(&mut self.guests), self.passwords.leader);
+    /// Stops listening, and passes `outcome` on to the followers.
+    pub fn close(mut self, outcome: Result<FileGrant>) -> Result<FileGrant> {
+        let (followers, password) = (std::mem::take(&mut self.followers), self.passwords.leader);
         drop(self);
         let (words, file) = match &outcome {
-            Ok(admission) => (vec![admission.spans_hosts.into()], Some(&admission.file)),
+            Ok(grant) => (vec![grant.spans_hosts.into()], Some(&grant.file)),
             Err(error) => (error.to_string().into_bytes(), None),
         };
-        for guest in guests.iter().flatten() {
-            // A guest that has died this instant is named as late in the first round.
-            let _ = answer(guest, &[&password[..], &words].concat(), file);
+        for follower in followers.iter().flatten() {
+            // A follower that has died this instant is named as late in the first round.
+            let _ = answer(follower, &[&password[..], &words].concat(), file);
         }
         outcome
     }
 }
 
-impl Drop for Door {
+impl Drop for FileServer {
     fn drop(&mut self) {
         // Shut down, not just closed, since a child forked meanwhile would keep it listening.
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 }
 
-/// A guest's side.
-pub struct Knock {
+/// A follower's side.
+pub struct FileRequest {
     stream: UnixStream,
     password: Secret,
     pub leader: usize,
 }
 
-impl Knock {
-    /// Nothing if there is no such door on this host.
-    pub fn at(name: &str, leader: usize, passwords: Passwords, member: Membership) -> Result<Option<Self>> {
+impl FileRequest {
+    /// Nothing if there is no server of that `name` on this host.
+    pub fn send(name: &str, leader: usize, passwords: Passwords, member: Membership) -> Result<Option<Self>> {
         let mut stream = match SocketAddr::from_abstract_name(name).and_then(|name| UnixStream::connect_addr(&name)) {
             Ok(stream) => stream,
             Err(error)
@@ -143,25 +144,26 @@ impl Knock {
             Err(error) => return Err(failed_to("connect to a Unix socket")(error)),
         };
         // If this fails, so does waiting for the answer.
-        let _ = stream.write_all(&[&passwords.guest, bytemuck::bytes_of(&[member.rank, member.size])].concat());
+        let _ = stream.write_all(&[&passwords.follower, bytemuck::bytes_of(&[member.rank, member.size])].concat());
         Ok(Some(Self { stream, password: passwords.leader, leader }))
     }
 
     /// The file or the leader's error; nothing if the other end was not the leader, or never heard the hello.
-    pub fn wait(self, mut keep_waiting: impl FnMut() -> Result<()>) -> Result<Option<Admission>> {
+    pub fn wait(self, mut keep_waiting: impl FnMut() -> Result<()>) -> Result<Option<FileGrant>> {
         while first_readable([self.stream.as_fd()].into_iter(), SLICE).is_none() {
             keep_waiting()?;
         }
         self.read_answer().transpose()
     }
 
-    fn read_answer(&self) -> Option<Result<Admission>> {
+    fn read_answer(&self) -> Option<Result<FileGrant>> {
         let mut message = [0; 1024];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut message)];
         let received = recvmsg(&self.stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC).ok()?;
-        // Closing a socket with an unread hello resets it, so a clean end comes from a leader that had seated this rank.
+        // Closing a socket with an unread hello resets it, so a clean end comes from a leader that had accepted this
+        // rank.
         if received.bytes == 0 {
             return Some(Err(hung_up(&[self.leader])));
         }
@@ -171,7 +173,7 @@ impl Knock {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
         });
-        Some(fd.map(|fd| Admission { file: fd.into(), spans_hosts: words == [1] }).ok_or_else(|| match words {
+        Some(fd.map(|fd| FileGrant { file: fd.into(), spans_hosts: words == [1] }).ok_or_else(|| match words {
             [_] => {
                 Error::System(format!("{FORMING}: could not receive the shared memory; raise the limit on open files"))
             }

@@ -16,14 +16,14 @@ use super::fork::Uninherited;
 use super::frame::garbled;
 use super::handshake::{self, Purpose};
 use super::links::Links;
-use super::mail::Pipe;
-use super::peers::{Arrival, Exchange, Tray};
+use super::peers::{Arrival, PeerQueues, Peers};
+use super::pipe::Pipe;
 use super::reactor::Reactor;
 use super::socket::Socket;
 use crate::error::{FORMING, failed_to};
 use crate::interrupt::SLICE;
 use crate::secret::Secret;
-use crate::shm::Board;
+use crate::shm::SharedHeader;
 use crate::{Error, Network, Result};
 
 /// A caller that has not proved itself by then is dropped. A rank that was merely slow calls again.
@@ -32,34 +32,34 @@ const PROOF_WITHIN: Duration = Duration::from_secs(10);
 const SPARE_CALLERS: usize = 64;
 
 /// Listens for as long as it lives.
-pub struct Switchboard {
-    exchange: Arc<Exchange>,
+pub struct Connector {
+    peers: Arc<Peers>,
     arrivals: Mutex<mpsc::Receiver<Arrival>>,
     reactor: Reactor,
 }
 
-impl Switchboard {
+impl Connector {
     pub fn start(
         listener: Listener,
-        board: &Arc<Board>,
+        header: &Arc<SharedHeader>,
         key: Secret,
         addresses: Vec<SocketAddr>,
         network: &Network,
     ) -> Result<Uninherited<Self>> {
         let (reactor, (sender, arrivals)) = (Reactor::start()?, mpsc::channel());
-        let (board, link_timeout) = (Arc::clone(board), network.link_timeout);
-        let trays = addresses.iter().map(|_| Tray::default()).collect();
-        let exchange = Arc::new(Exchange { board, trays, key, addresses, link_timeout, arrivals: sender });
+        let (header, link_timeout) = (Arc::clone(header), network.link_timeout);
+        let queues = addresses.iter().map(|_| PeerQueues::default()).collect();
+        let peers = Arc::new(Peers { header, queues, key, addresses, link_timeout, arrivals: sender });
         let entered = reactor.handle.enter();
         let listener = (listener.mark, TcpListener::from_std(listener.socket).map_err(failed_to("listen"))?);
-        let shared = Arc::clone(&exchange);
+        let shared = Arc::clone(&peers);
         tokio::spawn(async move {
             // Moved in whole, so that the mark goes with the socket.
             let listener = listener;
             shared.listen(&listener.1).await;
         });
         drop(entered);
-        Ok(Uninherited::new(Self { exchange, arrivals: Mutex::new(arrivals), reactor }))
+        Ok(Uninherited::new(Self { peers, arrivals: Mutex::new(arrivals), reactor }))
     }
 
     /// Connects this leader with all others: it calls the lower ones, and the higher ones call it. `keep_waiting` is
@@ -69,19 +69,19 @@ impl Switchboard {
         network: &Network,
         mut keep_waiting: impl FnMut(&[usize]) -> Result<()>,
     ) -> Result<Uninherited<Links>> {
-        let (board, topology) = (&self.exchange.board, &self.exchange.board.topology);
-        for host in 0..board.host {
+        let (header, topology) = (&self.peers.header, &self.peers.header.topology);
+        for host in 0..header.host {
             for purpose in [Purpose::Heartbeats, Purpose::Collectives] {
-                self.reactor.handle.spawn(Arc::clone(&self.exchange).call_leader(topology.leader_of(host), purpose));
+                self.reactor.handle.spawn(Arc::clone(&self.peers).call_leader(topology.leader_of(host), purpose));
             }
         }
         let mut sockets: Vec<[Option<Socket>; 2]> = (0..topology.hosts()).map(|_| [None, None]).collect();
         loop {
-            let missing = topology.hosts_but(board.host).filter(|&host| sockets[host].iter().any(Option::is_none));
+            let missing = topology.hosts_but(header.host).filter(|&host| sockets[host].iter().any(Option::is_none));
             let missing: Vec<usize> = missing.map(|host| topology.leader_of(host)).collect();
             if missing.is_empty() {
                 let pairs = sockets.into_iter().map(|[heartbeats, collectives]| heartbeats.zip(collectives));
-                return Links::start(board, pairs.collect(), network).map(Uninherited::new);
+                return Links::start(header, pairs.collect(), network).map(Uninherited::new);
             }
             match self.arrivals.lock().recv_timeout(SLICE) {
                 Ok(arrival) => {
@@ -95,11 +95,11 @@ impl Switchboard {
 
     /// The way for point-to-point messages to and from `peer`, on another host.
     pub fn pipe(&self, peer: usize) -> Pipe {
-        Pipe::new(Arc::clone(&self.exchange), self.reactor.handle.clone(), peer)
+        Pipe::new(Arc::clone(&self.peers), self.reactor.handle.clone(), peer)
     }
 }
 
-impl Exchange {
+impl Peers {
     async fn listen(self: Arc<Self>, listener: &TcpListener) {
         let mut unproved: VecDeque<AbortHandle> = VecDeque::new();
         loop {
@@ -109,12 +109,12 @@ impl Exchange {
                 continue;
             };
             unproved.retain(|task| !task.is_finished());
-            if unproved.len() >= 2 * self.board.size + SPARE_CALLERS {
+            if unproved.len() >= 2 * self.header.size + SPARE_CALLERS {
                 unproved.pop_front().inspect(AbortHandle::abort);
             }
-            let exchange = Arc::clone(&self);
+            let peers = Arc::clone(&self);
             let task = tokio::spawn(async move {
-                if let Err(error) = exchange.answer(stream).await {
+                if let Err(error) = peers.answer(stream).await {
                     log::debug!("dropped a connection from {address}: {error}");
                 }
             });
@@ -124,15 +124,15 @@ impl Exchange {
 
     async fn answer(self: Arc<Self>, stream: TcpStream) -> io::Result<()> {
         let socket = Socket::new(stream)?;
-        let caller = timeout(PROOF_WITHIN, handshake::examine(&socket, &self.key, self.board.rank)).await??;
-        if caller.rank >= self.board.size {
+        let caller = timeout(PROOF_WITHIN, handshake::examine(&socket, &self.key, self.header.rank)).await??;
+        if caller.rank >= self.header.size {
             return Err(garbled("a rank that is not in the group"));
         }
-        if caller.purpose == Purpose::Mail {
-            tokio::spawn(self.take_mail(caller, socket));
+        if caller.purpose == Purpose::Messages {
+            tokio::spawn(self.receive_messages(caller, socket));
         } else {
             caller.welcome(&socket).await?;
-            let _switchboard_is_gone = self.arrivals.send(Ok((caller.rank, caller.purpose, socket)));
+            let _connector_is_gone = self.arrivals.send(Ok((caller.rank, caller.purpose, socket)));
         }
         Ok(())
     }
@@ -142,9 +142,9 @@ impl Exchange {
             Error::System(format!(
                 "{FORMING}: rank {} could not connect to rank {rank} at {}: {error}. If that rank is alive, set \
                  BUCKETLINE_SOCKET_IFNAME to an interface that all hosts reach, and let TCP through on it",
-                self.board.rank, self.addresses[rank]
+                self.header.rank, self.addresses[rank]
             ))
         });
-        let _switchboard_is_gone = self.arrivals.send(arrival);
+        let _connector_is_gone = self.arrivals.send(arrival);
     }
 }

@@ -16,15 +16,15 @@ const YIELD_FOR: Duration = Duration::from_micros(200);
 
 /// Something to sleep on, across processes.
 #[repr(C, align(128))]
-pub struct Bell {
+pub struct WakeSignal {
     ticket: AtomicU32,
     sleepers: AtomicU32,
 }
 
-impl Bell {
+impl WakeSignal {
     /// Wakes whoever waits for a condition that the caller has just made true.
-    pub fn ring(&self) {
-        Futex::ring(self);
+    pub fn notify(&self) {
+        Futex::notify(self);
     }
 
     /// Waits for `ready` without sleeping, but only for a moment, and says whether it holds.
@@ -45,13 +45,13 @@ impl Bell {
         true
     }
 
-    /// Sleeps until the next ring, or for one slice at most if `briefly`, unless `ready` holds.
+    /// Sleeps until the next notification, or for one slice at most if `briefly`, unless `ready` holds.
     pub fn sleep_unless(&self, briefly: bool, ready: impl FnOnce() -> bool) {
         Futex::sleep_unless(self, briefly, ready);
     }
 }
 
-impl Futex for Bell {
+impl Futex for WakeSignal {
     fn fence(order: Ordering) {
         atomic::fence(order);
     }

@@ -12,7 +12,7 @@ use crate::deadlock::{Activity, Watch, mark_progress_thread};
 use crate::error::failed_to;
 use crate::interrupt::{SLICE, check_interrupt};
 use crate::pending::{contain, promise};
-use crate::shm::{self, Board};
+use crate::shm::{self, SharedHeader};
 use crate::{Backing, Channel, Error, Pending, Result, Segment};
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
@@ -35,10 +35,10 @@ struct Shared {
 }
 
 /// A channel with a queue. Its progress thread starts with the first background job and sleeps when there is none.
-/// Dropping the lane leaves the group once the queued jobs are done.
+/// Dropping the queue leaves the group once the queued jobs are done.
 pub struct ChannelQueue {
     shared: Arc<Shared>,
-    board: Arc<Board>,
+    header: Arc<SharedHeader>,
     cancelled: Arc<AtomicBool>,
     activity: Arc<Activity>,
 }
@@ -46,34 +46,34 @@ pub struct ChannelQueue {
 impl ChannelQueue {
     /// Takes over `channel`.
     pub fn new(mut channel: Channel) -> Self {
-        // With no mailbox, nobody will call again.
-        channel.switchboard = None;
-        let (board, cancelled) = (Arc::clone(channel.end.board()), Arc::clone(&channel.end.cancelled));
+        // Without point-to-point messages, no rank will connect again.
+        channel.connector = None;
+        let (header, cancelled) = (Arc::clone(channel.end.header()), Arc::clone(&channel.end.cancelled));
         let activity = Arc::clone(&channel.end.activity);
         let state = Mutex::new(State { channel: Some(Box::new(channel)), ..State::default() });
-        Self { shared: Arc::new(Shared { state, ..Shared::default() }), board, cancelled, activity }
+        Self { shared: Arc::new(Shared { state, ..Shared::default() }), header, cancelled, activity }
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.board.rank
+        self.header.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.board.size
+        self.header.size
     }
 
     /// A buffer of `len` bytes, with any contents, for [`Channel::all_reduce_shared`]. It involves no other rank.
     pub fn allocate(&self, len: usize, backing: Backing) -> Result<Segment> {
-        refuse_if_inherited(&self.board)?;
-        Segment::new(&self.board, len, backing)
+        refuse_if_inherited(&self.header)?;
+        Segment::new(&self.header, len, backing)
     }
 
     /// Gives back the memory of freed segments, which until then is kept for new ones, and what no lease needs of
     /// dropped ones.
     pub fn trim(&self) {
-        shm::trim(&self.board);
+        shm::trim(&self.header);
     }
 
     /// Queues `job` for the progress thread.
@@ -90,7 +90,7 @@ impl ChannelQueue {
         }
         let ((promise, pending), queued) = (promise(), self.activity.queue_job());
         state.queue.push_back(Box::new(move |channel| {
-            promise.keep(guarded(channel, job));
+            promise.resolve(guarded(channel, job));
             drop(queued);
         }));
         drop(state);
@@ -147,7 +147,7 @@ impl ChannelQueue {
 
     fn close(&self) {
         // After a fork the progress thread is gone, and may have been holding the lock.
-        if !self.board.is_inherited() {
+        if !self.header.is_inherited() {
             let mut state = self.shared.state.lock();
             state.closed = true;
             state.leave_if_done();
@@ -156,7 +156,7 @@ impl ChannelQueue {
     }
 
     fn open(&self) -> Result<MutexGuard<'_, State>> {
-        refuse_if_inherited(&self.board)?;
+        refuse_if_inherited(&self.header)?;
         let state = self.shared.state.lock();
         if state.closed { Err(Error::Closed) } else { Ok(state) }
     }
@@ -211,7 +211,7 @@ fn guarded<T>(channel: &mut Channel, job: impl FnOnce(&mut Channel) -> Result<T>
     contain(|| job(channel)).map_err(|panic| channel.fail(panic))?
 }
 
-pub(crate) fn refuse_if_inherited(board: &Board) -> Result<()> {
+pub(crate) fn refuse_if_inherited(header: &SharedHeader) -> Result<()> {
     let forked = || Error::Invalid("a forked process cannot use its parent's group".into());
-    if board.is_inherited() { Err(forked()) } else { Ok(()) }
+    if header.is_inherited() { Err(forked()) } else { Ok(()) }
 }
