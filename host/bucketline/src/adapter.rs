@@ -33,7 +33,7 @@ pub mod collectives {
 /// Memory and collectives on CUDA devices.
 pub mod cuda {
     pub use bucketline_cuda::{
-        Collective, DeviceCoo, DeviceRows, DeviceSlice, DeviceTable, Event, Gpu, Leaving, Portion, StreamId,
+        Collective, DeviceCoo, DeviceRows, DeviceSlice, DeviceTable, Event, Gpu, Portion, Shutdown, StreamId,
         close_spare_communicators, diagnose, on_out_of_memory,
     };
     pub use bucketline_runtime::sparse::all_reduce_on_device;

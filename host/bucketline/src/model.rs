@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketline_collectives::ChannelQueue;
-use bucketline_cuda::{Gpu, Leaving};
+use bucketline_cuda::{Gpu, Shutdown};
 use bucketline_dashboard::Dashboard;
 use bucketline_runtime::{Reducer, Result, Selection, Setup};
 use bucketline_telemetry::{Monitor, Recorder};
@@ -82,7 +82,7 @@ impl Model {
 
     /// Leaves the job, and completes the record.
     pub fn shut_down(&self) {
-        self.gpus.iter().for_each(|gpu| gpu.shut_down(Leaving::Alone));
+        self.gpus.iter().for_each(|gpu| gpu.shut_down(Shutdown::Alone));
         self.queue.shut_down(PARTING_GRACE);
         self.recorder.iter().for_each(Recorder::close);
     }

@@ -12,11 +12,11 @@ KERNEL(check_tokens, TokenArgs) {
 }
 
 // As many as fit in a kernel's 4 KiB of arguments.
-struct SpoilArgs { u64 aborted_flag, count; struct { u64 start, bytes; } targets[255]; };
+struct PoisonArgs { u64 aborted_flag, count; struct { u64 start, bytes; } targets[255]; };
 
 // An aborted collective leaves plausible numbers, so they are made NaN in every type. It runs as one block, and only
 // one thread reads the flag, which lies in the host's memory.
-KERNEL(spoil, SpoilArgs) {
+KERNEL(poison, PoisonArgs) {
     __shared__ u32 is_aborted;
     if (threadIdx.x == 0) is_aborted = *(const volatile u32 *)args.aborted_flag;
     __syncthreads();

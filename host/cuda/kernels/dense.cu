@@ -61,15 +61,15 @@ template <class From, class To> DEVICE void move(const MoveArgs &args) {
     const u32 groups = (piece.source | piece.target) % 16 == 0 ? count / N : 0;
     bool finite = true;
     Group<From, N> loaded[GROUPS];
-    UNROLL for (u32 turn = 0; turn < GROUPS; turn++) {
-        const u32 at = turn * THREADS + threadIdx.x;
-        if (at < groups) loaded[turn] = ((const Group<From, N> *)source)[at];
+    UNROLL for (u32 item = 0; item < GROUPS; item++) {
+        const u32 at = item * THREADS + threadIdx.x;
+        if (at < groups) loaded[item] = ((const Group<From, N> *)source)[at];
     }
-    UNROLL for (u32 turn = 0; turn < GROUPS; turn++) {
-        const u32 at = turn * THREADS + threadIdx.x;
+    UNROLL for (u32 item = 0; item < GROUPS; item++) {
+        const u32 at = item * THREADS + threadIdx.x;
         if (at >= groups) continue;
         Group<To, N> changed;
-        UNROLL for (u32 lane = 0; lane < N; lane++) finite &= change(args, loaded[turn].at[lane], changed.at[lane]);
+        UNROLL for (u32 lane = 0; lane < N; lane++) finite &= change(args, loaded[item].at[lane], changed.at[lane]);
         ((Group<To, N> *)target)[at] = changed;
     }
     for (u32 at = groups * N + threadIdx.x; at < count; at += THREADS) {

@@ -12,8 +12,8 @@ template <class T> DEVICE void sketch(const SketchArgs &args) {
     f64 sum = 0, square = 0;
     for (u64 start = threadIdx.x; start < run.count; start += THREADS * IN_F32) {
         f32 short_sum = 0, short_square = 0;
-        UNROLL for (u32 turn = 0; turn < IN_F32; turn++) {
-            const u64 at = start + turn * THREADS;
+        UNROLL for (u32 item = 0; item < IN_F32; item++) {
+            const u64 at = start + item * THREADS;
             const f32 value = at < run.count ? (f32)widen(((const T *)run.values)[at]) : 0;
             short_sum += value * __uint_as_float((((u32)at * 0x9e3779b1) & 0x807fffff) | 0x3f000000);
             short_square += value * value;

@@ -2,14 +2,14 @@
 //
 // A block works on one *tile*. Only integers are added, so no result depends on the order in which threads run.
 
-constexpr u32 TILE_TURNS = 8;
-constexpr u32 TILE_KEYS = THREADS * TILE_TURNS;
+constexpr u32 TILE_ITEMS = 8;
+constexpr u32 TILE_KEYS = THREADS * TILE_ITEMS;
 // One pass sorts by 8 bits, and each thread of a block looks after one digit.
 constexpr u32 DIGITS = THREADS;
 
-// The position that a thread handles in a turn. A warp's positions follow each other, turn by turn.
-DEVICE u64 position_in_turn(u32 turn) {
-    return (u64)blockIdx.x * TILE_KEYS + (warp_number() * TILE_TURNS + turn) * LANES + lane_number();
+// The position of one of a thread's items. A warp's positions follow each other, item by item.
+DEVICE u64 position_of_item(u32 item) {
+    return (u64)blockIdx.x * TILE_KEYS + (warp_number() * TILE_ITEMS + item) * LANES + lane_number();
 }
 
 DEVICE u32 count_lower_lanes(u32 lanes) { return __popc(lanes & ((1u << lane_number()) - 1)); }
@@ -46,8 +46,8 @@ KERNEL(count_digits, SortArgs) {
     __shared__ u32 counts[DIGITS];
     counts[threadIdx.x] = 0;
     __syncthreads();
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
-        const u64 at = position_in_turn(turn);
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) {
+        const u64 at = position_of_item(item);
         if (at < args.count) atomicAdd(&counts[digit_of(args, ((const u64 *)args.keys)[at])], 1u);
     }
     __syncthreads();
@@ -73,19 +73,19 @@ DEVICE u32 start_of_digit(const SortArgs &args) {
 KERNEL(sort_by_digit, SortArgs) {
     // For each warp and digit, first the number of such keys so far, and then where the first of them goes.
     __shared__ u32 places[WARPS][DIGITS];
-    u64 keys[TILE_TURNS];
-    u32 equals_before[TILE_TURNS];
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
-        const u64 at = position_in_turn(turn);
+    u64 keys[TILE_ITEMS];
+    u32 equals_before[TILE_ITEMS];
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) {
+        const u64 at = position_of_item(item);
         // Beyond the end, a key that sorts last displaces no other.
-        keys[turn] = at < args.count ? ((const u64 *)args.keys)[at] : ~0ull;
+        keys[item] = at < args.count ? ((const u64 *)args.keys)[at] : ~0ull;
     }
     UNROLL for (u32 warp = 0; warp < WARPS; warp++) places[warp][threadIdx.x] = 0;
     __syncthreads();
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
-        const u32 digit = digit_of(args, keys[turn]), equals = __match_any_sync(ALL_LANES, digit);
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) {
+        const u32 digit = digit_of(args, keys[item]), equals = __match_any_sync(ALL_LANES, digit);
         const u32 so_far = places[warp_number()][digit], lower = count_lower_lanes(equals);
-        equals_before[turn] = so_far + lower;
+        equals_before[item] = so_far + lower;
         __syncwarp();
         if (lower == 0) places[warp_number()][digit] = so_far + __popc(equals);
         __syncwarp();
@@ -99,11 +99,11 @@ KERNEL(sort_by_digit, SortArgs) {
         place += count;
     }
     __syncthreads();
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
-        const u64 at = position_in_turn(turn);
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) {
+        const u64 at = position_of_item(item);
         if (at >= args.count) continue;
-        const u32 to = places[warp_number()][digit_of(args, keys[turn])] + equals_before[turn];
-        ((u64 *)args.sorted_keys)[to] = keys[turn];
+        const u32 to = places[warp_number()][digit_of(args, keys[item])] + equals_before[item];
+        ((u64 *)args.sorted_keys)[to] = keys[item];
         ((u32 *)args.sorted_order)[to] = args.order ? ((const u32 *)args.order)[at] : (u32)at;
     }
 }
@@ -112,8 +112,8 @@ KERNEL(sort_by_digit, SortArgs) {
 struct MarkArgs { u64 keys, marks, count, tile_counts, positions, total; };
 
 // The lanes of this warp whose positions are marked.
-DEVICE u32 marked_lanes(const MarkArgs &args, u32 turn) {
-    const u64 at = position_in_turn(turn), *keys = (const u64 *)args.keys;
+DEVICE u32 marked_lanes(const MarkArgs &args, u32 item) {
+    const u64 at = position_of_item(item), *keys = (const u64 *)args.keys;
     const bool is_marked =
         at < args.count && (args.marks ? ((const u32 *)args.marks)[at] != 0 : at == 0 || keys[at] != keys[at - 1]);
     return __ballot_sync(ALL_LANES, is_marked);
@@ -121,22 +121,22 @@ DEVICE u32 marked_lanes(const MarkArgs &args, u32 turn) {
 
 KERNEL(count_marked, MarkArgs) {
     u32 in_warp = 0;
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) in_warp += __popc(marked_lanes(args, turn));
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) in_warp += __popc(marked_lanes(args, item));
     const u32 in_tile = sum_over_block(lane_number() == 0 ? in_warp : 0).total;
     if (threadIdx.x == 0) ((u32 *)args.tile_counts)[blockIdx.x] = in_tile;
 }
 
 // Writes the marked positions in order, and their `total`.
 KERNEL(list_marked, MarkArgs) {
-    u32 marked[TILE_TURNS], in_warp = 0, in_some_tiles = 0;
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) in_warp += __popc(marked[turn] = marked_lanes(args, turn));
+    u32 marked[TILE_ITEMS], in_warp = 0, in_some_tiles = 0;
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) in_warp += __popc(marked[item] = marked_lanes(args, item));
     for (u32 tile = threadIdx.x; tile < blockIdx.x; tile += THREADS) in_some_tiles += ((const u32 *)args.tile_counts)[tile];
     u32 place = sum_over_block(in_some_tiles).total;
     place += sum_over_block(lane_number() == LANES - 1 ? in_warp : 0).before;
-    UNROLL for (u32 turn = 0; turn < TILE_TURNS; turn++) {
-        if (marked[turn] >> lane_number() & 1)
-            ((u32 *)args.positions)[place + count_lower_lanes(marked[turn])] = (u32)position_in_turn(turn);
-        place += __popc(marked[turn]);
+    UNROLL for (u32 item = 0; item < TILE_ITEMS; item++) {
+        if (marked[item] >> lane_number() & 1)
+            ((u32 *)args.positions)[place + count_lower_lanes(marked[item])] = (u32)position_of_item(item);
+        place += __popc(marked[item]);
     }
     if (blockIdx.x == gridDim.x - 1 && threadIdx.x == THREADS - 1) *(u32 *)args.total = place;
 }

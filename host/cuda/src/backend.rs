@@ -5,8 +5,8 @@ use bucketline_kernels::{DType, Op};
 
 use crate::Gpu;
 use crate::driver::{DeviceSlice, Event, Memory, Span, Stream};
-use crate::gpu::Turn;
-use crate::kernels::abort::spoil;
+use crate::gpu::NcclScope;
+use crate::kernels::abort::poison;
 use crate::nccl::Arithmetic;
 
 /// A collective with its tensors. A list has one for each rank.
@@ -22,7 +22,7 @@ pub enum Collective {
 }
 
 /// What the ranks must agree on for a [`Collective`]. NCCL checks none of it, and hangs or writes garbage.
-pub struct Terms {
+pub struct CallSignature {
     text: String,
     /// The bytes that go to each rank and come from each, where those may differ.
     traffic: Option<(Vec<usize>, Vec<usize>)>,
@@ -36,7 +36,7 @@ fn spans(slices: &[DeviceSlice]) -> Vec<Span<'_>> {
     slices.iter().map(DeviceSlice::span).collect()
 }
 
-impl Terms {
+impl CallSignature {
     /// A collective call on the CPU channel.
     pub fn agree(&self, channel: &mut Channel, call: Call<'_>) -> Result<()> {
         let about = format!("{}; on CUDA, {}", call.about, self.text);
@@ -56,7 +56,7 @@ impl Terms {
 
 impl Collective {
     /// Fails if the arguments make no sense on `gpu`, or NCCL lacks the reduction.
-    pub fn terms(&self, gpu: &Gpu) -> Result<Terms> {
+    pub fn signature(&self, gpu: &Gpu) -> Result<CallSignature> {
         let one_each = |list: &[DeviceSlice], own: Option<&DeviceSlice>| match list.len() {
             count if count != gpu.size => {
                 Err(Error::Invalid(format!("a group of {} needs one tensor for each rank, not {count}", gpu.size)))
@@ -83,10 +83,11 @@ impl Collective {
                 ("any lengths".into(), Some((one_each(inputs, None)?, one_each(outputs, None)?)))
             }
         };
-        Ok(Terms { text, traffic })
+        Ok(CallSignature { text, traffic })
     }
 
-    /// Queues it on its tensors' stream, which orders it with no event. Its [terms](Self::terms) must have been checked.
+    /// Queues it on its tensors' stream, which orders it with no event. Its [signature](Self::signature) must have been
+    /// checked.
     pub fn launch(&self, gpu: &Gpu, name: &str) -> Result<()> {
         self.launch_on(gpu, name, &self.trainers_stream(gpu)?, ()).map(drop)
     }
@@ -105,11 +106,11 @@ impl Collective {
     }
 
     fn launch_on(&self, gpu: &Gpu, name: &str, stream: &Stream, in_use: impl Send + 'static) -> Result<Event> {
-        let stretch = gpu.collective(name, stream, in_use, |turn| {
-            self.queue(gpu.rank, turn)?;
-            if gpu.size == 1 { Ok(()) } else { spoil(stream, gpu.aborted(), &spans(self.tensors(gpu.rank).1)) }
+        let interval = gpu.collective(name, stream, in_use, |scope| {
+            self.queue(gpu.rank, scope)?;
+            if gpu.size == 1 { Ok(()) } else { poison(stream, gpu.aborted(), &spans(self.tensors(gpu.rank).1)) }
         })?;
-        Ok(stretch.end)
+        Ok(interval.end)
     }
 
     /// Those that are only read on `rank`, and those that are written.
@@ -127,22 +128,22 @@ impl Collective {
         }
     }
 
-    fn queue(&self, rank: usize, turn: &Turn<'_>) -> Result<()> {
-        let stream = turn.stream;
+    fn queue(&self, rank: usize, scope: &NcclScope<'_>) -> Result<()> {
+        let stream = scope.stream;
         match self {
             Self::AllReduce { op, dtype, data } => {
-                turn.group(|calls| calls.all_reduce(Arithmetic::new(*op, *dtype)?, data.span()))
+                scope.group(|calls| calls.all_reduce(Arithmetic::new(*op, *dtype)?, data.span()))
             }
             Self::Reduce { op, dtype, root, data } => {
-                turn.group(|calls| calls.reduce(Arithmetic::new(*op, *dtype)?, *root, data.span(), data.span()))
+                scope.group(|calls| calls.reduce(Arithmetic::new(*op, *dtype)?, *root, data.span(), data.span()))
             }
-            Self::Broadcast { root, data } => turn.group(|calls| calls.broadcast(*root, data.span(), data.span())),
+            Self::Broadcast { root, data } => scope.group(|calls| calls.broadcast(*root, data.span(), data.span())),
             Self::ReduceScatter { op, dtype, inputs, output } => {
                 let (how, inputs, output) = (Arithmetic::new(*op, *dtype)?, spans(inputs), output.span());
                 let is_in_place = inputs[rank].address() == output.address() && Span::joined(&inputs).is_some();
                 let is_fit = Span::joined(&inputs).is_some() && (is_in_place || !overlap(&inputs, &[output]));
                 in_one_piece(stream, &inputs, is_fit, |parts| {
-                    turn.group(|calls| match Span::joined(parts) {
+                    scope.group(|calls| match Span::joined(parts) {
                         Some(whole) => calls.reduce_scatter(how, whole, output),
                         None => {
                             parts.iter().enumerate().try_for_each(|(root, &part)| calls.reduce(how, root, part, output))
@@ -154,17 +155,17 @@ impl Collective {
                 let (input, outputs) = (input.span(), spans(outputs));
                 let is_in_place = input.address() == outputs[rank].address();
                 if Span::joined(&outputs).is_some() && (is_in_place || !overlap(&[input], &outputs)) {
-                    return turn.group(|calls| calls.all_gather(input, &outputs));
+                    return scope.group(|calls| calls.all_gather(input, &outputs));
                 }
                 with_room_for(stream, &outputs, |parts| {
-                    turn.group(|calls| calls.all_gather(input, parts))?;
+                    scope.group(|calls| calls.all_gather(input, parts))?;
                     copy_each(stream, parts, &outputs)
                 })
             }
             Self::AllToAll { inputs, outputs } => {
                 let (inputs, outputs) = (spans(inputs), spans(outputs));
                 in_one_piece(stream, &inputs, !overlap(&inputs, &outputs), |inputs| {
-                    turn.group(|calls| calls.all_to_all(inputs, &outputs))
+                    scope.group(|calls| calls.all_to_all(inputs, &outputs))
                 })
             }
         }

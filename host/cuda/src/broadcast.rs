@@ -30,9 +30,9 @@ impl Gpu {
                 copy(&memory)?;
             }
             let data = memory.span().part(0..filled(window));
-            self.collective(name, &stream, (), |turn| turn.group(|calls| calls.broadcast(root, data, data)))?;
+            self.collective(name, &stream, (), |scope| scope.group(|calls| calls.broadcast(root, data, data)))?;
             if self.rank != root {
-                self.spoil_if_aborted(&stream, &[data])?;
+                self.poison_if_aborted(&stream, &[data])?;
                 copy(&memory)?;
             }
         }

@@ -9,7 +9,7 @@ use bucketline_kernels::{DType, Op};
 
 use crate::Gpu;
 use crate::driver::{Memory, Span, Stream};
-use crate::kernels::abort::{check_tokens, spoil, write_token};
+use crate::kernels::abort::{check_tokens, poison, write_token};
 use crate::nccl::Arithmetic;
 
 impl Gpu {
@@ -20,20 +20,20 @@ impl Gpu {
             return Ok(());
         }
         let (stream, aborted) = (&self.stream, self.aborted());
-        self.collective(name, stream, (), |turn| {
-            let (sum, token) = (Memory::new(stream, size_of::<u64>())?, token_of(turn.communicator.groups()));
+        self.collective(name, stream, (), |scope| {
+            let (sum, token) = (Memory::new(stream, size_of::<u64>())?, token_of(scope.communicator.groups()));
             write_token(stream, aborted, sum.span(), token)?;
-            turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, DType::U64)?, sum.span()))?;
+            scope.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, DType::U64)?, sum.span()))?;
             check_tokens(stream, aborted, sum.span(), token.wrapping_mul(self.size as u64))
         })?;
-        self.note_confirmed();
+        self.mark_confirmed();
         Ok(())
     }
 
     /// Queues the filling of `results` with NaN, in case an abort is known once the collectives so far are done.
-    pub(crate) fn spoil_if_aborted(&self, stream: &Stream, results: &[Span<'_>]) -> Result<()> {
+    pub(crate) fn poison_if_aborted(&self, stream: &Stream, results: &[Span<'_>]) -> Result<()> {
         self.follow_collectives(stream)?;
-        if self.size == 1 { Ok(()) } else { spoil(stream, self.aborted(), results) }
+        if self.size == 1 { Ok(()) } else { poison(stream, self.aborted(), results) }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bucketline_collectives::{Call, Channel, Error, Pending, Result};
 
-use crate::blame;
+use crate::causes;
 use crate::driver::Context;
 use crate::nccl::{self, Communicator, Identity, spare};
 
@@ -33,14 +33,14 @@ fn connect_anew(channel: &mut Channel, context: &'static Context) -> Result<Arc<
     let id = from_all(channel, &id.map_err(|error| error.to_string()))?.swap_remove(0);
     let (observer, timeout, start) = (channel.observer(), channel.timeout(), Instant::now());
     // NCCL cannot be made to give up here, so if a rank is lost the thread is left behind.
-    let meet = || {
-        let meeting = Pending::spawn(move || Communicator::connect(context, id, rank, size))?;
-        while !meeting.wait(TICK)? {
-            blame::judge(&observer, NAME, start.elapsed(), timeout)?;
+    let connect = || {
+        let connecting = Pending::spawn(move || Communicator::connect(context, id, rank, size))?;
+        while !connecting.wait(TICK)? {
+            causes::check_ranks(&observer, NAME, start.elapsed(), timeout)?;
         }
-        meeting.take()?.map_err(|error| blame::explain(&observer, NAME, &error.to_string()))
+        connecting.take()?.map_err(|error| causes::explain(&observer, NAME, &error.to_string()))
     };
-    meet().map(Arc::new).map_err(|error| channel.fail(error))
+    connect().map(Arc::new).map_err(|error| channel.fail(error))
 }
 
 /// Every rank's list, unless some rank has an error in its place.

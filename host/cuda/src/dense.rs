@@ -11,10 +11,10 @@ use bucketline_kernels::{DType, Op};
 use parking_lot::Mutex;
 
 use crate::driver::{DeviceSlice, Event, Memory, Span, Stream, StreamId, Words};
-use crate::gpu::Turn;
+use crate::gpu::NcclScope;
 use crate::kernels::dense::{Change, GROUP_BYTES, Piece, move_values, sum_parts};
 use crate::nccl::Arithmetic;
-use crate::{Gpu, Stretch};
+use crate::{Gpu, Interval};
 
 /// How gradients get into a bucket.
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ pub struct PackedBucket {
     /// When it was packed.
     pub packed: Event,
     /// Its reduction.
-    pub stretch: Stretch,
+    pub interval: Interval,
     /// The bytes that go from this rank to others, if NCCL takes the shortest way.
     pub bytes_sent: u64,
 }
@@ -123,8 +123,8 @@ impl Gpu {
         let packed = stream.timed_mark()?;
         others.iter().try_for_each(|other| other.wait_for(&packed))?;
         buffer.move_to(&self.stream, &packed)?;
-        let stretch = Stretch { start: packed.clone(), end: packed.clone() };
-        Ok(PackedBucket { buffer, packing, divisor: 1, packed, stretch, bytes_sent: 0 })
+        let interval = Interval { start: packed.clone(), end: packed.clone() };
+        Ok(PackedBucket { buffer, packing, divisor: 1, packed, interval, bytes_sent: 0 })
     }
 
     /// A stream to read `slices` on, and the other streams that some of them are ready on.
@@ -152,12 +152,18 @@ impl Gpu {
 
     /// An all-reduce with the CPU's formula: each rank gets its share from all, sums that in rank order and in the
     /// accumulator type, divides, and gives it to all. It moves as many bytes as a ring.
-    pub(crate) fn sum_in_order(&self, turn: &Turn<'_>, dtype: DType, data: Span<'_>, divisor: usize) -> Result<()> {
+    pub(crate) fn sum_in_order(
+        &self,
+        scope: &NcclScope<'_>,
+        dtype: DType,
+        data: Span<'_>,
+        divisor: usize,
+    ) -> Result<()> {
         let received = Memory::new(&self.stream, data.len())?;
         let (shares, parts) = (self.shares_of(data), self.shares_of(received.span()));
-        turn.group(|calls| calls.all_to_all(&shares, &parts))?;
+        scope.group(|calls| calls.all_to_all(&shares, &parts))?;
         sum_parts(&self.stream, dtype, received.span(), divisor, shares[self.rank])?;
-        turn.group(|calls| calls.all_gather(shares[self.rank], &shares))
+        scope.group(|calls| calls.all_gather(shares[self.rank], &shares))
     }
 
     fn shares_of<'a>(&self, whole: Span<'a>) -> Vec<Span<'a>> {
@@ -173,11 +179,11 @@ impl PackedBucket {
         let in_order = gpu.size > 1 && !rounds_each && wire.accumulator() != wire;
         let in_use = if let Buffer::Trainers(slice) = &self.buffer { Some(slice.clone()) } else { None };
         let data = self.buffer.span();
-        self.stretch = gpu.collective(name, &gpu.stream, in_use, |turn| {
+        self.interval = gpu.collective(name, &gpu.stream, in_use, |scope| {
             if in_order {
-                gpu.sum_in_order(turn, wire, data, divisor)
+                gpu.sum_in_order(scope, wire, data, divisor)
             } else {
-                turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))
+                scope.group(|calls| calls.all_reduce(Arithmetic::new(Op::Sum, wire)?, data))
             }
         })?;
         (self.divisor, self.bytes_sent) = (if in_order { 1 } else { divisor }, gpu.all_reduce_traffic(data.len()));
@@ -188,19 +194,19 @@ impl PackedBucket {
     pub fn edit_on_host(&mut self, gpu: &Gpu, edit: impl FnOnce(&mut [u8]) -> Result<bool>) -> Result<bool> {
         let (start, mut is_changed) = (gpu.stream.timed_mark()?, false);
         gpu.on_host(&gpu.stream, self.buffer.span(), |values| edit(values).inspect(|&changed| is_changed = changed))?;
-        self.stretch = Stretch { start, end: gpu.stream.timed_mark()? };
+        self.interval = Interval { start, end: gpu.stream.timed_mark()? };
         Ok(is_changed)
     }
 
     /// The results for `ranges` of the bucket, which are scaled as they are unpacked.
     pub fn into_portions(self, ranges: impl Iterator<Item = Range<usize>>, scaling: Scaling) -> Vec<Portion> {
-        let Self { buffer, packing, divisor, stretch, .. } = self;
+        let Self { buffer, packing, divisor, interval, .. } = self;
         let (multiplier, divisor) = (scaling.multiplier, scaling.divisor * divisor as f64);
         // A division takes a 16-bit kernel longer than its memory does, and by a power of two the product is the same.
         let is_power_of_two = (divisor as usize).is_power_of_two();
         let (multiplier, divisor) = if is_power_of_two { (multiplier / divisor, 1.0) } else { (multiplier, divisor) };
         let change = Change { from: packing.wire, to: packing.dtype.real(), multiplier, divisor, overflows: None };
-        let summed = Arc::new(Summed { buffer: Mutex::new(buffer), change, end: stretch.end });
+        let summed = Arc::new(Summed { buffer: Mutex::new(buffer), change, end: interval.end });
         ranges
             .map(|range| Portion { summed: Arc::clone(&summed), on_wire: packing.on_wire(&range), bytes: range.len() })
             .collect()
@@ -242,6 +248,6 @@ impl Gpu {
                 .collect();
             move_values(&stream, *change, &pieces)?;
         }
-        self.spoil_if_aborted(&stream, &portions.iter().map(|(_, target)| target.span()).collect::<Vec<_>>())
+        self.poison_if_aborted(&stream, &portions.iter().map(|(_, target)| target.span()).collect::<Vec<_>>())
     }
 }

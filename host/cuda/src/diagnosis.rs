@@ -12,7 +12,7 @@ pub fn diagnose() -> Vec<(String, Result<String>)> {
     for (ordinal, (name, architecture)) in
         driver.map(|(_, devices)| devices).unwrap_or_default().into_iter().enumerate()
     {
-        let usable = kernels::compile("spoil", architecture).map(|_| format!("{name}, sm_{architecture}"));
+        let usable = kernels::compile("poison", architecture).map(|_| format!("{name}, sm_{architecture}"));
         findings.push((format!("device {ordinal}"), usable));
     }
     findings.extend([("NCCL".into(), nccl::version()), ("NVRTC".into(), kernels::nvrtc_version())]);

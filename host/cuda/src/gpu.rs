@@ -18,7 +18,7 @@ const LEAST_STAGING_BYTES: usize = 64 << 10;
 
 /// Where some work begins and ends on a stream. Both events are timed.
 #[derive(Clone)]
-pub struct Stretch {
+pub struct Interval {
     /// Comes when the work before it is done.
     pub start: Event,
     /// Comes when it is done.
@@ -27,7 +27,7 @@ pub struct Stretch {
 
 /// How a rank ends its use of a device.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Leaving {
+pub enum Shutdown {
     /// At a moment of its own, as when a garbage collector runs. The communicator is kept for reuse.
     Alone,
     /// With the other ranks. The communicator is destroyed.
@@ -58,14 +58,14 @@ pub struct Gpu {
 }
 
 /// The right to call NCCL, during one collective.
-pub(crate) struct Turn<'a> {
+pub(crate) struct NcclScope<'a> {
     pub stream: &'a Stream,
     pub communicator: &'a Communicator,
     watchdog: &'a Watchdog,
     name: &'a str,
 }
 
-impl Turn<'_> {
+impl NcclScope<'_> {
     /// Queues `calls` on its stream.
     pub fn group(&self, calls: impl FnOnce(&Calls<'_>) -> Result<()>) -> Result<()> {
         self.communicator
@@ -151,15 +151,15 @@ impl Gpu {
     }
 
     /// Later calls fail. Unless it is at once, the collectives that are queued may finish first.
-    pub fn shut_down(&self, leaving: Leaving) {
+    pub fn shut_down(&self, how: Shutdown) {
         let watchdog = &self.watchdog;
         if self.stream.context.is_inherited() {
             return;
         }
         let in_time = |since: Instant| if since.elapsed() < TIME_TO_FINISH { Ok(()) } else { Err(Error::Closed) };
         let finish = || watchdog.check().and_then(|()| watchdog.poll(|| watchdog.is_idle(), in_time)).is_ok();
-        match (leaving != Leaving::AtOnce && finish()).then(|| watchdog.release()).flatten() {
-            Some(communicator) if leaving == Leaving::Alone => spare::keep(communicator),
+        match (how != Shutdown::AtOnce && finish()).then(|| watchdog.release()).flatten() {
+            Some(communicator) if how == Shutdown::Alone => spare::keep(communicator),
             Some(communicator) => communicator.close(),
             None => drop(watchdog.fail(Error::Closed)),
         }
@@ -178,7 +178,7 @@ impl Gpu {
         !self.queued.lock().is_unconfirmed
     }
 
-    pub(crate) fn note_confirmed(&self) {
+    pub(crate) fn mark_confirmed(&self) {
         self.queued.lock().is_unconfirmed = false;
     }
 
@@ -186,15 +186,15 @@ impl Gpu {
         self.queued.lock().precede(stream)
     }
 
-    /// Queues a collective on `stream`, after the last one and under the watchdog's eye, and keeps `in_use` until it is
+    /// Queues a collective on `stream`, after the last one and watched by the watchdog, and keeps `in_use` until it is
     /// done. A failure in `work` leaves this rank out of step, and so ends the communicator.
     pub(crate) fn collective(
         &self,
         name: &str,
         stream: &Stream,
         in_use: impl Send + 'static,
-        work: impl FnOnce(&Turn<'_>) -> Result<()>,
-    ) -> Result<Stretch> {
+        work: impl FnOnce(&NcclScope<'_>) -> Result<()>,
+    ) -> Result<Interval> {
         let (mut queued, watchdog) = (self.queued.lock(), &*self.watchdog);
         self.check()?;
         let queue = || {
@@ -202,11 +202,11 @@ impl Gpu {
             let start = stream.timed_mark()?;
             // From now on, as NCCL and the driver can make `work` wait for other ranks.
             watchdog.watch(name, &start)?;
-            work(&Turn { stream, communicator: &*watchdog.communicator()?, watchdog, name })?;
+            work(&NcclScope { stream, communicator: &*watchdog.communicator()?, watchdog, name })?;
             let end = stream.timed_mark()?;
             watchdog.watch_until(&end, Box::new(in_use));
             *queued = Queued { last: Some((stream.clone(), end.clone())), is_unconfirmed: true };
-            Ok(Stretch { start, end })
+            Ok(Interval { start, end })
         };
         queue().map_err(|error| watchdog.fail(error))
     }
@@ -249,6 +249,6 @@ impl Queued {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        self.shut_down(Leaving::Alone);
+        self.shut_down(Shutdown::Alone);
     }
 }

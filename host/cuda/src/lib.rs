@@ -4,8 +4,8 @@
 //! made in one order on all ranks. What ranks have to agree on goes over a CPU channel beside it.
 
 mod backend;
-mod blame;
 mod broadcast;
+mod causes;
 mod confirm;
 mod connect;
 mod dense;
@@ -19,11 +19,11 @@ mod nccl;
 mod sparse;
 mod watchdog;
 
-pub use backend::{Collective, Terms};
+pub use backend::{CallSignature, Collective};
 pub use dense::{PackedBucket, Packing, Part, Portion};
 pub use diagnosis::diagnose;
 pub use driver::{DeviceSlice, Event, Flag, StreamId, Words, on_out_of_memory};
-pub use gpu::{Gpu, Leaving, Stretch};
+pub use gpu::{Gpu, Interval, Shutdown};
 pub use inspect::Sketches;
 pub use kernels::sparse::KeyedRows;
 pub use nccl::spare::close_spare_communicators;

@@ -14,7 +14,7 @@ use bucketline_collectives::{Error, RankObserver, Result, UnwarnedDevice, check_
 use bucketline_core::name_ranks;
 use parking_lot::Mutex;
 
-use crate::blame;
+use crate::causes;
 use crate::driver::{Event, Flag, allow_queries_during_capture};
 use crate::nccl::Communicator;
 
@@ -92,12 +92,12 @@ impl Watchdog {
         if !self.is_cut_off.load(SeqCst) {
             return Ok(());
         }
-        self.spoil_results();
+        self.poison_results();
         Err(self.explain(name, CUT_OFF))
     }
 
     /// Sets the flag, and only then lets the other ranks know that they may abort.
-    fn spoil_results(&self) {
+    fn poison_results(&self) {
         self.aborted.set();
         self.unwarned.lock().take();
     }
@@ -105,7 +105,7 @@ impl Watchdog {
     fn hear_aborts(&self) -> bool {
         let is_announced = !self.observer.aborters().is_empty();
         if is_announced {
-            self.spoil_results();
+            self.poison_results();
         }
         is_announced
     }
@@ -148,7 +148,7 @@ impl Watchdog {
 
     /// The error for a `symptom` in the collective of that `name`.
     pub fn explain(&self, name: &str, symptom: &str) -> Error {
-        self.failure.get().cloned().unwrap_or_else(|| blame::explain(&self.observer, name, symptom))
+        self.failure.get().cloned().unwrap_or_else(|| causes::explain(&self.observer, name, symptom))
     }
 
     /// Aborts the communicator, and returns the first cause of that.
@@ -158,7 +158,7 @@ impl Watchdog {
         let (communicator, is_idle) = (self.communicator.lock().take(), self.is_idle().unwrap_or(false));
         if let Some(communicator) = communicator {
             if (!matches!(first, Error::Closed) || !is_idle) && !self.hear_aborts() {
-                self.spoil_results();
+                self.poison_results();
                 self.observer.announce_abort();
             }
             self.unwarned.lock().take();
@@ -216,13 +216,13 @@ impl Watchdog {
             if oldest.running_since.is_none() && oldest.start.is_done()? {
                 oldest.running_since = Some(Instant::now());
             }
-            // One that has not started is never late, but a death dooms it too.
+            // One that has not started is never late, but it fails too if a rank dies.
             (oldest.name.clone(), oldest.running_since.map_or(Duration::ZERO, |since| since.elapsed()))
         };
         self.refuse_if_cut_off(&name)?;
         self.communicator()?.is_ready().map_err(|error| self.explain(&name, &error.to_string()))?;
         let timeout = *self.timeout.lock();
-        blame::judge(&self.observer, &name, waited, timeout)
+        causes::check_ranks(&self.observer, &name, waited, timeout)
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bucketline::adapter::collectives::{self, Channel, ChannelQueue, Pending};
-use bucketline::adapter::cuda::{Collective, DeviceTable, Event, Gpu, Leaving, all_reduce_on_device};
+use bucketline::adapter::cuda::{Collective, DeviceTable, Event, Gpu, Shutdown, all_reduce_on_device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -46,10 +46,10 @@ impl DeviceGroup {
 
     fn start(&self, py: Python<'_>, request: Request, collective: Collective) -> PyResult<Py<PyAny>> {
         let gpu = &*self.gpu;
-        let terms = collective.terms(gpu).map_err(|error| error.into_exception(py))?;
+        let signature = collective.signature(gpu).map_err(|error| error.into_exception(py))?;
         COLLECTIVES.fetch_add(1, Relaxed);
         let (name, is_background) = (request.name.clone(), request.is_background);
-        let agree = request.job(move |channel, call| terms.agree(channel, call))?;
+        let agree = request.job(move |channel, call| signature.agree(channel, call))?;
         if !is_background {
             let launch = |channel: &mut Channel| {
                 agree(channel)?;
@@ -162,7 +162,7 @@ impl DeviceGroup {
     }
 
     fn shut_down(&self, py: Python<'_>, at_once: bool) {
-        py.detach(|| self.gpu.shut_down(if at_once { Leaving::AtOnce } else { Leaving::Together }));
+        py.detach(|| self.gpu.shut_down(if at_once { Shutdown::AtOnce } else { Shutdown::Together }));
     }
 }
 

@@ -9,7 +9,7 @@ const TARGETS: usize = 255;
 
 /// Readies these kernels, which follow a collective and must not make the host wait for that.
 pub fn load_all(context: &Context) -> Result<()> {
-    ["write_token", "check_tokens", "spoil"].into_iter().try_for_each(|name| load(context, name).map(drop))
+    ["write_token", "check_tokens", "poison"].into_iter().try_for_each(|name| load(context, name).map(drop))
 }
 
 /// Writes `token` into the 8 bytes of `sum`, or 0 if `aborted` is set by the time that the stream gets there.
@@ -29,12 +29,12 @@ fn launch_on_sum(stream: &Stream, name: &str, aborted: &Flag, sum: Span<'_>, val
 }
 
 /// Fills `targets` with NaN, if `aborted` is set by the time that the stream gets there.
-pub fn spoil(stream: &Stream, aborted: &Flag, targets: &[Span<'_>]) -> Result<()> {
+pub fn poison(stream: &Stream, aborted: &Flag, targets: &[Span<'_>]) -> Result<()> {
     targets.chunks(TARGETS).try_for_each(|batch| {
         let mut arguments = [[0; 2]; 1 + TARGETS];
         arguments[0] = [aborted.address(), batch.len() as u64];
         arguments[1..].iter_mut().zip(batch).for_each(|(pair, span)| *pair = [span.address(), span.len() as u64]);
-        // SAFETY: the words are those of `SpoilArgs`, and its lengths come from the spans.
-        unsafe { launch(stream, "spoil", 1, &arguments) }
+        // SAFETY: the words are those of `PoisonArgs`, and its lengths come from the spans.
+        unsafe { launch(stream, "poison", 1, &arguments) }
     })
 }

@@ -76,7 +76,8 @@ fn list_marked(stream: &Stream, keys: u64, marks: u64, count: usize) -> Result<C
     let arguments =
         [keys, marks, count as u64, tile_counts.address(), chosen.positions.address(), chosen.count.address()];
     for name in ["count_marked", "list_marked"] {
-        // SAFETY: the words are those of `MarkArgs`; both callers have `count` keys or marks, and there is room for all.
+        // SAFETY: the words are those of `MarkArgs`; both callers have `count` keys or marks, and there is room for
+        // all.
         unsafe { launch(stream, name, tiles, &arguments) }?;
     }
     Ok(chosen)

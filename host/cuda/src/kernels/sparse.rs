@@ -115,7 +115,8 @@ pub fn scatter_rows(
     let (count, words) = (rows.count(), row_bytes / size_of::<u32>());
     let arguments =
         [rows.keys.address(), rows.values.address(), count as u64, words as u64, table.address(), marks.address()];
-    // SAFETY: the words are those of `ScatterArgs`, and keys were checked against the table's shape when they were made.
+    // SAFETY: the words are those of `ScatterArgs`, and keys were checked against the table's shape when they were
+    // made.
     unsafe { launch(stream, "scatter_rows", blocks_for(count * words.max(1)), &arguments) }
 }
 

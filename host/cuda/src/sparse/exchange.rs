@@ -8,7 +8,7 @@ use bucketline_kernels::{DType, Op};
 
 use super::tensors::DeviceRows;
 use crate::driver::{Event, Memory, Span};
-use crate::gpu::{Gpu, Stretch, Turn};
+use crate::gpu::{Gpu, Interval, NcclScope};
 use crate::kernels::sort::{KEY, MAX_ENTRIES, POSITION, choose};
 use crate::kernels::sparse::{KeyedRows, Lookup, RowSum, look_up, scatter_rows, sum_rows};
 use crate::nccl::Arithmetic;
@@ -43,8 +43,8 @@ impl<'a> RowExchange<'a> {
     }
 
     /// From its beginning to the end of the work so far.
-    pub fn stretch(&self) -> Result<Stretch> {
-        Ok(Stretch { start: self.start.clone(), end: self.gpu.stream.timed_mark()? })
+    pub fn interval(&self) -> Result<Interval> {
+        Ok(Interval { start: self.start.clone(), end: self.gpu.stream.timed_mark()? })
     }
 
     /// The keys at `positions`, or 0 where there is none.
@@ -61,8 +61,8 @@ impl<'a> RowExchange<'a> {
     pub fn all_gather(&mut self, own: KeyedRows, counts: &[usize], row_bytes: usize) -> Result<KeyedRows> {
         let all = KeyedRows::new(&self.gpu.stream, counts.iter().sum(), row_bytes)?;
         let [keys, values] = cut(&all, counts, row_bytes);
-        self.collective(|turn| {
-            turn.group(|calls| {
+        self.collective(|scope| {
+            scope.group(|calls| {
                 calls.all_gather(own.keys.span(), &keys).and_then(|()| calls.all_gather(own.values.span(), &values))
             })
         })?;
@@ -80,8 +80,8 @@ impl<'a> RowExchange<'a> {
     ) -> Result<KeyedRows> {
         let all = KeyedRows::new(&self.gpu.stream, received.iter().sum(), row_bytes)?;
         let (inputs, outputs) = (cut(&own, sent, row_bytes), cut(&all, received, row_bytes));
-        self.collective(|turn| {
-            turn.group(|calls| {
+        self.collective(|scope| {
+            scope.group(|calls| {
                 inputs.iter().zip(&outputs).try_for_each(|(inputs, outputs)| calls.all_to_all(inputs, outputs))
             })
         })?;
@@ -103,9 +103,9 @@ impl<'a> RowExchange<'a> {
         let values = Memory::zeroed(stream, gpu.in_equal_shares(table_bytes))?;
         let marks = Memory::zeroed(stream, length * POSITION)?;
         scatter_rows(stream, own, row_bytes, values.span(), marks.span())?;
-        self.collective(|turn| {
-            turn.group(|calls| calls.all_reduce(Arithmetic::new(Op::Max, DType::U32)?, marks.span()))?;
-            gpu.sum_in_order(turn, sum.from, values.span(), 1)
+        self.collective(|scope| {
+            scope.group(|calls| calls.all_reduce(Arithmetic::new(Op::Max, DType::U32)?, marks.span()))?;
+            gpu.sum_in_order(scope, sum.from, values.span(), 1)
         })?;
         self.bytes_sent += gpu.all_reduce_traffic(values.span().len() + marks.span().len());
         let touched = choose(stream, marks.span())?;
@@ -121,7 +121,7 @@ impl<'a> RowExchange<'a> {
         self.gpu.read(&self.gpu.stream, look_up(&self.gpu.stream, lookup, rows.keys.span(), queries)?.span())
     }
 
-    fn collective(&self, work: impl FnOnce(&Turn<'_>) -> Result<()>) -> Result<()> {
+    fn collective(&self, work: impl FnOnce(&NcclScope<'_>) -> Result<()>) -> Result<()> {
         self.gpu.collective(self.name, &self.gpu.stream, (), work)?;
         self.gpu.confirm(self.name)
     }

@@ -3,7 +3,7 @@
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::SparseStrategy;
 use bucketline_core::sparse::{AgreedTable, TableClaim, choose_strategy};
-use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceTable, Gpu, KeyedRows, RowExchange, Stretch};
+use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceTable, Gpu, Interval, KeyedRows, RowExchange};
 use bucketline_kernels::Op;
 
 use super::agreement::agree;
@@ -19,7 +19,7 @@ pub struct DeviceReduction {
     /// The bytes that went from this rank to others.
     pub bytes_sent: u64,
     /// When they travelled.
-    pub stretch: Stretch,
+    pub interval: Interval,
 }
 
 /// Sums or averages several sparse tensors at once. With no `strategy`, one is chosen from the exchanged counts. The
@@ -46,8 +46,8 @@ pub fn all_reduce_on_device(
         let mut exchange = RowExchange::begin(gpu, call.name)?;
         let merged = strategies::reduce(&mut exchange, channel, call, strategy, &tables, own)?;
         let results = tables.into_iter().zip(merged).map(|(table, rows)| exchange.result(table, rows));
-        let (tables, stretch) = (results.collect::<Result<_>>()?, exchange.stretch()?);
-        Ok(DeviceReduction { tables, strategy, bytes_sent: exchange.bytes_sent, stretch })
+        let (tables, interval) = (results.collect::<Result<_>>()?, exchange.interval()?);
+        Ok(DeviceReduction { tables, strategy, bytes_sent: exchange.bytes_sent, interval })
     };
     reduce().map_err(|error| channel.fail(error))
 }

@@ -109,7 +109,7 @@ impl DenseBuffer for Dense {
     /// The results are unpacked when they are delivered, and the host does not see them.
     fn decode(self: Box<Self>, positions: &[usize], scaling: Scaling, _: bool) -> collectives::Result<Results> {
         let packed = self.packed.ok_or_else(not_packed)?;
-        let (ready, collective, bytes_sent) = (Some(packed.packed.clone()), packed.stretch.clone(), packed.bytes_sent);
+        let (ready, collective, bytes_sent) = (Some(packed.packed.clone()), packed.interval.clone(), packed.bytes_sent);
         let portions = packed.into_portions(positions.iter().map(|&at| self.bucket.members[at].range.clone()), scaling);
         Ok(Results {
             values: portions.into_iter().map(Reduced::DeviceDense).collect(),
@@ -160,7 +160,7 @@ impl SparseBuffer for Sparse {
             DeviceTable { name, entries: &tables[at], weight: sum.factor, overflow }
         };
         let wanted: Vec<_> = names.iter().map(String::as_str).zip(sum.positions).map(table).collect();
-        let DeviceReduction { tables, strategy, bytes_sent, stretch } =
+        let DeviceReduction { tables, strategy, bytes_sent, interval } =
             all_reduce_on_device(&step.gpu, channel, call, sum.op, sum.strategy, &wanted)?;
         let (rows, strategy) =
             (tables.iter().map(|table| table.count() as u64).sum(), tables.first().map(|_| strategy));
@@ -168,7 +168,7 @@ impl SparseBuffer for Sparse {
             values: tables.into_iter().map(Reduced::DeviceSparse).collect(),
             not_finite: Vec::new(),
             bytes_sent,
-            times: Some(Box::new(BucketEvents { origin: step.origin, first, ready, collective: stretch })),
+            times: Some(Box::new(BucketEvents { origin: step.origin, first, ready, collective: interval })),
         };
         Ok(SparseResults { results, rows, strategy })
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_collectives::Result;
-use bucketline_cuda::{Event, Gpu, Sketches, Stretch, Words};
+use bucketline_cuda::{Event, Gpu, Interval, Sketches, Words};
 use bucketline_kernels::Sketch;
 
 use crate::backend::interface::{BucketTimes, Later, StepTimes};
@@ -30,7 +30,7 @@ pub struct BucketEvents {
     pub origin: Event,
     pub first: Option<Event>,
     pub ready: Option<Event>,
-    pub collective: Stretch,
+    pub collective: Interval,
 }
 
 pub struct Overflows {

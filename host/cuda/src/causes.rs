@@ -17,11 +17,11 @@ pub fn explain(observer: &RankObserver, name: &str, symptom: &str) -> Error {
     let noticed = Instant::now();
     let cause = loop {
         let observations = observer.observations();
-        if let Some(cause) = the_dead(&observations) {
+        if let Some(cause) = describe_dead(&observations) {
             break cause;
         }
         if noticed.elapsed() >= TIME_TO_NAME {
-            break the_absent(&observations).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
+            break describe_absent(&observations).map_or(symptom.into(), |absent| format!("{absent}; {symptom}"));
         }
         thread::sleep(TICK);
     };
@@ -29,30 +29,30 @@ pub fn explain(observer: &RankObserver, name: &str, symptom: &str) -> Error {
 }
 
 /// Fails if work that has `waited` so long is not to be expected any more.
-pub fn judge(observer: &RankObserver, name: &str, waited: Duration, timeout: Duration) -> Result<()> {
+pub fn check_ranks(observer: &RankObserver, name: &str, waited: Duration, timeout: Duration) -> Result<()> {
     let observations = observer.observations();
     let late = || {
-        let stalest = observations.iter().enumerate().max_by_key(|(_, sighting)| sighting.since);
+        let stalest = observations.iter().enumerate().max_by_key(|(_, observation)| observation.since);
         let hint = stalest.map(|(rank, last)| format!("; rank {rank} has been silent longest, since {}", last.place));
         format!("the devices did not finish it within {} s{}", timeout.as_secs_f32(), hint.unwrap_or_default())
     };
-    let cause = the_dead(&observations)
-        .or_else(|| the_absent(&observations).filter(|_| waited >= GRACE))
+    let cause = describe_dead(&observations)
+        .or_else(|| describe_absent(&observations).filter(|_| waited >= GRACE))
         .or_else(|| (waited >= timeout).then(late));
     cause.map_or(Ok(()), |cause| Err(Error::Peer { call: name.into(), cause }))
 }
 
-fn those_in(observations: &[RankObservation], state: RankState, fate: &str) -> Option<String> {
+fn describe_those_in(observations: &[RankObservation], state: RankState, what: &str) -> Option<String> {
     let ranks: Vec<usize> = (0..observations.len()).filter(|&rank| observations[rank].state == state).collect();
-    (!ranks.is_empty()).then(|| format!("{} {fate}", name_ranks(&ranks)))
+    (!ranks.is_empty()).then(|| format!("{} {what}", name_ranks(&ranks)))
 }
 
-fn the_dead(observations: &[RankObservation]) -> Option<String> {
-    those_in(observations, RankState::Dead, "died; look for the cause in the output there")
+fn describe_dead(observations: &[RankObservation]) -> Option<String> {
+    describe_those_in(observations, RankState::Dead, "died; look for the cause in the output there")
 }
 
-fn the_absent(observations: &[RankObservation]) -> Option<String> {
-    those_in(observations, RankState::Left, "exited or left the group").or_else(|| {
-        those_in(observations, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there")
+fn describe_absent(observations: &[RankObservation]) -> Option<String> {
+    describe_those_in(observations, RankState::Left, "exited or left the group").or_else(|| {
+        describe_those_in(observations, RankState::GaveUp, "gave up, after a timeout, an interrupt or an error there")
     })
 }
