@@ -50,14 +50,14 @@ def test_rows_are_live_and_name_the_late_rank(page, job):
     for rank in range(2):
         expect(region(page, f"Rank {rank}").get_by_role("listitem")).to_have_count(2)
     wait_for_a_later_step(page)
-    expect(region(page, "Headline")).to_contain_text(re.compile(r"\d% of a step is lost to communication"))
+    expect(region(page, "Headline")).to_contain_text(re.compile(r"\d% of the time is lost to communication"))
     expect(region(page, "Findings")).to_contain_text(re.compile("rank 1", re.IGNORECASE))
     sparse = rows_of(region(page, "Buckets")).filter(has_text="table.weight")
     expect(sparse).to_contain_text("10 rows")
     expect(region(page, "Loss scale")).to_contain_text("2¹")
     expect(region(page, "History")).to_contain_text(re.compile(r"[1-9]\d* of \d+ steps overflowed or skipped"))
 
-    page.get_by_label("Find a parameter").fill("injected")
+    page.get_by_label("Find a parameter").fill("InJected")
     expect(rows_of(region(page, "Buckets"))).to_have_count(1)
     rows_of(region(page, "Buckets")).click()
     expect(region(page, "Buckets").get_by_role("listitem").filter(has_text=MARKUP)).to_be_visible()
@@ -99,9 +99,37 @@ def test_upload_preview_activate_compare_and_roll_back(page, job):
     expect(swap_entry(page, swap["id"])).to_contain_text("active")
     expect(region(page, "Before and after")).to_contain_text(re.compile("No clear change|Faster|Slower"))
 
-    button(swap_entry(page, 0), "Roll back").click()
+    roll_back = button(swap_entry(page, 0), "Roll back")
+    roll_back.hover()
+    page.mouse.down()
+    page.mouse.up()
+    expect(swap_entry(page, swap["id"] + 1)).to_contain_text("active")
+    # The second click of a slow double click, on the button that the longer list has moved there.
+    button(swap_entry(page, swap["id"]), "Roll back").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
     expect(rows_of(buckets)).to_have_count(2)
+    wait_for_a_later_step(page)
+    assert Client(job.url).swaps()[-1]["id"] == swap["id"] + 1
     expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
+
+
+def test_what_was_typed_stays_and_a_preview_goes_when_another_swap_outdates_it(page, job):
+    page.goto(job.url)
+    upload(page, "one-each")
+    page.get_by_label("reverse").select_option("false")
+    page.get_by_label("Bucketing policy").select_option("by-name")
+    upload(page, "one-each")
+    expect(page.get_by_label("reverse")).to_have_value("false")
+    page.get_by_label("Bucketing policy").select_option("by-name")
+    page.get_by_label("Bucketing policy").select_option("one-each")
+    expect(page.get_by_label("reverse")).to_have_value("false")
+
+    button(page, "Preview").click()
+    expect(region(page, "Preview")).to_be_visible()
+    Client(job.url).swap(reduction="mean")
+    expect(region(page, "Try a policy")).to_contain_text("has changed since the preview")
+    expect(region(page, "Preview")).to_have_count(0)
 
 
 def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
@@ -168,6 +196,7 @@ def test_a_slow_listing_does_not_hide_an_upload_that_overtook_it(page, job):
     page.route("**/policies", lambda route: listings.append(route), times=1)
     with page.expect_request("**/policies"):
         page.goto(job.url)
+    expect(page.get_by_label("Bucketing policy")).to_have_text("Loading the policies…")
     drop(page, ("overtaker.wasm", (TEST_GUESTS / "one-each.wasm").read_bytes()))
     expect(page.get_by_label("Bucketing policy")).to_have_value("overtaker")
     listings[0].fulfill(json=earlier)
@@ -176,7 +205,7 @@ def test_a_slow_listing_does_not_hide_an_upload_that_overtook_it(page, job):
 
 
 def test_a_form_is_made_from_any_schema_and_json_stands_in_where_it_cannot_be(page, job):
-    choices = {"oneOf": [{"const": MARKUP}, {"const": 2}], "description": MARKUP}
+    choices = {"oneOf": [{"const": MARKUP}, {"enum": [1, 2]}], "description": MARKUP}
     schemas = {
         "odd": {"additionalProperties": False, "properties": {"__proto__": choices, "any": True, "n": {"type": 7}}},
         "open": {"type": "object"},
@@ -244,7 +273,7 @@ def test_without_the_token_the_page_asks_for_it(page, job, fragment, heading):
     page.goto(address + fragment)
     expect(page.get_by_role("heading", name=heading)).to_be_visible()
     expect(region(page, "Buckets")).to_have_count(0)
-    page.get_by_label("Token").fill(unquote(token))
+    page.get_by_label("Token").fill(job.url if fragment else unquote(token))
     button(page, "Connect").click()
     expect(connection(page)).to_have_text("Live")
 

@@ -51,7 +51,7 @@ def test_the_top_of_the_page_says_how_much_is_lost_and_why(page, url):
     page.goto(url)
     expect(connection(page)).to_have_text("Record")
     # Two ranks of three wait 31 ms in a step of 53 ms.
-    expect(region(page, "Headline")).to_contain_text("39% of a step is lost")
+    expect(region(page, "Headline")).to_contain_text("39% of the time is lost")
     expect(region(page, "Findings")).to_contain_text("Rank 2 is last in 100% of steps")
     for name in ("Headline", "Findings", "History"):
         expect(region(page, name)).to_be_in_viewport(ratio=1)
@@ -180,6 +180,29 @@ def test_a_swap_counts_as_a_gain_only_beyond_the_noise(page, tmp_path, gain_us, 
     with viewing(write(tmp_path / "run.jsonl", lines)) as url:
         page.goto(url)
         expect(region(page, "Before and after")).to_contain_text(verdict)
+
+
+def test_a_comparison_reaches_over_short_lived_plans_and_never_waits_for_the_past(page, tmp_path):
+    """The first policy changes its plan every 5 steps. Swap 2 is another build of swap 1's, which had 5 steps."""
+    header, plan, first, *rest = records.lines(steps=65)
+    lines = [header, plan, first]
+    for step in (line["step"] for line in rest if "step" in line):
+        number = step["step"]
+        version = min(number // 5, 7)
+        if number == 5 * version > 0:
+            lines.append({"plan": {**plan["plan"], "version": version}})
+        if number in (30, 35):
+            build = {"name": "mine", "sha256": f"{version}" * 64, "config": {}}
+            swap = {"id": version - 5, "step": number, "plan_version": version, "reduction": build}
+            lines.append({"swap": {**first["swap"], **swap}})
+        lines.append({"step": {**step, "plan_version": version}})
+    with viewing(write(tmp_path / "run.jsonl", lines)) as url:
+        page.goto(url)
+        comparison = region(page, "Before and after")
+        expect(comparison).to_contain_text("No telling: 5 steps ran before this swap")
+        expect(comparison).to_contain_text(re.compile("mine build 66666666.*mine build 77777777"))
+        button(page, "Compare").click()
+        expect(comparison).to_contain_text(re.compile("5 steps ran under this swap.*Before30 steps"))
 
 
 def test_a_fault_that_changed_no_plan_is_not_compared_as_a_swap(page, tmp_path):

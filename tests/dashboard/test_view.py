@@ -54,8 +54,8 @@ def test_the_command_serves_a_record_without_pytorch_until_ctrl_c():
             assert (process.wait(60), process.stderr.read()) == (130, "")
         finally:
             process.kill()
-    facts = {"record": True, "can_change": False, "ended": True, "first_step": 0, "last_step": 15}
-    assert models == [{"number": 0, "name": "Sequential", **facts}]
+    facts = {"record": True, "can_change": False, "ended": True, "failure": None, "first_step": 0, "last_step": 15}
+    assert models == [{"run": models[0]["run"], "number": 0, "name": "Sequential", **facts}]
 
 
 def test_a_record_of_version_1_reads_as_it_was_written(view):
@@ -86,7 +86,8 @@ def test_a_record_is_read_only(view):
         status, refusal = client.call(method, route, {"reduction": "half"})
         assert (status, "nothing can be changed" in refusal["error"]) == (409, True)
     assert client.get("policies") == []
-    assert client.get("models/0/status") == {"stalled": False, "text": "No job is running.", "ranks": []}
+    unknown = dict.fromkeys(["last_step_age_us", "failure", "fault"])
+    assert client.get("models/0/status") == {"stalled": False, "text": "No job is running.", "ranks": [], **unknown}
     assert list(client.events()) == [("plan", client.get("models/0/plan")), ("end", {})]
 
 
@@ -112,7 +113,8 @@ def with_later_additions(line):
 )
 def test_the_way_a_record_was_saved_changes_nothing(view, content):
     def answers(client):
-        return [client.get(route) for route in ("models", "models/0/steps", "models/0/summary", "models/0/swaps")]
+        listed = {**client.get("models")[0], "run": None}
+        return [listed, *(client.get(f"models/0/{route}") for route in ("steps", "summary", "swaps"))]
 
     assert answers(view(REAL)) == answers(view(content))
 
@@ -163,7 +165,7 @@ def test_what_is_no_record_gets_one_line_that_says_why(content, cause, tmp_path,
     assert cause in line
 
 
-def test_odd_numbers_in_a_record_break_no_route(view):
+def test_odd_numbers_in_a_record_break_no_route(view, tmp_path):
     header, plan, *_ = records.lines(buckets=2)
     huge = 2**64 - 1
     times = {"interval_us": huge, "backward_us": huge, "exposed_us": huge, "overflowed": True}
@@ -171,8 +173,9 @@ def test_odd_numbers_in_a_record_break_no_route(view):
     ranks = [{"rank": rank, **times, "buckets": rows * count} for rank, count in [(huge, 2), (0, 1), (0, 0)]]
     steps = [{"step": {"step": step, "plan_version": 0, "ranks": ranks[: step % 4]}} for step in [*range(40), huge]]
     client = view("\n".join(map(json.dumps, [header, plan, *steps])).encode())
-    for route in ("steps", "history", "summary", "trace"):
+    for route in ("steps", "history", "summary", "trace", "updates"):
         assert client.get(f"models/0/{route}")
+    assert main(["report", str(next(tmp_path.iterdir())), "--html", str(tmp_path / "odd.html")]) == 0
 
 
 def test_every_step_of_a_record_longer_than_its_index_can_be_reached(view):

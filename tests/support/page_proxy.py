@@ -1,7 +1,6 @@
 """A reverse proxy that serves a dashboard under a path prefix, counts what passes, and can be cut."""
 
 import http.client
-import itertools
 import json
 import threading
 import time
@@ -10,7 +9,7 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 PREFIX = "/jobs/17/dashboard"
-TICKS_A_SECOND = 20
+WAIT_S = 0.3
 
 
 class Proxy(ThreadingHTTPServer):
@@ -22,6 +21,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream, self.as_live = upstream.netloc, as_live
         self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}/#{upstream.fragment}"
         self.is_cut = False
+        self.status_when_cut = 502
         self.chunks = []
         """The path and the length of each piece of each answer."""
         self.strays = []
@@ -36,6 +36,10 @@ class Proxy(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def point_at(self, url):
+        """Another server answers at the proxy's address from now on."""
+        self.upstream = urllib.parse.urlsplit(url).netloc
+
     def bytes_of(self, route):
         return sum(length for path, length in self.chunks if route in path)
 
@@ -46,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.strays.append(self.path)
             return self.send_error(404)
         if self.server.is_cut:
-            return self.send_error(502)
+            return self.send_error(self.server.status_when_cut)
         path = self.path.removeprefix(PREFIX)
         # The browser may leave in the middle of an answer.
         with suppress(ConnectionError), closing(self._ask(path)) as answer:
@@ -68,15 +72,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _body(self, path, answer):
         if self.server.as_live and path == "/api/v1/models":
             return [json.dumps([{**model, "record": False, "ended": False} for model in json.load(answer)]).encode()]
-        if self.server.as_live and "/events" in path:
-            return self._endless_ticks()
+        if self.server.as_live and "/updates" in path:
+            return [self._one_more_tick(path, json.load(answer))]
         return iter(answer.read1, b"")
 
-    def _endless_ticks(self):
+    def _one_more_tick(self, path, updates):
         [tick] = json.load(self._ask("/api/v1/models/0/history?last=1"))
-        for step in itertools.count(tick["step"]):
-            yield f"event: tick\ndata: {json.dumps({**tick, 'step': step})}\n\n".encode()
-            time.sleep(1 / TICKS_A_SECOND)
+        query = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(path).query))
+        if "since" in query:
+            time.sleep(WAIT_S)
+            updates["ticks"] = [{**tick, "step": int(query["since"]) + 1}]
+        return json.dumps({**updates, "ended": False}).encode()
 
     def log_message(self, *_):
         """Keeps the tests' output clean."""

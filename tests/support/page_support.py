@@ -1,5 +1,6 @@
 """A browser, and the servers that the page's tests point it at."""
 
+import json
 import os
 import re
 import shutil
@@ -88,6 +89,14 @@ def rows_of(within):
     return within.locator("tbody").get_by_role("row")
 
 
+def saved_trace_steps(page):
+    """Saves a trace, and returns the steps in it."""
+    with page.expect_download() as saved:
+        button(page, "Trace").click()
+    events = json.loads(saved.value.path().read_text())["traceEvents"]
+    return sorted({event["args"]["step"] for event in events if event["ph"] == "X"})
+
+
 def number_in(locator):
     return int(re.sub(r"\D", "", locator.inner_text()))
 
@@ -124,13 +133,13 @@ def _serving(arguments, output, find_url):
 class Job:
     url: str
     folder: Path
-    """page_job.py says which files in it steer the job."""
+    """The job's script says which files in it steer the job."""
 
 
 @contextmanager
-def running_job(folder):
+def running_job(folder, script="page_job.py"):
     url = folder / "url"
-    arguments = [Path(__file__).with_name("page_job.py"), folder]
+    arguments = [Path(__file__).with_name(script), folder]
     with _serving(arguments, folder / "output", lambda: url.read_text() if url.exists() else None) as address:
         yield Job(address, folder)
 

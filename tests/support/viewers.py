@@ -1,6 +1,6 @@
 """Stands in for people who watch a job: `python tests/support/viewers.py COUNT`, with the dashboard's URL on stdin.
 
-A viewer does what the page does: it follows the ticks, and every second fetches a summary, the status and a step.
+A viewer asks as much as the page does: it follows the ticks, and every second fetches a summary, the status and a step.
 Every tenth is stuck: it asks for whole steps and reads none.
 """
 

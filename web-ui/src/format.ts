@@ -33,6 +33,11 @@ export function formatBytes(bytes: number): string {
   return text;
 }
 
+/** Enough of a SHA-256 to tell two builds of a policy apart. */
+export function formatHash(sha256: string | null): string {
+  return sha256?.slice(0, 8) ?? "unknown";
+}
+
 /** A whole number, such as "12,000". */
 export function formatCount(count: number): string {
   return plain.format(count);

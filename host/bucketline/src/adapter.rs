@@ -14,7 +14,7 @@ pub use bucketline_runtime::{
     Error, Gradient, Moment, Reduced, Reducer as Steps, Result, Selection, Setup, Trainer, Visitor, rehearse,
 };
 pub use bucketline_sandbox::{compiler_main, did_you_mean};
-pub use bucketline_telemetry::{Monitor, Recorder, recorded_parameters};
+pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_parameters};
 
 pub use crate::dashboards::{start_dashboard, view_record};
 pub use crate::model::{Model, Outlets};

@@ -53,7 +53,8 @@ fn cannot_start(error: StartError) -> String {
 pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
     let number = MODELS.fetch_add(1, Ordering::Relaxed);
     let observer = reducer.observer();
-    reducer.monitor().observe_ranks(move || observer.observations().into_iter().enumerate().map(rank_status).collect());
+    let observe = move || observer.observations().into_iter().enumerate().map(rank_status).collect();
+    reducer.monitor().health().observe_ranks(observe);
     dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?);
     dashboard.map(Dashboard::url)
 }

@@ -115,6 +115,11 @@ pub(crate) struct Subscription {
 }
 
 impl Subscription {
+    /// Waits until the feed is closed, and reads nothing.
+    pub(crate) async fn closed(&mut self) {
+        while self.wake_signal.changed().await.is_ok() {}
+    }
+
     /// How many updates were lost, and the one after them; `None` once the feed is closed and read to its end.
     pub(crate) async fn next(&mut self) -> Option<(u64, Arc<Update>)> {
         loop {

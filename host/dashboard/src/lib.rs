@@ -16,6 +16,7 @@ mod models;
 mod page;
 mod refusal;
 mod routes;
+mod run;
 mod server;
 mod timeouts;
 mod tokens;

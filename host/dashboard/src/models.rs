@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use bucketline_core::Steering;
-use bucketline_telemetry::{Archive, Monitor, Record};
+use bucketline_telemetry::{Archive, JobHealth, Monitor, Record};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -19,7 +19,13 @@ pub(crate) struct Models(Mutex<BTreeMap<usize, Entry>>);
 
 #[derive(Clone)]
 enum Entry {
-    Live { name: String, monitor: Weak<Monitor>, feed: Weak<Feed>, steering: Weak<dyn Steering> },
+    Live {
+        name: String,
+        monitor: Weak<Monitor>,
+        feed: Weak<Feed>,
+        steering: Weak<dyn Steering>,
+        health: Arc<JobHealth>,
+    },
     Recorded(Arc<Record>),
 }
 
@@ -37,11 +43,15 @@ pub(crate) struct Model {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Model")]
 pub(crate) struct Listing {
+    /// It differs for each job, and for each start of a viewer.
+    run: String,
     number: usize,
     name: String,
     record: bool,
     can_change: bool,
     ended: bool,
+    /// Why its job cannot go on, or could not.
+    failure: Option<String>,
     first_step: Option<u64>,
     last_step: Option<u64>,
 }
@@ -49,7 +59,7 @@ pub(crate) struct Listing {
 impl Entry {
     fn model(&self, number: usize) -> Option<Model> {
         Some(match self.clone() {
-            Self::Live { name, monitor, feed, steering } => {
+            Self::Live { name, monitor, feed, steering, .. } => {
                 let (archive, feed) = (monitor.upgrade()?.archive(), feed.upgrade()?);
                 Model { number, name, archive, feed, steering: Some(steering) }
             }
@@ -64,20 +74,24 @@ impl Entry {
         })
     }
 
-    fn listing(&self, number: usize, token_may_change: bool) -> Listing {
+    fn listing(&self, run: &str, number: usize, token_may_change: bool) -> Listing {
         let model = self.model(number);
-        let (name, record, ended) = match self {
-            Self::Live { name, .. } => (name.clone(), false, model.is_none()),
-            Self::Recorded(record) => (record.model().into(), true, record.is_closed()),
+        let (name, record, ended, failure) = match self {
+            Self::Live { name, health, .. } => (name.clone(), false, model.is_none(), health.failure()),
+            Self::Recorded(record) => {
+                (record.model().into(), true, record.is_closed(), record.failure().map(String::from))
+            }
         };
         let (first_step, last_step) =
             model.and_then(|model| model.archive.kept_steps()).map(|s| s.into_inner()).unzip();
         Listing {
+            run: run.into(),
             number,
             name,
             record,
             can_change: token_may_change && !record && !ended,
             ended,
+            failure,
             first_step,
             last_step,
         }
@@ -95,6 +109,7 @@ impl Models {
             monitor: Arc::downgrade(monitor),
             feed: Arc::downgrade(&Feed::attach(monitor)),
             steering: Arc::downgrade(steering),
+            health: Arc::clone(monitor.health()),
         };
         let mut entries = self.0.lock();
         let ended = entries.iter().rev().filter(|(number, entry)| entry.model(**number).is_none());
@@ -113,7 +128,7 @@ impl Models {
         self.0.lock().iter().filter_map(|(&number, entry)| entry.model(number)).collect()
     }
 
-    pub(crate) fn list(&self, token_may_change: bool) -> Vec<Listing> {
-        self.0.lock().iter().map(|(&number, entry)| entry.listing(number, token_may_change)).collect()
+    pub(crate) fn list(&self, run: &str, token_may_change: bool) -> Vec<Listing> {
+        self.0.lock().iter().map(|(&number, entry)| entry.listing(run, number, token_may_change)).collect()
     }
 }

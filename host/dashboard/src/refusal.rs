@@ -23,6 +23,8 @@ pub(crate) enum Refusal {
     WrongToken,
     #[error("the view token can only read; this request needs the full token")]
     ViewOnly,
+    #[error("another run now answers at this address; GET /api/v1/models gives its identity")]
+    OtherRun,
     #[error("there is nothing at {0}")]
     NoSuchPath(String),
     #[error("this route does not take {0}; the Allow header lists what it takes")]
@@ -35,6 +37,8 @@ pub(crate) enum Refusal {
     BadQuery { query: String, takes: &'static str },
     #[error("there is no plan {0}, or it is no longer kept")]
     NoSuchPlan(u64),
+    #[error("swap {0} was not applied, or its plans are no longer kept")]
+    NoSuchSwap(u64),
     #[error("there is no step {0}, or it is no longer kept; GET /api/v1/models gives the first and the last")]
     NoSuchStep(u64),
     #[error("there is no rank {0} in this job")]
@@ -88,9 +92,11 @@ impl IntoResponse for Refusal {
             Self::NoSuchPath(_)
             | Self::NoSuchModel(_)
             | Self::NoSuchPlan(_)
+            | Self::NoSuchSwap(_)
             | Self::NoSuchStep(_)
             | Self::NoSuchRank(_)
             | Self::Policy(PolicyRefusal::Unknown(_)) => StatusCode::NOT_FOUND,
+            Self::OtherRun => StatusCode::PRECONDITION_FAILED,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::BadModelNumber
             | Self::BadQuery { .. }

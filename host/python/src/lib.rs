@@ -42,7 +42,7 @@ mod _native {
     #[pymodule_export]
     use crate::scaler::{ballot, count_ballots, next_scale};
     #[pymodule_export]
-    use crate::viewer::{Viewer, recorded_parameters};
+    use crate::viewer::{Viewer, record_report, recorded_parameters};
     #[pymodule_export]
     use crate::work::Work;
 

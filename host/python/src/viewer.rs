@@ -28,6 +28,13 @@ impl Viewer {
     }
 }
 
+/// What `bucketline report` shows of a record, as JSON.
+#[pyfunction]
+pub fn record_report(py: Python<'_>, record: PathBuf) -> PyResult<String> {
+    let read = move || adapter::record_report_json(&record).map_err(|error| error.to_string());
+    blocking(py, || Pending::spawn(read)?.take())?.map_err(PyRuntimeError::new_err)
+}
+
 /// The recorded model's parameters, as JSON.
 #[pyfunction]
 pub fn recorded_parameters(record: PathBuf) -> PyResult<String> {

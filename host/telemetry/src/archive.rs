@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
 
-use crate::analysis::{Status, Summary, Tick, Trace};
+use crate::analysis::{SUMMARY_STEPS, Status, Summary, Tick, Trace};
 use crate::error::RecordError;
 use crate::totals::Totals;
 
@@ -78,11 +78,27 @@ pub trait Archive: Send + Sync {
     /// Figures and findings over a plan's last steps up to `until`, if that plan is kept.
     fn summary(&self, plan_version: u64, until: u64) -> Result<Option<Summary>, RecordError> {
         let Some(plan) = self.plan(plan_version)? else { return Ok(None) };
-        let ticks = self.ticks_under(plan_version, until)?;
-        let window = Window { last: ticks.len(), until: ticks.last().map_or(0, |tick| tick.step) };
-        let mut steps = self.steps(window, MAX_SUMMARY_TIMINGS)?;
-        steps.retain(|step| step.plan_version == plan_version);
-        Ok(Some(Summary::of(&plan, &ticks, &steps)))
+        summarise(self, &plan, &self.ticks_under(plan_version, until)?).map(Some)
+    }
+
+    /// The same over the last steps under the swap `id`, if it was applied and a plan of it is kept. A policy may change
+    /// its plan every few steps, so this reaches back over all of them; the rows are those of the last.
+    fn summary_of_swap(&self, id: u64) -> Result<Option<Summary>, RecordError> {
+        let swaps = self.swaps();
+        let Some(first) = swaps.iter().find(|swap| swap.id == id).and_then(|swap| swap.plan_version) else {
+            return Ok(None);
+        };
+        let next = swaps.iter().filter_map(|swap| swap.plan_version).filter(|&version| version > first).min();
+        let last = next.map_or_else(|| self.latest_plan().version, |next| next - 1);
+        let mut ticks = Vec::new();
+        for version in (first..=last).rev().take(SUMMARY_STEPS) {
+            if ticks.len() < SUMMARY_STEPS {
+                ticks.splice(..0, self.ticks_under(version, u64::MAX)?);
+            }
+        }
+        let ticks = &ticks[ticks.len().saturating_sub(SUMMARY_STEPS)..];
+        let plan = self.plan(ticks.last().map_or(last, |tick| tick.plan_version))?;
+        plan.map(|plan| summarise(self, &plan, ticks)).transpose()
     }
 
     /// `steps` as a trace, with the names that their plans give.
@@ -93,4 +109,11 @@ pub trait Archive: Send + Sync {
         }
         Ok(Trace { steps, plans })
     }
+}
+
+fn summarise(archive: &(impl Archive + ?Sized), plan: &PlanRecord, ticks: &[Tick]) -> Result<Summary, RecordError> {
+    let window = Window { last: ticks.len(), until: ticks.last().map_or(0, |tick| tick.step) };
+    let mut steps = archive.steps(window, MAX_SUMMARY_TIMINGS)?;
+    steps.retain(|step| step.plan_version == plan.version);
+    Ok(Summary::of(plan, ticks, &steps))
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
 use parking_lot::Mutex;
 
-use crate::analysis::{RankStatus, Tick};
+use crate::analysis::Tick;
 use crate::archive::Archive;
 use crate::event::Event;
+use crate::health::JobHealth;
 use crate::recent::Recent;
 
 type Listener = Box<dyn Fn(&Event, Option<Tick>) + Send>;
@@ -49,9 +50,9 @@ impl Monitor {
         self.recent.clone()
     }
 
-    /// Gives the status its ranks. `observe` says where each is now, and must not wait for any. Only the first counts.
-    pub fn observe_ranks(&self, observe: impl Fn() -> Vec<RankStatus> + Send + Sync + 'static) {
-        self.recent.observe_ranks(Box::new(observe));
+    /// Where the model's ranks are, and whether its job has failed.
+    pub fn health(&self) -> &Arc<JobHealth> {
+        &self.recent.health
     }
 
     /// Calls `listener` for every later event, with the tick of a step, and drops it with the monitor. It runs on the

@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Instant;
 
 use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
 use parking_lot::Mutex;
 
-use crate::analysis::{RankStatus, SUMMARY_STEPS, Status, Tick};
+use crate::analysis::{Pause, SUMMARY_STEPS, Status, Tick};
 use crate::archive::{Archive, MAX_TICKS, Window};
 use crate::error::RecordError;
 use crate::event::Event;
+use crate::health::JobHealth;
 use crate::policy_history::PolicyHistory;
 use crate::totals::{Counters, Totals};
 
@@ -19,12 +21,10 @@ const MAX_STEPS_KEPT: usize = 1024;
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
 const MAX_PLANS_KEPT: usize = 64;
 
-type ObserveRanks = Box<dyn Fn() -> Vec<RankStatus> + Send + Sync>;
-
 /// The training thread takes the lock, so nothing but copying is done under it.
 pub(crate) struct Recent {
     state: Mutex<State>,
-    observe_ranks: OnceLock<ObserveRanks>,
+    pub(crate) health: Arc<JobHealth>,
 }
 
 #[derive(Default)]
@@ -33,6 +33,7 @@ struct State {
     steps: VecDeque<Arc<StepRecord>>,
     timings_kept: usize,
     ticks: VecDeque<Tick>,
+    last_step_at: Option<Instant>,
     /// Each with its last ticks, so that "before" can be compared with "after" however long after.
     plans: BTreeMap<u64, (Arc<PlanRecord>, VecDeque<Tick>)>,
     policies: PolicyHistory,
@@ -43,11 +44,7 @@ impl Recent {
     pub(crate) fn new(plan: PlanRecord) -> Self {
         let mut state = State::default();
         state.add_plan(&Arc::new(plan));
-        Self { state: Mutex::new(state), observe_ranks: OnceLock::new() }
-    }
-
-    pub(crate) fn observe_ranks(&self, observe: ObserveRanks) {
-        self.observe_ranks.get_or_init(|| observe);
+        Self { state: Mutex::new(state), health: Arc::default() }
     }
 
     /// Returns a step's tick.
@@ -57,9 +54,18 @@ impl Recent {
             Event::Step(step) => return Some(state.add_step(step)),
             Event::Plan(plan) => state.add_plan(plan),
             Event::Skipped(step) => state.counters.add_skip(*step),
-            Event::Fault(_) => state.counters.totals.faults += 1,
-            Event::Swap(swap) => state.policies.add_swap(Arc::clone(swap)),
-            Event::Log(line) => state.policies.add_line(Arc::clone(line)),
+            Event::Fault(fault) => {
+                state.counters.totals.faults += 1;
+                state.policies.add_fault(Arc::clone(fault));
+            }
+            Event::Swap(swap) => {
+                state.counters.totals.swap_events += 1;
+                state.policies.add_swap(Arc::clone(swap));
+            }
+            Event::Log(line) => {
+                state.counters.totals.log_events += 1;
+                state.policies.add_line(Arc::clone(line));
+            }
         }
         None
     }
@@ -88,7 +94,8 @@ impl State {
         }
         self.steps.push_back(Arc::clone(step));
 
-        let tick = Tick::of(step);
+        self.last_step_at = Some(Instant::now());
+        let tick = Tick::of(step, self.ticks.back());
         let keep = |ticks: &mut VecDeque<Tick>, most| {
             if ticks.len() == most {
                 ticks.pop_front();
@@ -155,6 +162,13 @@ impl Archive for Recent {
     }
 
     fn status(&self) -> Status {
-        Status::of(self.observe_ranks.get().map(|observe| observe()).unwrap_or_default())
+        let (pause, fault) = {
+            let state = self.state.lock();
+            let steps_us = state.ticks.iter().filter_map(|tick| tick.step_us).collect();
+            let pause = state.last_step_at.map(|at| Pause { age_us: at.elapsed().as_micros() as u64, steps_us });
+            (pause, state.policies.fault())
+        };
+        let (ranks, failure) = self.health.look();
+        Status::of(ranks, pause, failure, fault)
     }
 }

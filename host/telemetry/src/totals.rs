@@ -15,6 +15,10 @@ pub struct Totals {
     pub skipped_steps: u64,
     /// Failures of a policy.
     pub faults: u64,
+    /// Entries of the history that were new, or changed their state.
+    pub swap_events: u64,
+    /// Lines that guests wrote.
+    pub log_events: u64,
     /// The time of whole steps.
     pub step_us: f64,
     /// The time in backward's own work.

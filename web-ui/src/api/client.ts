@@ -1,8 +1,6 @@
 // Requests to the HTTP API. URLs are relative, so that the page works behind a path prefix.
 
-import { createParser, type EventSourceMessage } from "eventsource-parser";
-
-/** The server sends a keep-alive every 10 s, so a longer silence is a dead connection. */
+/** A longer wait for an answer is a dead connection. */
 const SILENCE_LIMIT_MS = 30_000;
 
 /** An answer other than success. */
@@ -21,23 +19,32 @@ export function causeOf(error: unknown): string {
 }
 
 /** A path with a query. What is null is left out. */
-export function withQuery(path: string, query: Record<string, number | null>): string {
-  const pairs = Object.entries(query).flatMap(([key, value]) => (value === null ? [] : `${key}=${value}`));
+export function withQuery(path: string, query: Record<string, number | boolean | null>): string {
+  const pairs = Object.entries(query).flatMap(([key, value]) => (value === null ? [] : `${key}=${String(value)}`));
   return pairs.length === 0 ? path : `${path}?${pairs.join("&")}`;
 }
 
 /** The API, as one token sees it. */
 export class Client {
-  constructor(private readonly token: string) {}
+  constructor(
+    private readonly token: string,
+    private readonly run: string | null = null,
+  ) {}
+
+  /** A client that is refused once another job or record answers at this address. */
+  forRun(run: string): Client {
+    return new Client(this.token, run);
+  }
 
   private async request(path: string, options: RequestInit): Promise<Response> {
     // fetch would throw on such a token, which would read as a network failure.
     if (!/^[ -~]+$/.test(this.token)) throw new Refusal(401, "a token is printable ASCII");
-    const response = await fetch(`api/v1/${path}`, { ...options, headers: { Authorization: `Bearer ${this.token}` } });
+    const headers = { Authorization: `Bearer ${this.token}`, ...(this.run !== null && { "Bucketline-Run": this.run }) };
+    const response = await fetch(`api/v1/${path}`, { ...options, headers });
     if (response.ok) return response;
     // A proxy's error page is not JSON.
     const body = (await response.json().catch(() => null)) as { error?: string } | null;
-    throw new Refusal(response.status, body?.error ?? `HTTP ${response.status}`);
+    throw new Refusal(response.status, body?.error ?? `a proxy or another server answered HTTP ${response.status}`);
   }
 
   /** The text that a route answers with. */
@@ -47,7 +54,7 @@ export class Client {
   }
 
   /** The JSON that a route answers with. */
-  async get<T>(path: string, signal: AbortSignal): Promise<T> {
+  async get<T>(path: string, signal?: AbortSignal): Promise<T> {
     return JSON.parse(await this.text(path, signal)) as T;
   }
 
@@ -55,27 +62,5 @@ export class Client {
   async send<T>(method: "PUT" | "POST", path: string, body: object): Promise<T> {
     const response = await this.request(path, { method, body: body instanceof File ? body : JSON.stringify(body) });
     return (await response.json()) as T;
-  }
-
-  /** The server-sent events of a route. The browser's EventSource is of no use, as it cannot send the token. */
-  async *events(path: string, signal: AbortSignal): AsyncGenerator<EventSourceMessage> {
-    const connection = new AbortController();
-    const startWatchdog = () => setTimeout(() => connection.abort(), SILENCE_LIMIT_MS);
-    let watchdog = startWatchdog();
-    try {
-      const response = await this.request(path, { signal: AbortSignal.any([signal, connection.signal]) });
-      const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
-      const parsed: EventSourceMessage[] = [];
-      const parser = createParser({ onEvent: (event) => parsed.push(event) });
-      for (let chunk = await reader?.read(); chunk?.done === false; chunk = await reader?.read()) {
-        clearTimeout(watchdog);
-        watchdog = startWatchdog();
-        parser.feed(chunk.value);
-        yield* parsed.splice(0);
-      }
-    } finally {
-      clearTimeout(watchdog);
-      connection.abort();
-    }
   }
 }

@@ -208,6 +208,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/models/{number}/updates": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The latest ticks and the status */
+        get: operations["getUpdates"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/openapi.json": {
         parameters: {
             query?: never;
@@ -348,6 +365,14 @@ export interface components {
             /** @description The step in which it failed. */
             step: number;
         };
+        /** @description The latest failure of a policy, until another swap is applied. */
+        FaultStatus: {
+            /** @description How often that policy has failed since the last swap. */
+            count: number;
+            latest: components["schemas"]["Fault"];
+            /** @description What failed and what followed, in whole sentences. */
+            text: string;
+        };
         /** @description What stands out, and what to try. */
         Finding: {
             advice: string;
@@ -387,15 +412,25 @@ export interface components {
             /** @description The guest's own text. */
             text: string;
         };
+        /** @description Where an average step's time goes. */
+        MeanTimes: {
+            backward_us: number;
+            exposed_us: number;
+            step_us: number;
+        };
         /** @description A wrapped model, live or from a record. */
         Model: {
             can_change: boolean;
             ended: boolean;
+            /** @description Why its job cannot go on, or could not. */
+            failure: string | null;
             first_step: number | null;
             last_step: number | null;
             name: string;
             number: number;
             record: boolean;
+            /** @description It differs for each job, and for each start of a viewer. */
+            run: string;
         };
         /** @description A plan, with parameters by name. */
         Plan: {
@@ -508,10 +543,15 @@ export interface components {
             p90: number;
             p99: number;
         };
-        /** @description Who waits for whom. */
+        /** @description How a job is now. */
         Status: {
+            /** @description Why the job cannot go on, as it was first seen. */
+            failure: string | null;
+            fault: components["schemas"]["FaultStatus"] | null;
+            /** @description How long ago the last step ended; none before the first, and for a record. */
+            last_step_age_us: number | null;
             ranks: components["schemas"]["RankStatus"][];
-            /** @description Whether some rank has waited long for another, gave up or is dead. */
+            /** @description Whether some rank has waited long for another, gave up or is dead, or no step has ended for unusually long. */
             stalled: boolean;
             text: string;
         };
@@ -526,14 +566,18 @@ export interface components {
             /** @description Counts from 0. */
             step: number;
         };
-        /** @description Figures and findings over up to 200 steps of one plan. */
+        /** @description Figures and findings over up to 200 steps. */
         Summary: {
             backward_us: components["schemas"]["Spread"] | null;
             buckets: components["schemas"]["BucketSummary"][];
             communication_us: components["schemas"]["Spread"] | null;
+            /** @description The share of those steps' total time that was exposed. */
+            exposed_share: number | null;
             exposed_us: components["schemas"]["Spread"] | null;
             findings: components["schemas"]["Finding"][];
             hidden_share: components["schemas"]["Spread"] | null;
+            /** @description Means over the steps whose time is known. Unlike medians they add up, and count rare long waits. */
+            mean: components["schemas"]["MeanTimes"] | null;
             plan_version: number;
             ranks: components["schemas"]["RankSummary"][];
             skipped_steps: number;
@@ -589,7 +633,7 @@ export interface components {
             skipped: boolean;
             /** @description Counts from 0. */
             step: number;
-            /** @description The time from the start of the last step's backward to the start of this one's; none in the first step. */
+            /** @description The time from the end of the step before to the end of this one; none in the first step. */
             step_us: number | null;
         };
         /**
@@ -602,6 +646,17 @@ export interface components {
             traceEvents: {
                 [key: string]: unknown;
             }[];
+        };
+        /** @description The latest ticks and the status, with counts that say when to fetch the swaps or the log again. */
+        Updates: {
+            /** @description Whether no more will come: the model was dropped, the server is stopping, or this is a record. */
+            ended: boolean;
+            /** @description It grows whenever the log changes. */
+            log_events: number;
+            status: components["schemas"]["Status"];
+            /** @description It grows whenever the history of swaps changes. */
+            swap_events: number;
+            ticks: components["schemas"]["Tick"][];
         };
         /**
          * @description The WIT world that a component implements.
@@ -633,12 +688,18 @@ export interface components {
         plan_version: number;
         /** @description This rank alone. */
         rank: number;
+        /** @description Only the ticks from this step on, inclusive. */
+        since: number;
         /** @description This step alone, in place of last and until. */
         step: number;
+        /** @description The last steps under this swap, in place of plan_version and until. */
+        swap: number;
         /** @description Looks back from this step, inclusive, in place of the latest. */
         until: number;
         /** @description This plan, in place of the one that holds now. */
         version: number;
+        /** @description Answers after 0.3 s, or as soon as the model ends. */
+        wait: boolean;
     };
     requestBodies: never;
     headers: never;
@@ -650,11 +711,13 @@ export type BucketTiming = components['schemas']['BucketTiming'];
 export type Error = components['schemas']['Error'];
 export type Fallback = components['schemas']['Fallback'];
 export type Fault = components['schemas']['Fault'];
+export type FaultStatus = components['schemas']['FaultStatus'];
 export type Finding = components['schemas']['Finding'];
 export type Gap = components['schemas']['Gap'];
 export type Layout = components['schemas']['Layout'];
 export type LogLevel = components['schemas']['LogLevel'];
 export type LogLine = components['schemas']['LogLine'];
+export type MeanTimes = components['schemas']['MeanTimes'];
 export type Model = components['schemas']['Model'];
 export type Plan = components['schemas']['Plan'];
 export type Policy = components['schemas']['Policy'];
@@ -676,6 +739,7 @@ export type SwapState = components['schemas']['SwapState'];
 export type Tick = components['schemas']['Tick'];
 export type Total = components['schemas']['Total'];
 export type Trace = components['schemas']['Trace'];
+export type Updates = components['schemas']['Updates'];
 export type World = components['schemas']['World'];
 export type ResponseRefusal = components['responses']['Refusal'];
 export type ParameterBrief = components['parameters']['brief'];
@@ -684,9 +748,12 @@ export type ParameterName = components['parameters']['name'];
 export type ParameterNumber = components['parameters']['number'];
 export type ParameterPlanVersion = components['parameters']['plan_version'];
 export type ParameterRank = components['parameters']['rank'];
+export type ParameterSince = components['parameters']['since'];
 export type ParameterStep = components['parameters']['step'];
+export type ParameterSwap = components['parameters']['swap'];
 export type ParameterUntil = components['parameters']['until'];
 export type ParameterVersion = components['parameters']['version'];
+export type ParameterWait = components['parameters']['wait'];
 export type $defs = Record<string, never>;
 export interface operations {
     listModels: {
@@ -935,6 +1002,8 @@ export interface operations {
             query?: {
                 /** @description This plan, in place of that of the latest step. */
                 plan_version?: components["parameters"]["plan_version"];
+                /** @description The last steps under this swap, in place of plan_version and until. */
+                swap?: components["parameters"]["swap"];
                 /** @description Looks back from this step, inclusive, in place of the latest. */
                 until?: components["parameters"]["until"];
             };
@@ -1011,6 +1080,35 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Trace"];
+                };
+            };
+            default: components["responses"]["Refusal"];
+        };
+    };
+    getUpdates: {
+        parameters: {
+            query?: {
+                /** @description Only the ticks from this step on, inclusive. */
+                since?: components["parameters"]["since"];
+                /** @description Answers after 0.3 s, or as soon as the model ends. */
+                wait?: components["parameters"]["wait"];
+            };
+            header?: never;
+            path: {
+                /** @description The model's number. */
+                number: components["parameters"]["number"];
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Updates"];
                 };
             };
             default: components["responses"]["Refusal"];

@@ -4,9 +4,12 @@ import { Refusal } from "../api/client";
 
 export const RETRY_MS = 2000;
 
-/** The state of the link to the job. A cause is the server's own words, where it gave any. */
+/**
+ * The state of the link to the job. It is silent while an answer is overdue. A cause is the server's own words, where it
+ * gave any.
+ */
 export type Connection =
-  | { state: "connecting" | "live" | "record" | "ended" | "unauthorized" }
+  | { state: "connecting" | "live" | "silent" | "record" | "ended" | "unauthorized" }
   | { state: "disconnected"; cause: string | null };
 
 /** What a failed request says about the link. */

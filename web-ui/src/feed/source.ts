@@ -1,7 +1,7 @@
 // One model's routes, with the plans and steps that were fetched from them.
 
 import { type Client, withQuery } from "../api/client";
-import type { Plan, Step } from "../api/schema";
+import type { Plan, Step, Trace } from "../api/schema";
 
 const PLANS_KEPT = 8;
 
@@ -14,22 +14,25 @@ interface Fetched {
   steps: Step[];
 }
 
-/** It lasts for one connection, as the next job at the same address counts its plans and steps anew. */
+/** It lasts for one run, as the next job at the same address counts its plans and steps anew. */
 export class Source {
   private readonly plans = new Map<number, Plan>();
   private latest: Fetched = { rank: null, steps: [] };
   private block: Fetched = { rank: null, steps: [] };
+  /** The trace of the block, which a job may have forgotten by the time that the reader saves it. */
+  blockTrace: Promise<Trace | null> = Promise.resolve(null);
 
   constructor(
     readonly client: Client,
     readonly model: number,
+    readonly isRecord: boolean,
   ) {}
 
   path(route: string): string {
     return `models/${this.model}/${route}`;
   }
 
-  addPlan(plan: Plan): Plan {
+  private addPlan(plan: Plan): Plan {
     this.plans.set(plan.version, plan);
     const [oldest] = this.plans.keys();
     if (oldest !== undefined && this.plans.size > PLANS_KEPT) this.plans.delete(oldest);
@@ -45,6 +48,11 @@ export class Source {
     return this.latest.steps[0];
   }
 
+  /** The steps of the block, if it is of that rank. */
+  blockOf(rank: number | null): Step[] {
+    return this.block.rank === rank ? this.block.steps : [];
+  }
+
   /**
    * A step, fetched in a block of `count` with its neighbours up to `until`. A job soon forgets its steps, so without
    * the block a reader who had paused for a while could not step back.
@@ -56,7 +64,13 @@ export class Source {
     if (findIn(this.block) === undefined && (latest === undefined || count > 1)) {
       const query = { last: count, until: Math.min(step + (count >> 1), until), rank };
       const block = { rank, steps: await get<Step[]>(withQuery("steps", query)) };
-      if (findIn(block) !== undefined) this.block = block;
+      if (findIn(block) !== undefined) {
+        this.block = block;
+        // A block of one step is a large job's, whose trace would be megabytes.
+        const isWanted = !this.isRecord && count > 1;
+        const trace = isWanted ? this.client.get<Trace>(this.path(withQuery("trace", query))) : Promise.resolve(null);
+        this.blockTrace = trace.catch(() => null);
+      }
     }
     return findIn(this.block) ?? latest;
   }

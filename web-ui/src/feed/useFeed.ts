@@ -1,15 +1,19 @@
-// Follows one model's events, reconnecting by itself.
+// Follows one model, reconnecting by itself. It polls, since a stream in each tab would use up the six connections that
+// a browser has to a server.
 
 import { useEffect, useState } from "preact/hooks";
 
-import { type Client, Refusal } from "../api/client";
-import type { Fault, LogLine, Plan, Swap, Tick } from "../api/schema";
-import { type Connection, connectionAfter, repeat } from "./connection";
-import { PolicyHistory } from "./policyHistory";
-import { Source } from "./source";
-import { HISTORY_LENGTH, type Snapshot, Timeline } from "./timeline";
+import { Refusal, withQuery } from "../api/client";
+import type { Model, Updates } from "../api/schema";
+import { type Connection, connectionAfter, repeat, sleep } from "./connection";
+import { type Snapshot, updated } from "./snapshot";
+import type { Source } from "./source";
 
-const REDRAW_MS = 300;
+/** How long the server holds a request that waits. Such a request hears of the job's end before its process exits. */
+const WAIT_MS = 300;
+/** An answer that is later than this was queued behind other tabs' requests, so the next one does not wait. */
+const CROWDED_MS = 500;
+const OVERDUE_MS = 4000;
 
 /** One model, as far as the page knows it. The last snapshot outlives the connection. */
 export interface Feed {
@@ -17,70 +21,55 @@ export interface Feed {
   snapshot: Snapshot | null;
 }
 
-async function catchUp(source: Source, signal: AbortSignal): Promise<Timeline> {
-  const get = <T>(route: string) => source.client.get<T>(source.path(route), signal);
-  const [ticks, swaps, log] = await Promise.all([
-    get<Tick[]>(`history?last=${HISTORY_LENGTH}`),
-    get<Swap[]>("swaps"),
-    get<LogLine[]>("log"),
-  ]);
-  return new Timeline(source, ticks, new PolicyHistory(swaps, log));
+const CONNECTING: Feed = { connection: { state: "connecting" }, snapshot: null };
+
+/** A 404 alone does not say so, as it may be a proxy's. */
+async function isListedAsEnded({ client, model }: Source, signal: AbortSignal): Promise<boolean> {
+  const models = await client.get<Model[]>("models", signal);
+  return models.find(({ number }) => number === model)?.ended ?? true;
 }
 
-/** Reads one connection to its end, and says whether the model ended with it. */
-async function follow(source: Source, signal: AbortSignal, onChange: (timeline: Timeline) => void) {
-  let timeline: Timeline | null = null;
-  for await (const { event, data } of source.client.events(source.path("events?brief=true"), signal)) {
-    if (event === "end") return true;
-    // Asking for the past only after the first event leaves no gap between it and the stream.
-    timeline ??= await catchUp(source, signal);
-    if (event === "plan") source.addPlan(JSON.parse(data) as Plan);
-    else if (event === "tick") timeline.addTick(JSON.parse(data) as Tick);
-    else if (event === "skipped") timeline.addSkip((JSON.parse(data) as { step: number }).step);
-    else if (event === "swap") timeline.policies.addSwap(JSON.parse(data) as Swap);
-    else if (event === "fault") timeline.policies.addFault(JSON.parse(data) as Fault);
-    else if (event === "log") timeline.policies.addLine(JSON.parse(data) as LogLine);
-    else if (event === "lost") timeline.addLostEvents((JSON.parse(data) as { events: number }).events);
-    onChange(timeline);
-  }
-  return false;
+/** Polls until the model ends, or the returned function is called. */
+function follow(source: Source, onChange: (feed: Feed) => void): () => void {
+  let snapshot: Snapshot | null = null;
+  const report = (connection: Connection) => onChange({ connection, snapshot });
+
+  const pollToTheEnd = async (signal: AbortSignal) => {
+    for (let wait = false; ;) {
+      const began = performance.now();
+      const overdue = setTimeout(() => signal.aborted || report({ state: "silent" }), OVERDUE_MS);
+      try {
+        // The last tick comes again, as its step may have been skipped since.
+        const route: string = withQuery("updates", { since: snapshot?.ticks.at(-1)?.step ?? null, wait });
+        const updates = await source.client.get<Updates>(source.path(route), signal);
+        wait = performance.now() - began < WAIT_MS + CROWDED_MS;
+        snapshot = await updated(source, snapshot, updates, signal);
+        if (updates.ended) return;
+      } finally {
+        clearTimeout(overdue);
+      }
+      report({ state: "live" });
+      // Even a timer of no length is put off in a hidden tab.
+      const restMs = wait ? began + WAIT_MS / 2 - performance.now() : WAIT_MS;
+      if (restMs > 0) await sleep(restMs);
+    }
+  };
+  const stop = repeat(
+    async (signal) => {
+      await pollToTheEnd(signal).catch(async (error: unknown) => {
+        if (!(error instanceof Refusal && error.status === 404 && (await isListedAsEnded(source, signal)))) throw error;
+      });
+      report({ state: source.isRecord ? "record" : "ended" });
+      stop();
+    },
+    (error) => report(connectionAfter(error)),
+  );
+  return stop;
 }
 
 /** The feed of a model. It changes a few times a second at most, however fast steps come. */
-export function useFeed(client: Client, model: number, isRecord: boolean): Feed {
-  const [feed, setFeed] = useState<Feed>({ connection: { state: "connecting" }, snapshot: null });
-
-  useEffect(() => {
-    let connection: Connection = { state: "connecting" };
-    let timeline: Timeline | null = null;
-    let redraw: number | undefined;
-
-    const report = (next: Connection) => {
-      // A job that said goodbye is not expected to answer.
-      if (connection.state === "ended" && next.state === "disconnected") return;
-      const delay = connection.state === "connecting" ? 0 : REDRAW_MS;
-      connection = next;
-      redraw ??= window.setTimeout(() => {
-        redraw = undefined;
-        setFeed({ connection, snapshot: timeline?.snapshot() ?? null });
-      }, delay);
-    };
-    const stop = repeat(
-      async (signal) => {
-        const hasEnded = await follow(new Source(client, model), signal, (changed) => {
-          timeline = changed;
-          report({ state: isRecord ? "record" : "live" });
-        });
-        if (hasEnded && isRecord) stop();
-        else report(hasEnded ? { state: "ended" } : { state: "disconnected", cause: null });
-      },
-      (error) => report(error instanceof Refusal && error.status === 404 ? { state: "ended" } : connectionAfter(error)),
-    );
-    return () => {
-      stop();
-      window.clearTimeout(redraw);
-    };
-  }, [client, model, isRecord]);
-
-  return feed;
+export function useFeed(source: Source): Feed {
+  const [latest, setLatest] = useState<{ source: Source; feed: Feed } | null>(null);
+  useEffect(() => follow(source, (feed) => setLatest({ source, feed })), [source]);
+  return latest?.source === source ? latest.feed : CONNECTING;
 }

@@ -5,8 +5,8 @@ import { useCallback, useState } from "preact/hooks";
 import { Refusal, withQuery } from "../api/client";
 import type { Model, Plan, Step, Summary, Tick } from "../api/schema";
 import { clamp } from "../numbers";
+import { HISTORY_LENGTH, type Snapshot } from "./snapshot";
 import type { Get } from "./source";
-import { HISTORY_LENGTH, type Snapshot } from "./timeline";
 import { type Answer, useAnswer } from "./useAnswer";
 
 /** Up to this many bucket timings in a step, the waterfall begins with all ranks. */
@@ -40,6 +40,8 @@ export interface StepView {
   /** The step that the page is held at; null while it follows the job. */
   held: number | null;
   hold: (step: number | null) => void;
+  /** Whether other steps can be shown. */
+  canMove: boolean;
   rankCount: number;
   /** The one rank in the frame; null for all. */
   rank: number | null;
@@ -52,7 +54,7 @@ interface Hold {
   until: number;
 }
 
-/** Nothing is asked of a job that is not `reachable`, so its last answers stay. */
+/** Nothing is asked of a job that is not `reachable`, so its last answers stay, with the steps around a held one. */
 export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Model, reachable: boolean): StepView {
   const lastTicked = latestTicks.at(-1)?.step ?? -1;
   const [hold, setHold] = useState<Hold | null>(null);
@@ -83,8 +85,7 @@ export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Mod
     setRankCount(report.summary.ranks.length);
   const buckets = report?.plan.buckets.length ?? 0;
   const defaultRank = rankCount * buckets > FEW_TIMINGS ? 0 : null;
-  // The next job at the same address may have fewer ranks.
-  const rank = chosenRank === undefined || (chosenRank ?? 0) >= rankCount ? defaultRank : chosenRank;
+  const rank = chosenRank === undefined ? defaultRank : chosenRank;
   const blockSteps = clamp(Math.floor(BLOCK_TIMINGS / (buckets * (rank === null ? rankCount : 1))), 1, HISTORY_LENGTH);
 
   const askFrame = useCallback(
@@ -99,12 +100,14 @@ export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Mod
     },
     [source, hold, rank, blockSteps],
   );
-  const frame = useAnswer(source, reachable && rankCount > 0 ? askFrame : null, news, FRAME_REST_MS);
+  const fetched = reachable || hold === null ? [] : source.blockOf(rank);
+  const canMove = reachable || fetched.some(({ step }) => step === held);
+  const frame = useAnswer(source, canMove && rankCount > 0 ? askFrame : null, news, FRAME_REST_MS);
 
   const ticks = until !== null && heldTicks?.some((tick) => tick.step === held) ? heldTicks : latestTicks;
-  const first = Math.min(model.first_step ?? 0, ticks[0]?.step ?? Infinity);
+  const first = fetched[0]?.step ?? Math.min(model.first_step ?? 0, ticks[0]?.step ?? Infinity);
   // The frame may be ahead of the ticks, which are handed on only a few times a second.
-  const last = Math.max(lastTicked, frame.value?.step.step ?? 0, until ?? 0);
+  const last = fetched.at(-1)?.step ?? Math.max(lastTicked, frame.value?.step.step ?? 0, until ?? 0);
   const holdFor = (wanted: number | null): Hold | null => {
     if (wanted === null) return null;
     const step = clamp(wanted, first, last);
@@ -113,5 +116,5 @@ export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Mod
     return { step, until: isInView ? end : Math.min(step + HISTORY_LENGTH / 2, last) };
   };
   const holdAt = (step: number | null) => setHold(holdFor(step));
-  return { ticks, report, problem, frame, first, last, held, hold: holdAt, rankCount, rank, showRank };
+  return { ticks, report, problem, frame, first, last, held, hold: holdAt, canMove, rankCount, rank, showRank };
 }

@@ -2,19 +2,20 @@ import type { Summary } from "../api/schema";
 import { countOf, formatShare, formatTime } from "../format";
 import { sum } from "../numbers";
 
-/** How much of a step is lost to communication, and where the rest goes. */
+/** How much of the time is lost to communication, and where the rest goes. */
 export function Headline({ summary, isPaused }: { summary: Summary; isPaused: boolean }) {
-  const [backwardUs, exposedUs] = [summary.backward_us?.p50 ?? 0, summary.exposed_us?.p50 ?? 0];
-  if (summary.step_us === null) {
+  const { mean, exposed_share: share } = summary;
+  if (mean === null || share === null) {
     return (
       <section class="card headline" aria-label="Headline">
         <h2>Measuring</h2>
-        <p>A step's time is known once the next one begins.</p>
+        <p>The first step has no step before it to be timed from.</p>
       </section>
     );
   }
+  const { backward_us: backwardUs, exposed_us: exposedUs } = mean;
   const parts = [
-    { name: "rest", label: "Forward and the rest", us: Math.max(summary.step_us.p50 - backwardUs - exposedUs, 0) },
+    { name: "rest", label: "Forward and the rest", us: Math.max(mean.step_us - backwardUs - exposedUs, 0) },
     { name: "backward", label: "Backward", us: backwardUs },
     { name: "exposed", label: "Exposed", us: exposedUs },
   ];
@@ -22,10 +23,10 @@ export function Headline({ summary, isPaused }: { summary: Summary; isPaused: bo
   return (
     <section class="card headline" aria-label="Headline">
       <h2>
-        <strong>{formatShare(exposedUs / stepUs)}</strong> of a step is lost to communication
+        <strong>{formatShare(share)}</strong> of the time is lost to communication
       </h2>
       <p>
-        After backward, a rank waits {formatTime(exposedUs)} for transfers and for its peers. Medians of{" "}
+        After backward, a rank waits {formatTime(exposedUs)} for transfers and for its peers. Means of{" "}
         {countOf(summary.steps, "step")} under plan {summary.plan_version}.{" "}
         {isPaused && <span class="badge">Paused</span>}
       </p>

@@ -33,12 +33,11 @@ interface Props {
   view: StepView;
   summary: Summary;
   swaps: AppliedSwap[];
-  lostEvents: number;
   onChoose: ((step: number) => void) | null;
 }
 
 /** The headline figures, each with its course over the recent steps. */
-export function History({ view: { ticks, held }, summary, swaps, lostEvents, onChoose }: Props) {
+export function History({ view: { ticks, held }, summary, swaps, onChoose }: Props) {
   const [pointed, point] = useState<number | null>(null);
   const pointedTick = ticks.find(({ step }) => step === pointed);
   const skipped = ticks.filter(wasSkipped).length;
@@ -69,7 +68,6 @@ export function History({ view: { ticks, held }, summary, swaps, lostEvents, onC
       </div>
       <footer>
         <span>Median, and 10th to 90th percentile.{onChoose !== null && " Click to see a step."}</span>
-        {lostEvents > 0 && <span>{countOf(lostEvents, "event")} dropped to keep up</span>}
         <span class="key swap">Swap</span>
         {(skipped > 0 || lossScale !== null) && (
           <span class="key skipped">

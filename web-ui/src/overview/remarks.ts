@@ -6,24 +6,23 @@ import { sum } from "../numbers";
 
 /** The job gives no findings from fewer steps. */
 const LEAST_STEPS = 12;
-/** Less of a step than this is not worth a reader's time. */
+/** Less of the time than this is not worth a reader's time. */
 const SMALL_SHARE = 0.03;
 
 function remark(kind: string, text: string, advice: string, bucket: number | null = null): Finding {
   return { kind, text, advice, rank: null, bucket, parameter: null };
 }
 
-export function remarksOn({ steps, step_us, exposed_us, buckets, findings }: Summary): Finding[] {
-  if (steps < LEAST_STEPS || step_us === null || exposed_us === null)
+export function remarksOn({ steps, mean, exposed_share: share, buckets, findings }: Summary): Finding[] {
+  if (steps < LEAST_STEPS || mean === null || share === null)
     return [remark("early", "It is too early to say.", `Findings need ${LEAST_STEPS} steps under one plan.`)];
-  const share = exposed_us.p50 / Math.max(step_us.p50, 1);
   if (share < SMALL_SHARE)
-    return [remark("small", "Communication costs little.", `A rank waits for only ${formatShare(share)} of a step.`)];
+    return [remark("small", "Communication costs little.", `A rank waits for only ${formatShare(share)} of the time.`)];
   const [longest] = buckets.toSorted((left, right) => right.exposed_us - left.exposed_us);
   if (longest === undefined) return [remark("unknown", "The cause is not known.", "No bucket's timings are kept.")];
 
-  // Medians do not add up exactly, hence "about".
-  const transferUs = Math.min(sum(buckets.map((bucket) => bucket.exposed_us)), exposed_us.p50);
+  // The buckets have medians, which do not add up exactly, hence "about".
+  const transferUs = Math.min(sum(buckets.map((bucket) => bucket.exposed_us)), mean.exposed_us);
   const parts = [
     {
       us: transferUs,
@@ -33,7 +32,7 @@ export function remarksOn({ steps, step_us, exposed_us, buckets, findings }: Sum
       bucket: longest.bucket,
     },
     {
-      us: exposed_us.p50 - transferUs,
+      us: mean.exposed_us - transferUs,
       what: "waiting for peers",
       explainedBy: ["late-rank"],
       advice: "Uneven batches or shared cores make ranks late in turn. The table of ranks says how often.",

@@ -1,10 +1,9 @@
 import type { Swap } from "../api/schema";
+import { formatHash } from "../format";
 import { KINDS } from "./drafts";
 
-const HASH_DIGITS = 8;
-
-/** A swap's two policies, each with its config. */
-export function Choices({ swap }: { swap: Swap }) {
+/** A swap's two policies, each with its config, and with its hash if its name is among the `rebuilt`. */
+export function Choices({ swap, rebuilt }: { swap: Swap; rebuilt: Set<string> }) {
   return (
     <ul class="choices">
       {KINDS.map((kind) => {
@@ -13,9 +12,10 @@ export function Choices({ swap }: { swap: Swap }) {
         const config = JSON.stringify(choice.config ?? {});
         return (
           <li key={kind}>
-            <code class="name" title={`${kind}, SHA-256 ${choice.sha256?.slice(0, HASH_DIGITS) ?? "unknown"}`}>
+            <code class="name" title={`${kind}, SHA-256 ${formatHash(choice.sha256)}`}>
               {choice.name}
             </code>{" "}
+            {rebuilt.has(choice.name) && <span class="muted">build {formatHash(choice.sha256)} </span>}
             {config !== "{}" && <code class="muted">{config}</code>}
           </li>
         );

@@ -8,7 +8,7 @@ import { useAnswer } from "../feed/useAnswer";
 import { countOf, formatCount, formatRange, formatShare, formatTime } from "../format";
 import { greatest } from "../numbers";
 import { Choices } from "./Choices";
-import { verdictOn } from "./verdict";
+import { verdictOn, verdictOnFault } from "./verdict";
 
 const REST_MS = 2000;
 const FIGURES = [
@@ -24,25 +24,29 @@ interface Props {
   after: AppliedSwap;
   /** The swap that ended `after`, if one did. */
   next: AppliedSwap | undefined;
+  rebuilt: Set<string>;
   latest: Tick | undefined;
   reachable: boolean;
 }
 
-/** The summary of a plan, kept fresh while steps still run under it. */
-function useSummary(source: Source, version: number, latest: Tick | undefined, reachable: boolean) {
-  const ask = useCallback((get: Get) => get<Summary>(withQuery("summary", { plan_version: version })), [version]);
-  const news = latest !== undefined && latest.plan_version <= version ? latest.step : null;
+/** The summary of a swap, kept fresh until steps run under the `next`. */
+function useSummary(source: Source, { id }: AppliedSwap, next: AppliedSwap | undefined, { latest, reachable }: Props) {
+  const ask = useCallback((get: Get) => get<Summary>(withQuery("summary", { swap: id })), [id]);
+  const news = latest !== undefined && latest.plan_version < (next?.plan_version ?? Infinity) ? latest.step : null;
   return useAnswer(source, reachable ? ask : null, news, REST_MS);
 }
 
-/** The last plan before a swap beside the last plan under it. */
-export function Comparison({ source, before, after, next, latest, reachable }: Props) {
-  const lastVersion =
-    next === undefined ? Math.max(latest?.plan_version ?? 0, after.plan_version) : next.plan_version - 1;
-  const old = useSummary(source, after.plan_version - 1, latest, reachable);
-  const now = useSummary(source, lastVersion, latest, reachable);
+/** The last steps before a swap beside the last steps under it. */
+export function Comparison(props: Props) {
+  const { source, before, after, next, rebuilt, reachable } = props;
+  const old = useSummary(source, before, after, props);
+  const now = useSummary(source, after, next, props);
   const problem = old.problem ?? now.problem;
-  const verdict = old.value && now.value && verdictOn(old.value, now.value);
+  const mayGrow = next === undefined && reachable && !source.isRecord;
+  const verdict =
+    after.fault === null
+      ? old.value && now.value && verdictOn(old.value, now.value, mayGrow)
+      : verdictOnFault(after.fault);
   const sides = [
     { name: "Before", swap: before, summary: old.value },
     { name: "After", swap: after, summary: now.value },
@@ -50,7 +54,7 @@ export function Comparison({ source, before, after, next, latest, reachable }: P
   return (
     <section class="card comparison" aria-label="Before and after">
       <header>
-        <h2>Did swap #{after.id} help?</h2>
+        <h2>{after.fault === null ? `Did swap #${after.id} help?` : `Swap #${after.id} followed a fault`}</h2>
         <p>at step {formatCount(after.step)}</p>
       </header>
       {verdict !== null && <p class={`verdict ${verdict.tone}`}>{verdict.text}</p>}
@@ -63,7 +67,7 @@ export function Comparison({ source, before, after, next, latest, reachable }: P
               <th key={name} scope="col">
                 <span class={`key ${name.toLowerCase()}`}>{name}</span>
                 <p>{summary !== null && countOf(summary.steps, "step")}</p>
-                <Choices swap={swap} />
+                <Choices swap={swap} rebuilt={rebuilt} />
               </th>
             ))}
             <td />

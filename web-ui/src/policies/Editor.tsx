@@ -1,4 +1,4 @@
-import { useLayoutEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { causeOf, type Client } from "../api/client";
 import type { Plan, Policy, Swap } from "../api/schema";
@@ -6,7 +6,7 @@ import { repeat } from "../feed/connection";
 import type { Source } from "../feed/source";
 import { Problem } from "../Problem";
 import { useAction } from "../useAction";
-import { draftOf, type Drafts, kindOf, KINDS, requestOf } from "./drafts";
+import { type Draft, draftOf, type Drafts, kindOf, KINDS, requestOf } from "./drafts";
 import { DropZone } from "./DropZone";
 import { Picker } from "./Picker";
 import { Preview } from "./Preview";
@@ -17,13 +17,15 @@ interface Props {
   base: Swap | undefined;
   /** The plan that a preview is set against. */
   plan: Plan | null;
+  /** That of the latest step. */
+  planVersion: number | undefined;
   /** While the job is not, only a failure shows, and what was typed is kept for its return. */
   reachable: boolean;
 }
 
 /** The job's policies. They are listed again after each swap, which may have come with an upload from elsewhere. */
 function useLibrary(source: Source, swap: number | undefined) {
-  const [library, setLibrary] = useState<Policy[]>([]);
+  const [library, setLibrary] = useState<Policy[] | null>(null);
   // An upload calls off a listing that is under way, which would lack it.
   const [uploaded, setUploaded] = useState<Policy | null>(null);
   useLayoutEffect(() => {
@@ -36,7 +38,7 @@ function useLibrary(source: Source, swap: number | undefined) {
     return stop;
   }, [source, swap, uploaded]);
   const add = (policy: Policy) => {
-    setLibrary((known) => [...known.filter(({ name }) => name !== policy.name), policy]);
+    setLibrary((known) => [...(known ?? []).filter(({ name }) => name !== policy.name), policy]);
     setUploaded(policy);
   };
   return { library, add };
@@ -58,24 +60,38 @@ async function send(client: Client, file: File): Promise<Policy> {
 }
 
 /** Uploads, configures, previews and activates policies. */
-export function Editor({ source, base, plan, reachable }: Props) {
+export function Editor({ source, base, plan, planVersion, reachable }: Props) {
   const { library, add } = useLibrary(source, base?.id);
   const { busy, problem, run, forget } = useAction();
   const [drafts, setDrafts] = useState<Drafts>({});
-  const [preview, setPreview] = useState<{ of: Drafts; plan: Plan } | null>(null);
+  const [preview, setPreview] = useState<{ of: Drafts; basis: string; plan: Plan } | null>(null);
   const isChanged = Object.keys(drafts).length > 0;
+  // What was typed under each name outlasts a look at another policy, and a rebuilt file.
+  const typedRef = useRef(new Map<string, Draft>());
+  // What the drafts leave out comes from the job, so a preview holds only while that stays the same.
+  const basis = JSON.stringify([base?.id, drafts.bucketing === undefined && planVersion]);
 
+  const choose = (policy: Policy) => {
+    const kind = kindOf(policy);
+    const draft = draftOf(policy, base?.[kind] ?? null, typedRef.current.get(policy.name));
+    setDrafts((others) => ({ ...others, [kind]: draft }));
+  };
   const upload = async (file: File) => {
     const policy = await send(source.client, file);
-    const kind = kindOf(policy);
     add(policy);
-    setDrafts((others) => ({ ...others, [kind]: draftOf(policy, base?.[kind] ?? null) }));
+    choose(policy);
   };
-  const look = async () =>
-    setPreview({ of: drafts, plan: await source.client.send<Plan>("POST", source.path("preview"), requestOf(drafts)) });
+  const look = async () => {
+    const previewed = await source.client.send<Plan>("POST", source.path("preview"), requestOf(drafts));
+    setPreview({ of: drafts, basis, plan: previewed });
+  };
   const activate = async () => {
     await source.client.send("PUT", source.path("policy"), requestOf(drafts));
     setDrafts({});
+  };
+  const discard = () => {
+    typedRef.current.clear();
+    edit({});
   };
   const edit = (changed: Drafts) => {
     forget();
@@ -102,7 +118,14 @@ export function Editor({ source, base, plan, reachable }: Props) {
             library={library}
             inUse={base?.[kind] ?? null}
             draft={drafts[kind]}
-            onChange={(draft) => edit({ ...drafts, [kind]: draft })}
+            onChoose={(policy) => {
+              forget();
+              choose(policy);
+            }}
+            onChange={(draft) => {
+              typedRef.current.set(draft.policy.name, draft);
+              edit({ ...drafts, [kind]: draft });
+            }}
           />
         ))}
         <div class="controls">
@@ -118,7 +141,7 @@ export function Editor({ source, base, plan, reachable }: Props) {
             Activate
           </button>
           {isChanged && busy === null && (
-            <button type="button" class="link" onClick={() => edit({})}>
+            <button type="button" class="link" onClick={discard}>
               Discard changes
             </button>
           )}
@@ -126,7 +149,12 @@ export function Editor({ source, base, plan, reachable }: Props) {
         </div>
       </form>
       <Problem cause={problem} />
-      {preview?.of === drafts && <Preview plan={preview.plan} present={plan} />}
+      {preview?.of === drafts &&
+        (preview.basis === basis ? (
+          <Preview plan={preview.plan} present={plan} />
+        ) : (
+          <p>The job's plan has changed since the preview. Preview again to see what this would give now.</p>
+        ))}
     </section>
   );
 }

@@ -1,9 +1,8 @@
 import type { LogLine } from "../api/schema";
-import type { Keyed } from "../feed/policyHistory";
 import { formatCount } from "../format";
 
 /** What the policies wrote, newest first. */
-export function Log({ lines }: { lines: Keyed<LogLine>[] }) {
+export function Log({ lines }: { lines: LogLine[] }) {
   return (
     <section class="card log" aria-label="Log">
       <header>
@@ -12,8 +11,8 @@ export function Log({ lines }: { lines: Keyed<LogLine>[] }) {
       </header>
       {lines.length > 0 && (
         <ul tabIndex={0}>
-          {lines.map(({ key, step, rank, policy, level, text }) => (
-            <li key={key}>
+          {lines.map(({ step, rank, policy, level, text }, index) => (
+            <li key={index}>
               <span class="muted">
                 step {formatCount(step)} · rank {rank} · <bdi>{policy}</bdi>
               </span>{" "}

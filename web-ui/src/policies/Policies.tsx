@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 
 import type { Model, Plan } from "../api/schema";
-import type { Snapshot } from "../feed/timeline";
+import type { Snapshot } from "../feed/snapshot";
 import { Comparison } from "./Comparison";
 import { Editor } from "./Editor";
 import { Log } from "./Log";
@@ -15,8 +15,8 @@ interface Props {
 }
 
 /** Trying a policy, seeing whether it helped, and going back. */
-export function Policies({ snapshot: { source, policies, ticks }, model, plan, reachable }: Props) {
-  const { swaps, applied, replanned, log } = policies;
+export function Policies({ snapshot: { source, policies, log, ticks }, model, plan, reachable }: Props) {
+  const { swaps, applied, replanned, rebuilt } = policies;
   const base = swaps.find(({ state }) => state === "pending") ?? applied[0];
   // A choice lasts until the next swap, which is then the one to look at.
   const [choice, setChoice] = useState<{ id: number; whileActive: number | undefined } | null>(null);
@@ -33,7 +33,15 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
       {reachable && !model.record && !model.can_change && (
         <p class="notice">This token can only read. Changing a policy needs the job's main token.</p>
       )}
-      {model.can_change && <Editor source={source} base={base} plan={plan} reachable={reachable} />}
+      {model.can_change && (
+        <Editor
+          source={source}
+          base={base}
+          plan={plan}
+          planVersion={ticks.at(-1)?.plan_version}
+          reachable={reachable}
+        />
+      )}
       <div class="outcome">
         {after !== undefined && before !== undefined && (
           <Comparison
@@ -42,6 +50,7 @@ export function Policies({ snapshot: { source, policies, ticks }, model, plan, r
             before={before}
             after={after}
             next={next}
+            rebuilt={rebuilt}
             latest={ticks.at(-1)}
             reachable={reachable}
           />

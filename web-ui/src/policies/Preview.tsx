@@ -19,6 +19,7 @@ export function Preview({ plan, present }: { plan: Plan; present: Plan | null })
           </span>
         )}
       </h3>
+      {plan.bucketing === "auto" && <p>auto begins with these buckets, and may change them as it measures the job.</p>}
       <Table label="Previewed buckets" rows={rows} columns={PLAN_COLUMNS} keyOf={(row) => row.number} />
     </section>
   );

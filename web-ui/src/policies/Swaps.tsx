@@ -1,5 +1,5 @@
 import type { Fault } from "../api/schema";
-import type { PolicySnapshot } from "../feed/policyHistory";
+import type { PolicyHistory } from "../feed/policyHistory";
 import type { Source } from "../feed/source";
 import { formatCount } from "../format";
 import { Problem } from "../Problem";
@@ -8,7 +8,7 @@ import { Choices } from "./Choices";
 
 interface Props {
   source: Source;
-  policies: PolicySnapshot;
+  policies: PolicyHistory;
   compared: number | undefined;
   canChange: boolean;
   onCompare: (id: number) => void;
@@ -16,11 +16,13 @@ interface Props {
 
 /** The history of policies, newest first, with a way back to each entry. */
 export function Swaps({ source, policies, compared, canChange, onCompare }: Props) {
-  const { swaps, applied, replanned, looseFaults } = policies;
+  const { swaps, applied, replanned, rebuilt } = policies;
   const comparable = new Set(replanned.slice(0, -1).map(({ id }) => id));
   const { busy, problem, run } = useAction();
-  const rollBack = (swap: number) =>
-    run("Rolling back", () => source.client.send("PUT", source.path("policy"), { swap }));
+  const rollBack = ({ detail: clicks }: MouseEvent, swap: number) => {
+    // The first click of two adds an entry, which moves another entry's button under the pointer.
+    if (clicks <= 1) run("Rolling back", () => source.client.send("PUT", source.path("policy"), { swap }));
+  };
   return (
     <section class="card swaps" aria-label="Swaps">
       <header>
@@ -29,11 +31,6 @@ export function Swaps({ source, policies, compared, canChange, onCompare }: Prop
       </header>
       <Problem cause={problem} />
       <ol tabIndex={0}>
-        {looseFaults.map((fault) => (
-          <li key={`fault ${fault.key}`}>
-            <FaultReport fault={fault} />
-          </li>
-        ))}
         {swaps.map((swap) => {
           const { id, step, fault } = swap;
           const state = swap === applied[0] ? "active" : swap.state;
@@ -43,7 +40,7 @@ export function Swaps({ source, policies, compared, canChange, onCompare }: Prop
                 <strong>#{id}</strong> {state !== "applied" && <span class={`badge ${state}`}>{state}</span>}
                 {step !== null && <p>from step {formatCount(step)}</p>}
               </div>
-              <Choices swap={swap} />
+              <Choices swap={swap} rebuilt={rebuilt} />
               <div class="controls">
                 {comparable.has(id) && id !== compared && (
                   <button type="button" onClick={() => onCompare(id)}>
@@ -51,7 +48,7 @@ export function Swaps({ source, policies, compared, canChange, onCompare }: Prop
                   </button>
                 )}
                 {canChange && state === "applied" && (
-                  <button type="button" disabled={busy !== null} onClick={() => rollBack(id)}>
+                  <button type="button" disabled={busy !== null} onClick={(event) => rollBack(event, id)}>
                     Roll back
                   </button>
                 )}

@@ -19,10 +19,11 @@ export type Drafts = Partial<Record<Kind, Draft>>;
 
 export const kindOf = ({ world }: Policy): Kind => (world === "bucketing" ? "bucketing" : "reduction");
 
-/** A draft of `policy`, which begins with the config of the one in use if it has the same name. */
-export function draftOf(policy: Policy, inUse: PolicyChoice | null): Draft {
+/** A draft of `policy`. It begins with what was `typed` under its name, or else the config of its namesake in use. */
+export function draftOf(policy: Policy, inUse: PolicyChoice | null, typed?: Draft): Draft {
   const config = inUse?.name === policy.name ? inUse.config : null;
   const fields = fieldsOf(policy.config_schema);
+  if (typed !== undefined) return { ...typed, policy, fields };
   return { policy, fields, entries: entriesOf(fields ?? [], config), json: JSON.stringify(config ?? {}) };
 }
 

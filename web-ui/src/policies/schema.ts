@@ -2,6 +2,7 @@
 // trust. The policy itself judges the values; this only turns what was typed into JSON.
 
 const MOST_FIELDS = 64;
+const MOST_DEPTH = 2;
 
 /** One key of a config. */
 export interface Field {
@@ -30,11 +31,21 @@ export function descriptionOf(schema: unknown): string {
   return typeof description === "string" ? description : "";
 }
 
+/**
+ * The values that a schema allows, with undefined for any that it does not list. An enum has an option for each
+ * documented variant and one for all others, and an optional enum has those within an option of its own.
+ */
+function constantsOf(schema: JsonObject, depth: number): unknown[] {
+  if (Array.isArray(schema.enum)) return listOf(schema.enum);
+  if (schema.type === "null") return [null];
+  const options = depth < MOST_DEPTH ? listOf(schema.oneOf ?? schema.anyOf) : [];
+  return options.length === 0 ? [schema.const] : options.flatMap((option) => constantsOf(objectOf(option), depth + 1));
+}
+
 /** The constants that a schema allows, where it allows nothing else. */
 function choicesOf(schema: JsonObject, types: string[]): unknown[] | null {
-  if (Array.isArray(schema.enum)) return listOf(schema.enum).filter((choice) => choice !== null);
-  if (types.join() === "boolean") return [true, false];
-  const constants = listOf(schema.oneOf).map((option) => objectOf(option).const);
+  if (types.join() === "boolean" && schema.enum === undefined) return [true, false];
+  const constants = constantsOf(schema, 0).filter((choice) => choice !== null);
   return constants.length > 0 && !constants.includes(undefined) ? constants : null;
 }
 

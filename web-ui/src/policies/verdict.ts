@@ -1,9 +1,14 @@
 // Whether a figure changed by more than its noise.
 
-import type { Spread, Summary } from "../api/schema";
+import type { Fault, Spread, Summary } from "../api/schema";
 import { countOf, formatShare, formatTime } from "../format";
 
 const LEAST_STEPS = 20;
+
+interface Verdict {
+  tone: "better" | "worse" | "unclear";
+  text: string;
+}
 
 /**
  * Whether each median lies outside the other's 10th to 90th percentile. Step times drift, so a test that took the
@@ -20,11 +25,23 @@ function onExposed({ exposed_us: old }: Summary, { exposed_us: now }: Summary): 
   return ` Exposed time did ${now.p50 < old.p50 ? "fall" : "rise"}, by ${formatTime(Math.abs(now.p50 - old.p50))}.`;
 }
 
-/** What a swap did to the step time, in words. */
-export function verdictOn(before: Summary, after: Summary): { tone: "better" | "worse" | "unclear"; text: string } {
+/** A job may well be faster without its policy, but nobody chose that. */
+export function verdictOnFault({ policy }: Fault): Verdict {
+  return { tone: "worse", text: `${policy} failed. The job no longer does the same work, so a lower time is no gain.` };
+}
+
+/** What a swap did to the step time, in words. With `mayGrow`, more steps may come under it. */
+export function verdictOn(before: Summary, after: Summary, mayGrow: boolean): Verdict {
   const [old, now] = [before.step_us, after.step_us];
-  if (old === null || now === null || Math.min(before.steps, after.steps) < LEAST_STEPS)
-    return { tone: "unclear", text: `Too few steps to tell: each side needs ${countOf(LEAST_STEPS, "step")}.` };
+  const tooFew = ({ steps }: Summary, when: string): Verdict => ({
+    tone: "unclear",
+    text: `No telling: ${countOf(steps, "step")} ran ${when} this swap, and each side needs ${LEAST_STEPS}.`,
+  });
+  if (old === null || before.steps < LEAST_STEPS) return tooFew(before, "before");
+  if (now === null || after.steps < LEAST_STEPS)
+    return mayGrow
+      ? { tone: "unclear", text: `Measuring: ${after.steps} of ${LEAST_STEPS} steps.` }
+      : tooFew(after, "under");
   const change = formatShare(Math.abs(now.p50 - old.p50) / Math.max(old.p50, 1));
   if (!differ(old, now)) {
     const move = `the median step time ${now.p50 < old.p50 ? "fell" : "rose"} by ${change}, but the spreads overlap`;

@@ -2,8 +2,8 @@ import { useMemo, useState } from "preact/hooks";
 
 import { Client } from "../api/client";
 import type { Model } from "../api/schema";
+import { useChosenModel, useToken } from "../feed/address";
 import { useModels } from "../feed/useModels";
-import { useToken } from "../feed/useToken";
 import { ModelPage } from "./ModelPage";
 import { ModelPicker } from "./ModelPicker";
 import { Placeholder, Shell } from "./Shell";
@@ -32,16 +32,20 @@ function modelAfter(shown: Model | undefined, models: Model[]): Model | undefine
 function Job({ token }: { token: string }) {
   const client = useMemo(() => new Client(token), [token]);
   const { connection, models } = useModels(client);
-  const [choice, setChoice] = useState<{ number: number; isByReader: boolean } | null>(null);
-  const chosen = models.find(({ number }) => number === choice?.number);
-  const model = choice?.isByReader && chosen !== undefined ? chosen : modelAfter(chosen, models);
-  if (model !== undefined && model !== chosen) setChoice({ number: model.number, isByReader: false });
-  const choose = (number: number) => setChoice({ number, isByReader: true });
+  const [chosen, choose] = useChosenModel();
+  const [shown, setShown] = useState<number | null>(null);
+  const model =
+    models.find(({ number }) => String(number) === chosen) ??
+    modelAfter(
+      models.find(({ number }) => number === shown),
+      models,
+    );
+  if (model !== undefined && model.number !== shown) setShown(model.number);
 
   if (connection.state === "unauthorized") return <TokenForm problem="wrong" />;
   if (model !== undefined) {
     const picker = <ModelPicker models={models} shown={model} onChoose={choose} />;
-    return <ModelPage key={model.number} client={client} model={model} listing={connection} picker={picker} />;
+    return <ModelPage client={client} model={model} listing={connection} picker={picker} />;
   }
   return (
     <Shell connection={connection}>

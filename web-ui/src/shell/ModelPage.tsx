@@ -1,33 +1,44 @@
 import type { ComponentChildren } from "preact";
-import { useEffect } from "preact/hooks";
+import { useEffect, useMemo } from "preact/hooks";
 
 import type { Client } from "../api/client";
 import type { Model } from "../api/schema";
 import type { Connection } from "../feed/connection";
+import { Source } from "../feed/source";
 import { useFeed } from "../feed/useFeed";
-import { useStall } from "../feed/useStall";
-import { formatCount } from "../format";
+import { formatCount, formatTime } from "../format";
+import { FaultNotice } from "../overview/FaultNotice";
 import { Stall } from "../overview/Stall";
 import { Sections } from "./Sections";
 import { Shell } from "./Shell";
 
+/** A step that is younger than this is as good as new. */
+const NOTABLE_AGE_US = 2e6;
+const TITLES = { stalled: "Stalled · ", failed: "Failed · " };
+
 interface Props {
   client: Client;
   model: Model;
-  /** How the list of models fares. A record has no stream that could tell that its server is gone. */
+  /** How the list of models fares. A record is not polled, so only this tells that its server is gone. */
   listing: Connection;
   picker: ComponentChildren;
 }
 
 /** The page of one model. */
 export function ModelPage({ client, model, listing, picker }: Props) {
-  const { connection: stream, snapshot } = useFeed(client, model.number, model.record);
-  const connection = model.record && listing.state === "disconnected" ? listing : stream;
+  const { run, number, record } = model;
+  const source = useMemo(() => new Source(client.forRun(run), number, record), [client, run, number, record]);
+  const { connection: polled, snapshot } = useFeed(source);
+  const connection = record && listing.state === "disconnected" ? listing : polled;
   const isLive = connection.state === "live";
-  const stall = useStall(isLive ? (snapshot?.source ?? null) : null);
+  const status = snapshot?.status;
+  const failure = status?.failure ?? model.failure;
+  const stall = isLive && failure === null && status?.stalled ? status : null;
+  const trouble = failure !== null && !record ? "failed" : stall && "stalled";
   const latest = snapshot?.ticks.at(-1);
+  const ageUs = isLive ? (status?.last_step_age_us ?? 0) : 0;
 
-  const title = `${stall === null ? "" : "Stalled · "}${model.name} · bucketline`;
+  const title = `${trouble === null ? "" : TITLES[trouble]}${model.name} · bucketline`;
   useEffect(() => {
     document.title = title;
   }, [title]);
@@ -35,20 +46,36 @@ export function ModelPage({ client, model, listing, picker }: Props) {
   const about = (
     <>
       {picker}
-      {latest !== undefined && <span class="latest muted">step {formatCount(latest.step)}</span>}
+      {latest !== undefined && (
+        <span class="latest muted">
+          step {formatCount(latest.step)}
+          {ageUs >= NOTABLE_AGE_US && `, ${formatTime(ageUs)} ago`}
+        </span>
+      )}
       {isLive && !model.can_change && <span class="badge">View only</span>}
     </>
   );
   return (
-    <Shell connection={connection} isStalled={stall !== null} about={about}>
+    <Shell connection={connection} trouble={trouble} about={about}>
+      {failure !== null && (
+        <p class="notice warning" role="alert" aria-label="Failure">
+          <strong>The job failed{latest !== undefined && ` after step ${formatCount(latest.step)}`}.</strong> {failure}
+        </p>
+      )}
       {stall !== null && <Stall status={stall} />}
-      {model.record && !model.ended && (
+      {status?.fault && <FaultNotice fault={status.fault} />}
+      {record && !model.ended && (
         <p class="notice">
           <strong>This record was not closed.</strong> Its job was killed, or is still running.
         </p>
       )}
       {snapshot !== null && (
-        <Sections snapshot={snapshot} model={model} reachable={isLive || connection.state === "record"} />
+        <Sections
+          key={`${run} ${number}`}
+          snapshot={snapshot}
+          model={model}
+          reachable={["live", "silent", "record"].includes(connection.state)}
+        />
       )}
     </Shell>
   );

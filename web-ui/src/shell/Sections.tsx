@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 
 import type { Model } from "../api/schema";
-import type { Snapshot } from "../feed/timeline";
+import type { Snapshot } from "../feed/snapshot";
 import { useStepView } from "../feed/useStepView";
 import { Findings } from "../overview/Findings";
 import { Headline } from "../overview/Headline";
@@ -52,7 +52,6 @@ export function Sections({ snapshot, model, reachable }: Props) {
             view={view}
             summary={report.summary}
             swaps={snapshot.policies.applied}
-            lostEvents={snapshot.lostEvents}
             onChoose={reachable ? view.hold : null}
           />
         </>

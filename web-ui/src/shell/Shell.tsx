@@ -5,10 +5,14 @@ import type { Connection } from "../feed/connection";
 import { IconButton } from "./Icon";
 import { ThemeContext } from "./theme";
 
-const LABELS: Record<Connection["state"] | "stalled", string> = {
+type Trouble = "stalled" | "failed";
+
+const LABELS: Record<Connection["state"] | Trouble, string> = {
   connecting: "Connecting",
   live: "Live",
+  silent: "No answer",
   stalled: "Stalled",
+  failed: "Job failed",
   record: "Record",
   disconnected: "Disconnected",
   ended: "Job ended",
@@ -17,16 +21,17 @@ const LABELS: Record<Connection["state"] | "stalled", string> = {
 
 interface Props {
   connection: Connection;
-  isStalled?: boolean;
+  /** It takes the place of the state of the connection. */
+  trouble?: Trouble | null;
   /** What the top bar says about the model. */
   about?: ComponentChildren;
   children: ComponentChildren;
 }
 
 /** What surrounds every state of the page: the top bar, and a notice when the figures are no longer live. */
-export function Shell({ connection, isStalled, about, children }: Props) {
+export function Shell({ connection, trouble, about, children }: Props) {
   const { theme, toggle } = useContext(ThemeContext);
-  const state = isStalled ? "stalled" : connection.state;
+  const state = trouble ?? connection.state;
   return (
     <>
       <header class="top-bar">
@@ -45,14 +50,20 @@ export function Shell({ connection, isStalled, about, children }: Props) {
         )}
       </header>
       <main>
-        {connection.state === "disconnected" && (
+        {state === "silent" && (
+          <p class="notice warning">
+            <strong>The job does not answer.</strong> Rank 0 may be frozen, or the network slow. The figures are the
+            last that came.
+          </p>
+        )}
+        {connection.state === "disconnected" && state !== "failed" && (
           <p class="notice warning">
             <strong>No connection to the job</strong>
             {connection.cause === null ? ". It may have stopped, or the network is down" : `: ${connection.cause}`}. The
             page keeps trying.
           </p>
         )}
-        {connection.state === "ended" && (
+        {state === "ended" && (
           <p class="notice">
             <strong>The job is done with this model.</strong> No more steps will come. To look through a run afterwards,
             wrap the model with <code>record="run.jsonl"</code> and run <code>bucketline view run.jsonl</code>.

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 
-import { setToken } from "../feed/useToken";
+import { setToken } from "../feed/address";
 import { Shell } from "./Shell";
 
 /** The page while it has no token that the job accepts. */
@@ -15,8 +15,8 @@ export function TokenForm({ problem }: { problem: "missing" | "wrong" }) {
       <section class="card placeholder">
         <h2>{problem === "missing" ? "Token needed" : "Wrong token"}</h2>
         <p>
-          Open the whole address in <code>model.dashboard_url</code>, or paste its token here. Each run has a new token
-          unless <code>BUCKETLINE_TOKEN</code> sets one.
+          Open the whole address in <code>model.dashboard_url</code>, or paste it or its token here. Each run has a new
+          token unless <code>BUCKETLINE_TOKEN</code> sets one.
         </p>
         <form onSubmit={submit}>
           <input

@@ -11,6 +11,8 @@ import { type Column, figures, Table } from "./Table";
 
 const MOST_NAMES = 200;
 
+const matching = (search: string) => (name: string) => name.toLowerCase().includes(search.trim().toLowerCase());
+
 function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
   const most = greatest(rows.map(({ timed }) => Math.max(timed?.transfer_us.p50 ?? 0, timed?.wait_us ?? 0)));
   const time = (title: string, help: string, value: (timed: BucketSummary) => number | undefined, colour?: string) =>
@@ -60,10 +62,7 @@ export function BucketTable({ report: { plan, summary }, marked, onMark }: Props
   const [search, setSearch] = useState("");
   const rows = useMemo(() => planRows(plan, summary.buckets), [plan, summary]);
   const columns = useMemo(() => columnsFor(rows), [rows]);
-  const found = useMemo(
-    () => rows.filter((row) => row.parameters.some((name) => name.includes(search))),
-    [rows, search],
-  );
+  const found = useMemo(() => rows.filter((row) => row.parameters.some(matching(search))), [rows, search]);
   const opened = marked === null ? undefined : rows[marked];
   return (
     <section class="card" aria-label="Buckets">
@@ -97,7 +96,7 @@ export function BucketTable({ report: { plan, summary }, marked, onMark }: Props
 /** A bucket's parameters. Where there are too many to list, those that were searched for come first. */
 function Contents({ bucket, search }: { bucket: PlanRow; search: string }) {
   const { number, parameters, dtype } = bucket;
-  const names = parameters.length > MOST_NAMES ? parameters.filter((name) => name.includes(search)) : parameters;
+  const names = parameters.length > MOST_NAMES ? parameters.filter(matching(search)) : parameters;
   const shown = names.slice(0, MOST_NAMES);
   return (
     <section class="contents" aria-label={`Bucket ${number}`}>

@@ -1,5 +1,5 @@
 import type { ComponentChildren } from "preact";
-import { useMemo, useState } from "preact/hooks";
+import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 
 import { useViewport } from "../useViewport";
 
@@ -54,6 +54,17 @@ export function Table<Row>({ label, rows, columns, keyOf, marked, onChoose }: Pr
   const ordered = useMemo(() => sorted(rows, by, order.sign), [rows, by, order.sign]);
   const first = Math.max(Math.min(Math.floor(viewport.top / ROW_PX), rows.length - ROWS_IN_VIEW) - SPARE_ROWS, 0);
   const shown = ordered.slice(first, first + ROWS_IN_VIEW + 2 * SPARE_ROWS);
+  const markedAt = ordered.findIndex((row) => keyOf(row) === marked);
+  // Only a new mark scrolls: live figures reorder the rows, and must not take the reader along.
+  const revealedRef = useRef(marked);
+  useEffect(() => {
+    const scroller = scrollerRef.current;
+    if (revealedRef.current === marked || scroller === null) return;
+    revealedRef.current = marked;
+    const position = markedAt - scroller.scrollTop / ROW_PX;
+    if (markedAt >= 0 && (position <= -1 || position > ROWS_IN_VIEW))
+      scroller.scrollTo({ top: (markedAt - ROWS_IN_VIEW / 2) * ROW_PX });
+  }, [scrollerRef, marked, markedAt]);
   const sortBy = ({ title, isNumber }: Column<Row>) =>
     setOrder({ title, sign: title === order.title ? -order.sign : isNumber ? -1 : 1 });
 

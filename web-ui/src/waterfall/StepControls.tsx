@@ -4,13 +4,13 @@ import { Icon, IconButton } from "../shell/Icon";
 interface Props {
   view: StepView;
   current: number;
-  disabled: boolean;
+  canPause: boolean;
   /** Null for a record, which has nothing to pause. */
   onTogglePause: (() => void) | null;
 }
 
 /** Pauses, and moves from step to step. */
-export function StepControls({ view: { first, last, held, hold }, current, disabled, onTogglePause }: Props) {
+export function StepControls({ view: { first, last, held, hold, canMove }, current, canPause, onTogglePause }: Props) {
   const isFollowing = held === null;
   return (
     <div class="controls steps">
@@ -18,14 +18,14 @@ export function StepControls({ view: { first, last, held, hold }, current, disab
         <IconButton
           icon="back"
           label="Previous step"
-          disabled={disabled || current <= first}
+          disabled={!canMove || current <= first}
           onClick={() => hold(current - 1)}
         />
         {onTogglePause !== null && (
           <button
             type="button"
             class={isFollowing ? "pause" : "pause primary"}
-            disabled={disabled}
+            disabled={!canPause}
             onClick={onTogglePause}
           >
             <Icon name={isFollowing ? "pause" : "play"} />
@@ -35,7 +35,7 @@ export function StepControls({ view: { first, last, held, hold }, current, disab
         <IconButton
           icon="forward"
           label="Next step"
-          disabled={disabled || isFollowing || current >= last}
+          disabled={!canMove || isFollowing || current >= last}
           onClick={() => hold(current + 1)}
         />
       </div>
@@ -46,7 +46,7 @@ export function StepControls({ view: { first, last, held, hold }, current, disab
           min={first}
           max={last}
           value={current}
-          disabled={disabled}
+          disabled={!canMove}
           onInput={(event) => hold(event.currentTarget.valueAsNumber)}
         />
       )}

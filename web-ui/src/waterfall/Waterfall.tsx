@@ -35,7 +35,15 @@ export function Waterfall({ source, view, frame: { plan, step }, marked, isRecor
   const whole = spanFor(stepUs, earlierWhole);
   if (whole !== earlierWhole) setWhole(whole);
 
-  const [zoomed, setZoomed] = useState<Span | null>(null);
+  const [chosenZoom, setZoomed] = useState<Span | null>(null);
+  // A zoom is carried from step to step, and may lie beyond the end of this one.
+  const zoomed = useMemo(
+    () =>
+      chosenZoom !== null && (chosenZoom.to > whole.to || chosenZoom.from >= stepUs)
+        ? within(chosenZoom, { from: 0, to: stepUs })
+        : chosenZoom,
+    [chosenZoom, whole, stepUs],
+  );
   const span = zoomed ?? whole;
   const zoom = (wanted: Span | null) => setZoomed(wanted && within(wanted, whole));
   const zoomIn = () => zoom(scaled(span, 1 / ZOOM_FACTOR));
@@ -51,7 +59,7 @@ export function Waterfall({ source, view, frame: { plan, step }, marked, isRecor
   const onKeyDown = (event: KeyboardEvent) => {
     const zoomKeys = { "+": zoomIn, "=": zoomIn, "-": zoomOut, "0": () => zoom(null) };
     const move = (sign: number) => () =>
-      event.shiftKey ? zoom(shifted(span, sign * PAN_SHARE)) : reachable && view.hold(current + sign);
+      event.shiftKey ? zoom(shifted(span, sign * PAN_SHARE)) : view.canMove && view.hold(current + sign);
     const pause = () => reachable && !isRecord && togglePause();
     const action = { ...zoomKeys, ArrowLeft: move(-1), ArrowRight: move(1), " ": pause }[event.key];
     if (action === undefined || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -66,7 +74,7 @@ export function Waterfall({ source, view, frame: { plan, step }, marked, isRecor
         <StepControls
           view={view}
           current={current}
-          disabled={!reachable}
+          canPause={reachable}
           onTogglePause={isRecord ? null : togglePause}
         />
         <div class="controls">
@@ -92,7 +100,13 @@ export function Waterfall({ source, view, frame: { plan, step }, marked, isRecor
             <IconButton icon="minus" label="Zoom out" disabled={zoomed === null} onClick={zoomOut} />
             <IconButton icon="plus" label="Zoom in" onClick={zoomIn} />
           </div>
-          <TraceButton source={source} until={step.step} rank={view.rank} disabled={!reachable} />
+          <TraceButton
+            source={source}
+            until={step.step}
+            rank={view.rank}
+            reachable={reachable}
+            disabled={!view.canMove}
+          />
         </div>
       </header>
       {view.held !== null && view.frame.problem !== null && (

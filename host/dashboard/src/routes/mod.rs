@@ -6,6 +6,7 @@ mod queries;
 mod reading;
 mod state;
 mod steering;
+mod updates;
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use crate::models::Models;
 use crate::refusal::Refusal;
 use crate::server::StopSignal;
 use crate::tokens::{self, Tokens};
-use crate::{bodies, page};
+use crate::{bodies, page, run};
 
 /// The page's own files and the API, and nothing inline.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -33,6 +34,7 @@ pub(crate) fn router(
     tokens: Tokens,
     stop: StopSignal,
 ) -> Router {
+    let api = Api::new(models, library, stop);
     Router::new()
         .route("/api/v1/models", get(reading::models))
         .route("/api/v1/models/{number}/plan", get(reading::plan))
@@ -41,6 +43,7 @@ pub(crate) fn router(
         .route("/api/v1/models/{number}/summary", get(reading::summary))
         .route("/api/v1/models/{number}/status", get(reading::status))
         .route("/api/v1/models/{number}/events", get(reading::events))
+        .route("/api/v1/models/{number}/updates", get(updates::updates))
         .route("/api/v1/models/{number}/trace", get(reading::trace))
         .route("/api/v1/models/{number}/swaps", get(reading::swaps))
         .route("/api/v1/models/{number}/log", get(reading::log))
@@ -51,11 +54,12 @@ pub(crate) fn router(
         .route("/api/v1/openapi.json", get(description))
         .route("/metrics", get(reading::metrics))
         .method_not_allowed_fallback(async |method: Method| Refusal::WrongMethod(method))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(&api.run), run::require_same))
         .route_layer(middleware::from_fn_with_state(Arc::new(tokens), tokens::require))
         .fallback(page::serve)
         .layer(middleware::from_fn(bodies::close_if_refused))
         .layer(middleware::map_response(add_protective_headers))
-        .with_state(Arc::new(Api::new(models, library, stop)))
+        .with_state(Arc::new(api))
 }
 
 async fn description(_: CheckedQuery<NoQuery>) -> impl IntoResponse {

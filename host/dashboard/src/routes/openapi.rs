@@ -12,7 +12,8 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::queries::{EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};
+use super::queries::{EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery, UpdatesQuery};
+use super::updates::Updates;
 use crate::models::Listing;
 use crate::refusal::ErrorBody;
 
@@ -39,6 +40,7 @@ fn list_routes(api: &mut Description) {
     api.get::<SummaryQuery, Summary>(&of_model("summary"), "getSummary", "Figures and findings over recent steps");
     api.get::<NoQuery, Status>(&of_model("status"), "getStatus", "Where each rank is now");
     api.get_text::<EventsQuery>(&of_model("events"), "followEvents", events, "text/event-stream");
+    api.get::<UpdatesQuery, Updates>(&of_model("updates"), "getUpdates", "The latest ticks and the status");
     api.get::<StepsQuery, Trace>(&of_model("trace"), "getTrace", "Recent steps as a trace for Perfetto");
     api.get::<NoQuery, Vec<SwapRecord>>(&of_model("swaps"), "listSwaps", "The history of swaps, oldest first");
     api.get::<NoQuery, Vec<LogRecord>>(&of_model("log"), "listLogLines", "The guests' last lines, oldest first");

@@ -89,12 +89,18 @@ impl Options for HistoryQuery {
 pub(super) struct SummaryQuery {
     /// This plan, in place of that of the latest step.
     pub(super) plan_version: Option<u64>,
+    /// The last steps under this swap, in place of plan_version and until.
+    pub(super) swap: Option<u64>,
     /// Looks back from this step, inclusive, in place of the latest.
     pub(super) until: Option<u64>,
 }
 
 impl Options for SummaryQuery {
-    const TAKES: &str = "plan_version=V and until=K, each a whole number from 0";
+    const TAKES: &str = "plan_version=V and until=K, or else swap=ID, each a whole number from 0";
+
+    fn is_consistent(&self) -> bool {
+        self.swap.is_none() || (self.plan_version.is_none() && self.until.is_none())
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -107,4 +113,18 @@ pub(super) struct EventsQuery {
 
 impl Options for EventsQuery {
     const TAKES: &str = "brief=true or brief=false";
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UpdatesQuery {
+    /// Only the ticks from this step on, inclusive.
+    pub(super) since: Option<u64>,
+    /// Answers after 0.3 s, or as soon as the model ends.
+    #[serde(default)]
+    pub(super) wait: bool,
+}
+
+impl Options for UpdatesQuery {
+    const TAKES: &str = "since=K, a whole number from 0, and wait=true or wait=false";
 }

@@ -31,7 +31,7 @@ pub(super) async fn models(
     Extension(access): Extension<Access>,
     _: CheckedQuery<NoQuery>,
 ) -> Json<Vec<Listing>> {
-    Json(api.models.list(access == Access::Full))
+    Json(api.models.list(&api.run, access == Access::Full))
 }
 
 pub(super) async fn plan(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<PlanQuery>) -> Answer {
@@ -80,6 +80,9 @@ pub(super) async fn summary(
     CheckedQuery(query): CheckedQuery<SummaryQuery>,
 ) -> Answer {
     let summarise = move || {
+        if let Some(id) = query.swap {
+            return model.archive.summary_of_swap(id)?.ok_or(Refusal::NoSuchSwap(id));
+        }
         let until = query.until.unwrap_or(u64::MAX);
         let version = query.plan_version.map_or_else(|| model.archive.plan_version_at(until), Ok)?;
         model.archive.summary(version, until)?.ok_or(Refusal::NoSuchPlan(version))

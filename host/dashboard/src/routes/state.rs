@@ -10,6 +10,7 @@ use crate::answers::Answers;
 use crate::events::EventStreams;
 use crate::models::{Model, Models};
 use crate::refusal::Refusal;
+use crate::run;
 use crate::server::StopSignal;
 use crate::workers::Workers;
 
@@ -20,6 +21,8 @@ const MAX_TRIALS: usize = 8;
 const MAX_LISTINGS: usize = 8;
 
 pub(super) struct Api {
+    pub(super) run: Arc<str>,
+    pub(super) stop: StopSignal,
     pub(super) models: Arc<Models>,
     /// A viewer of a record has none.
     pub(super) library: Option<Arc<dyn Library>>,
@@ -33,6 +36,8 @@ pub(super) struct Api {
 impl Api {
     pub(super) fn new(models: Arc<Models>, library: Option<Arc<dyn Library>>, stop: StopSignal) -> Self {
         Self {
+            run: run::new_id(),
+            stop: stop.clone(),
             models,
             library,
             answers: Answers::new(stop.clone()),

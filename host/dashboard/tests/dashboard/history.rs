@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{BucketTiming, RankTiming, SparseStrategy, StepRecord};
+use bucketline_core::{BucketTiming, RankTiming, SparseStrategy, StepRecord, SwapRecord, SwapState};
 use bucketline_telemetry::Event;
 use serde_json::{Value, json};
 
-use crate::support::{Events, assert_refused, plan, serve_one_model, step};
+use crate::support::{Events, assert_refused, plan, serve_one_model, step, swap};
 
 /// Rank 1 starts backward 4 ms after rank 0, which therefore waits for it.
 fn two_rank_step(step: u64, plan_version: u64) -> Event {
@@ -98,6 +98,25 @@ fn the_figures_from_before_a_swap_outlive_its_steps_but_history_is_bounded() {
     assert_eq!(client.json("/api/v1/models/0/plan?version=1"), json!(plan(1)));
     assert_refused(client.get("/api/v1/models/0/plan?version=0"), 404, "no plan 0");
     assert_refused(client.get("/api/v1/models/0/summary?plan_version=0"), 404, "no plan 0");
+}
+
+#[test]
+fn the_summary_of_a_swap_covers_all_its_plans() {
+    let (_dashboard, monitor, client) = serve_one_model();
+    for (id, version) in [(0, 0), (1, 5)] {
+        let applied = SwapRecord { plan_version: Some(version), ..(*swap(id, SwapState::Applied)).clone() };
+        monitor.publish(Event::Swap(Arc::new(applied)));
+    }
+    for version in 0..7 {
+        monitor.publish(Event::Plan(Arc::new(plan(version))));
+        (0..6).for_each(|number| monitor.publish(two_rank_step(6 * version + number, version)));
+    }
+    for (id, version, steps) in [(0, 4, 30), (1, 6, 12)] {
+        let summary = client.json(&format!("/api/v1/models/0/summary?swap={id}"));
+        assert_eq!([&summary["plan_version"], &summary["steps"]], [version, steps]);
+    }
+    assert_refused(client.get("/api/v1/models/0/summary?swap=2"), 404, "swap 2 was not applied");
+    assert_refused(client.get("/api/v1/models/0/summary?swap=1&until=3"), 400, "or else");
 }
 
 #[test]

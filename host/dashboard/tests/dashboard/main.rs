@@ -12,4 +12,5 @@ mod routes;
 mod support;
 mod swaps;
 mod tokens;
+mod updates;
 mod uploads;

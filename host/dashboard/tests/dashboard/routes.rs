@@ -13,15 +13,16 @@ fn models_are_listed_by_number_and_end_when_their_monitors_are_dropped() {
     let second = Arc::new(Monitor::new(plan(3)));
     dashboard.add_model(7, "<b>\"Critic\"", &second, &client.steering());
     (4..9).for_each(|number| second.publish(step(number, 3, 1)));
+    let run = client.json("/api/v1/models")[0]["run"].take();
     let net = |ended: bool| {
         json!({
             "number": 0, "name": "Net", "record": false, "can_change": !ended, "ended": ended, "first_step": null,
-            "last_step": null
+            "last_step": null, "run": run, "failure": null
         })
     };
     let critic = json!({
         "number": 7, "name": "<b>\"Critic\"", "record": false, "can_change": true, "ended": false, "first_step": 4,
-        "last_step": 8
+        "last_step": 8, "run": run, "failure": null
     });
     assert_eq!(client.json("/api/v1/models"), json!([net(false), critic]));
     assert_eq!(json_of(client.send_as(VIEW_TOKEN, "GET", "/api/v1/models"), 200)[1]["can_change"], false);
@@ -97,7 +98,7 @@ fn a_bad_query_is_refused() {
 #[test]
 fn a_bad_or_unknown_model_number_is_refused() {
     let (_dashboard, _monitor, client) = serve_one_model();
-    for route in ["plan", "steps", "history", "summary", "status", "events", "trace", "swaps", "log"] {
+    for route in ["plan", "steps", "history", "summary", "status", "events", "updates", "trace", "swaps", "log"] {
         for number in ["-1", "Net", "%ff", "99999999999999999999999"] {
             assert_refused(client.get(&format!("/api/v1/models/{number}/{route}")), 400, "whole number");
         }

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from .. import _authoring, _bench, _demo
 from .._native import __version__, did_you_mean
-from . import doctor, view
+from . import doctor, report, view
 
 _EXAMPLES = """\
 examples:
@@ -18,6 +18,7 @@ examples:
   bucketline demo --ranks 4 --text book.txt   the same on 4 ranks and your own text
   bucketline bench                            measure bucketline beside Gloo and stock DDP on this host
   bucketline view run.jsonl                   show a recorded run in the dashboard
+  bucketline report run.jsonl                 print a run's figures and findings
   bucketline policy new mine --lang python    start a policy of your own
   bucketline demo --help                      a command's own options
 """
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     _bench.add_commands(subparsers)
     doctor.add_commands(subparsers)
     view.add_commands(subparsers)
+    report.add_commands(subparsers)
     _authoring.add_commands(subparsers)
     return parser
 

@@ -7,12 +7,12 @@ use bucketline_core::{RankTiming, StepRecord};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::spread::{commonest, median, notable_us};
+use super::spread::{median, notable_us};
 
 const LATE_SHARE_OF_STEP: f64 = 0.03;
-/// A gap is *long* from this time and this share of backward on, and *usual* if it is in this share of the steps.
-const LONG_GAP: (u64, f64) = (5000, 0.4);
-const USUAL_SHARE: f64 = 0.75;
+/// A rank is *far* behind from this share of a step and this time on, which a busy host seldom causes by chance.
+const FAR_SHARE_OF_STEP: f64 = 0.5;
+const FAR_US: f64 = 50_000.0;
 
 /// How often a rank ends backward after the others, and by how much.
 #[derive(Debug, Serialize, JsonSchema)]
@@ -21,17 +21,43 @@ pub(super) struct RankRow {
     pub(super) rank: usize,
     pub(super) backward_us: f64,
     exposed_us: f64,
-    pub(super) late_share: f64,
-    pub(super) late_us: f64,
-    /// Whether it was the very last in most of the steps in which it was late.
+    late_share: f64,
+    late_us: f64,
     #[serde(skip)]
+    pub(super) late: Lateness,
+    /// Only the steps in which it was far behind, which small delays in the other steps would drown.
+    #[serde(skip)]
+    pub(super) far_behind: Lateness,
+}
+
+/// The steps in which a rank ended backward some time after the others.
+#[derive(Debug)]
+pub(super) struct Lateness {
+    pub(super) times: usize,
+    pub(super) share: f64,
+    pub(super) median_us: f64,
+    pub(super) total_us: f64,
+    pub(super) longest_us: f64,
+    /// Whether it was the very last in most of those steps.
     pub(super) is_last: bool,
     /// In those steps, how much longer its backward took than the others'.
-    #[serde(skip)]
     pub(super) slower_us: f64,
-    /// A long gap that is usual on this rank: the parameter that ends it, and its length.
-    #[serde(skip)]
-    pub(super) usual_gap: Option<(String, f64)>,
+}
+
+impl Lateness {
+    fn of(samples: &[RankInStep], from_us: f64) -> Self {
+        let late = Vec::from_iter(samples.iter().filter(|sample| sample.behind_us >= from_us));
+        let delays = || late.iter().map(|sample| sample.behind_us);
+        Self {
+            times: late.len(),
+            share: late.len() as f64 / samples.len() as f64,
+            median_us: median(delays()).unwrap_or(0.0),
+            total_us: delays().sum(),
+            longest_us: delays().fold(0.0, f64::max),
+            is_last: 10 * late.iter().filter(|sample| sample.is_last).count() >= 9 * late.len(),
+            slower_us: median(late.iter().map(|sample| sample.slower_us)).unwrap_or(0.0),
+        }
+    }
 }
 
 /// One rank in one step, beside the median of the others.
@@ -49,16 +75,15 @@ pub(super) fn rows(steps: &[Arc<StepRecord>], step_us: f64) -> Vec<RankRow> {
     }
     let late_from_us = notable_us(LATE_SHARE_OF_STEP, step_us);
     let row = |(rank, samples): (usize, Vec<RankInStep>)| {
-        let late = Vec::from_iter(samples.iter().filter(|sample| sample.behind_us >= late_from_us));
+        let late = Lateness::of(&samples, late_from_us);
         RankRow {
             rank,
             backward_us: median(samples.iter().map(|sample| sample.timing.backward_us as f64)).unwrap_or(0.0),
             exposed_us: median(samples.iter().map(|sample| sample.timing.exposed_us as f64)).unwrap_or(0.0),
-            late_share: late.len() as f64 / samples.len() as f64,
-            late_us: median(late.iter().map(|sample| sample.behind_us)).unwrap_or(0.0),
-            is_last: 10 * late.iter().filter(|sample| sample.is_last).count() >= 9 * late.len(),
-            slower_us: median(late.iter().map(|sample| sample.slower_us)).unwrap_or(0.0),
-            usual_gap: usual_gap(&samples),
+            late_share: late.share,
+            late_us: late.median_us,
+            late,
+            far_behind: Lateness::of(&samples, FAR_US.max(FAR_SHARE_OF_STEP * step_us)),
         }
     };
     by_rank.into_iter().map(row).collect()
@@ -97,19 +122,6 @@ fn over_the_others(values: &[f64]) -> Vec<f64> {
     let middle = values.len().saturating_sub(2) / 2;
     let others = |value: f64| if value > sorted[middle] { Some(&sorted[middle]) } else { sorted.get(middle + 1) };
     values.iter().map(|&value| others(value).map_or(0.0, |median| value - median)).collect()
-}
-
-fn usual_gap(samples: &[RankInStep]) -> Option<(String, f64)> {
-    let long_gaps = || {
-        samples.iter().filter_map(|RankInStep { timing, .. }| {
-            let gap = timing.longest_gap.as_ref()?;
-            (gap.us >= LONG_GAP.0 && gap.us as f64 >= LONG_GAP.1 * timing.backward_us as f64).then_some(gap)
-        })
-    };
-    let parameter = commonest(long_gaps().map(|gap| &gap.parameter))?;
-    let lengths = Vec::from_iter(long_gaps().filter(|gap| gap.parameter == *parameter).map(|gap| gap.us as f64));
-    let is_usual = lengths.len() as f64 >= USUAL_SHARE * samples.len() as f64;
-    median(lengths).filter(|_| is_usual).map(|us| (parameter.clone(), us))
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ pub struct Tick {
     pub plan_version: u64,
     /// The factor that the loss was scaled by, where it is known.
     pub loss_scale: Option<f32>,
-    /// The time from the start of the last step's backward to the start of this one's; none in the first step.
+    /// The time from the end of the step before to the end of this one; none in the first step.
     pub step_us: Option<u64>,
     /// The time in backward's own work.
     pub backward_us: u64,
@@ -33,7 +33,7 @@ pub struct Tick {
 
 impl Tick {
     /// One pass and no allocation, since the training thread calls it.
-    pub(crate) fn of(step: &StepRecord) -> Self {
+    pub(crate) fn of(step: &StepRecord, previous: Option<&Self>) -> Self {
         let (mut total, mut exposed) = (0.0, 0.0);
         for rank in &step.ranks {
             for bucket in &rank.buckets {
@@ -43,13 +43,24 @@ impl Tick {
         }
         let over_ranks =
             |time: fn(&RankTiming) -> Option<u64>| mean(step.ranks.iter().filter_map(time)).map(|us| us as u64);
+        let backward_us = over_ranks(|rank| Some(rank.backward_us)).unwrap_or(0);
+        let exposed_us = over_ranks(|rank| Some(rank.exposed_us)).unwrap_or(0);
+        // An interval runs between two starts of backward, so it has the step before's backward and wait. Counted from
+        // end to end, a delay falls into the step that it held up, and into the same one on all ranks.
+        let previous = previous.filter(|previous| previous.step.checked_add(1) == Some(step.step));
+        let end_to_end = |interval_us: u64| {
+            let Some(previous) = previous else { return interval_us };
+            let before_backward_us =
+                interval_us.saturating_sub(previous.backward_us).saturating_sub(previous.exposed_us);
+            before_backward_us.saturating_add(backward_us).saturating_add(exposed_us)
+        };
         Self {
             step: step.step,
             plan_version: step.plan_version,
             loss_scale: step.loss_scale,
-            step_us: over_ranks(|rank| rank.interval_us),
-            backward_us: over_ranks(|rank| Some(rank.backward_us)).unwrap_or(0),
-            exposed_us: over_ranks(|rank| Some(rank.exposed_us)).unwrap_or(0),
+            step_us: over_ranks(|rank| rank.interval_us).map(end_to_end),
+            backward_us,
+            exposed_us,
             communication_us: (total / step.ranks.len().max(1) as f64).round() as u64,
             hidden_share: (total > 0.0).then(|| 1.0 - exposed / total),
             overflowed: step.ranks.iter().any(|rank| rank.overflowed),

@@ -48,6 +48,7 @@ pub(super) enum Line {
     Log(Arc<LogRecord>),
     Skipped { step: u64 },
     Lost { events: u64 },
+    Failure { cause: String },
     End {},
 }
 
@@ -65,6 +66,7 @@ impl Line {
             Log,
             Skipped,
             Lost,
+            Failure,
             End,
             #[serde(other)]
             Unknown,

@@ -33,6 +33,8 @@ pub struct Record {
     latest_plan: Arc<PlanRecord>,
     policies: PolicyHistory,
     is_closed: bool,
+    failure: Option<String>,
+    last_tick: Option<Tick>,
     steps: Option<RangeInclusive<u64>>,
     index: Index,
     plans: BTreeMap<u64, PlanMark>,
@@ -55,6 +57,11 @@ impl Record {
         self.is_closed
     }
 
+    /// Why its job could not go on, if the run saw that.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
     fn scan(path: &Path) -> Result<Self, Cause> {
         let file = lines::open(path)?;
         let (header, mut lines) = Lines::from_the_start(&file)?;
@@ -65,6 +72,8 @@ impl Record {
             latest_plan: Arc::default(),
             policies: PolicyHistory::default(),
             is_closed: false,
+            failure: None,
+            last_tick: None,
             steps: None,
             index: Index::new(),
             plans: BTreeMap::new(),
@@ -89,9 +98,13 @@ impl Record {
             }
             Line::Swap(swap) => self.policies.add_swap(swap),
             Line::Log(line) => self.policies.add_line(line),
-            Line::Fault(_) => self.counters.totals.faults += 1,
+            Line::Fault(fault) => {
+                self.counters.totals.faults += 1;
+                self.policies.add_fault(fault);
+            }
             Line::Skipped { step } => self.counters.add_skip(step),
             Line::Lost { .. } => {}
+            Line::Failure { cause } => self.failure = Some(cause),
             Line::End {} => self.is_closed = true,
         }
         Ok(())
@@ -105,14 +118,20 @@ impl Record {
         if let Some(plan) = self.plans.get_mut(&step.plan_version) {
             plan.last_step = Some(step.step);
         }
-        let tick = Tick::of(step);
+        let tick = Tick::of(step, self.last_tick.as_ref());
+        self.last_tick = Some(tick);
         self.counters.add_tick(&tick);
         self.index.add(Mark { offset: lines.offset, timings: step.timing_count(), tick });
         Ok(())
     }
 
     /// What `keep` makes of each step in `window`, counting only the bucket timings that it says it holds.
-    fn read<T>(&self, window: Window, max_timings: usize, keep: fn(StepRecord) -> (T, usize)) -> Result<Vec<T>, Cause> {
+    fn read<T>(
+        &self,
+        window: Window,
+        max_timings: usize,
+        mut keep: impl FnMut(StepRecord) -> (T, usize),
+    ) -> Result<Vec<T>, Cause> {
         let until = self.steps.as_ref().map_or(0, |steps| window.until.min(*steps.end()));
         let Some(offset) = self.index.offset_before(window, max_timings) else { return Ok(Vec::new()) };
         let (mut lines, mut kept, mut timings) = (Lines::at(&self.file, offset), VecDeque::new(), 0);
@@ -132,6 +151,18 @@ impl Record {
                 return Ok(kept.into_iter().map(|(item, _)| item).collect());
             }
         }
+    }
+
+    fn read_ticks(&self, window: Window) -> Result<Vec<Tick>, Cause> {
+        let mut previous = None;
+        let tick = |step: StepRecord| {
+            let tick = Tick::of(&step, previous.as_ref());
+            previous = Some(tick);
+            (tick, 0)
+        };
+        // One more, since a tick needs the one before it.
+        let mut ticks = self.read(Window { last: window.last.saturating_add(1), ..window }, usize::MAX, tick)?;
+        Ok(ticks.split_off(ticks.len().saturating_sub(window.last)))
     }
 
     /// All was well when it was opened, so damage means a change.
@@ -165,9 +196,7 @@ impl Archive for Record {
     fn ticks(&self, window: Window) -> Result<Vec<Tick>, RecordError> {
         let ticks = match self.index.exactly(window, usize::MAX) {
             Some(marks) => marks.iter().map(|mark| mark.tick).collect(),
-            None => {
-                self.read(window, usize::MAX, |step| (Tick::of(&step), 0)).map_err(|cause| self.read_error(cause))?
-            }
+            None => self.read_ticks(window).map_err(|cause| self.read_error(cause))?,
         };
         Ok(ticks.iter().map(|tick| self.counters.with_skip(tick)).collect())
     }
@@ -198,7 +227,7 @@ impl Archive for Record {
     }
 
     fn status(&self) -> Status {
-        Status::of(Vec::new())
+        Status::of(Vec::new(), None, self.failure.clone(), self.policies.fault())
     }
 }
 

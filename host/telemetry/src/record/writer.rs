@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fs, mem, thread};
 
@@ -13,6 +13,7 @@ use super::file::create_beside_any_earlier;
 use super::format::{Header, Line};
 use crate::error::{Cause, RecordError};
 use crate::event::Event;
+use crate::health::JobHealth;
 use crate::monitor::Monitor;
 use crate::process_bound::ProcessBound;
 
@@ -64,6 +65,7 @@ impl Backlog {
 struct Shared {
     backlog: Mutex<Backlog>,
     phase_changed: Condvar,
+    health: OnceLock<Arc<JobHealth>>,
 }
 
 /// A run record that is being written. Dropping it closes it. In a forked child it does nothing.
@@ -109,6 +111,7 @@ impl Recorder {
     /// Records what `monitor` has seen before its first step, and all that it sees from now on.
     pub fn follow(&self, monitor: &Monitor) {
         let Some(shared) = self.shared.get() else { return };
+        shared.health.get_or_init(|| Arc::clone(monitor.health()));
         let mut events = vec![Event::Plan(monitor.plan())];
         events.extend(monitor.swaps().into_iter().map(Event::Swap).chain(monitor.log().into_iter().map(Event::Log)));
         *shared.backlog.lock() = Backlog { events, phase: Phase::Open, ..Backlog::default() };
@@ -153,6 +156,7 @@ impl Drop for Recorder {
 fn write_until_closed(shared: &Shared, mut file: impl Write, header: Header) -> io::Result<()> {
     shared.phase_changed.wait_while(&mut shared.backlog.lock(), |backlog| backlog.phase == Phase::Unused);
     let mut header = Some(Line::BucketlineRecord(header));
+    let mut has_failed = false;
     loop {
         let Backlog { events, lost, phase, .. } = {
             let mut backlog = shared.backlog.lock();
@@ -165,8 +169,14 @@ fn write_until_closed(shared: &Shared, mut file: impl Write, header: Header) -> 
         if phase == Phase::Closed {
             return Ok(());
         }
-        let last =
-            [(lost > 0).then_some(Line::Lost { events: lost }), (phase == Phase::Closing).then_some(Line::End {})];
+        // Written at once and not with the end, since a launcher soon kills the ranks that are left.
+        let failure = shared.health.get().filter(|_| !has_failed).and_then(|health| health.failure());
+        has_failed |= failure.is_some();
+        let last = [
+            (lost > 0).then_some(Line::Lost { events: lost }),
+            failure.map(|cause| Line::Failure { cause }),
+            (phase == Phase::Closing).then_some(Line::End {}),
+        ];
         for line in
             header.take().into_iter().chain(events.into_iter().map(Line::from)).chain(last.into_iter().flatten())
         {

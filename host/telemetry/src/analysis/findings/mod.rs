@@ -10,7 +10,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::buckets::BucketRow;
-use super::ranks::RankRow;
+use super::gaps::UsualGap;
+use super::ranks::{Lateness, RankRow};
 use super::spread::{median, notable_us};
 use super::tick::Tick;
 use super::words::{self, capitalised, duration, percent};
@@ -19,6 +20,11 @@ use super::words::{self, capitalised, duration, percent};
 const MIN_STEPS: usize = 12;
 const MAX_FINDINGS_OF_A_KIND: usize = 3;
 const OFTEN_LATE_SHARE: f64 = 0.2;
+/// A rank that is seldom late is named if it was far behind this often, for this share of all time besides its longest
+/// delay, and if it has this share of all ranks' time far behind or was so more often than chance explains.
+const MIN_TIMES_FAR_BEHIND: usize = 3;
+const FAR_BEHIND_SHARE_OF_TIME: f64 = 0.05;
+const FAR_BEHIND_SHARE_OF_RANKS: f64 = 0.75;
 /// One cause is named only if it explains this much of a rank's delay.
 const CLEAR_CAUSE_SHARE: f64 = 0.75;
 const SLOW_RANK_ADVICE: &str =
@@ -47,11 +53,14 @@ pub(super) struct Finding {
 pub(super) struct Evidence<'a> {
     pub(super) plan: &'a PlanRecord,
     pub(super) ticks: &'a [Tick],
+    /// The median.
     pub(super) step_us: f64,
+    pub(super) mean_step_us: f64,
     /// How many steps the rows come from.
     pub(super) whole_steps: usize,
     pub(super) buckets: &'a [BucketRow],
     pub(super) ranks: &'a [RankRow],
+    pub(super) gaps: &'a [UsualGap],
 }
 
 impl Evidence<'_> {
@@ -67,47 +76,37 @@ impl Evidence<'_> {
     }
 
     fn late_ranks(&self) -> Vec<Finding> {
-        let times_late = |row: &RankRow| row.late_share * self.whole_steps as f64;
-        // The lower quartile, so that up to half of the ranks can stand out together.
-        let mut counts = Vec::from_iter(self.ranks.iter().map(times_late));
-        counts.sort_unstable_by(f64::total_cmp);
-        let usual = counts.get(counts.len() / 4).copied().unwrap_or(0.0);
-        // Two counts of the same cause differ by about the root of their sum.
-        let stands_out = |times: f64| times - usual >= STANDARD_DEVIATIONS * (times + usual).sqrt();
-        let finding = |row: &RankRow| {
-            let (cause, advice) = if row.slower_us >= row.late_us * CLEAR_CAUSE_SHARE {
-                ("Its backward takes longer than the others'", SLOW_RANK_ADVICE)
-            } else if row.slower_us > row.late_us * (1.0 - CLEAR_CAUSE_SHARE) {
-                ("It is slower both before backward and in it", SLOW_RANK_ADVICE)
+        let stands_out = |lateness: fn(&RankRow) -> &Lateness| {
+            // The lower quartile, so that up to half of the ranks can stand out together.
+            let mut counts = Vec::from_iter(self.ranks.iter().map(|row| lateness(row).times));
+            counts.sort_unstable();
+            let usual = counts.get(counts.len() / 4).map_or(0.0, |&times| times as f64);
+            // Two counts of the same cause differ by about the root of their sum.
+            move |times: usize| times as f64 - usual >= STANDARD_DEVIATIONS * (times as f64 + usual).sqrt()
+        };
+        let (is_often_late, is_often_far) = (stands_out(|row| &row.late), stands_out(|row| &row.far_behind));
+        let all_far_us = self.ranks.iter().map(|row| row.far_behind.total_us).sum::<f64>();
+        let finding = |RankRow { rank, late, far_behind: far, .. }: &RankRow| {
+            let is_frequent = late.share >= OFTEN_LATE_SHARE && is_often_late(late.times);
+            let is_costly = far.times >= MIN_TIMES_FAR_BEHIND
+                && far.total_us - far.longest_us
+                    >= FAR_BEHIND_SHARE_OF_TIME * self.mean_step_us * self.whole_steps as f64
+                && (far.total_us >= FAR_BEHIND_SHARE_OF_RANKS * all_far_us || is_often_far(far.times));
+            if is_costly && (!is_frequent || far.total_us >= CLEAR_CAUSE_SHARE * late.total_us) {
+                Some(late_rank(*rank, far))
             } else {
-                (
-                    "It starts backward after the others",
-                    "Look at what it does between steps: loading data, forward, logging or saving. No policy helps.",
-                )
-            };
-            let (place, often) = (if row.is_last { "last" } else { "late" }, percent(row.late_share));
-            Finding {
-                kind: "late-rank",
-                text: format!(
-                    "Rank {} is {place} in {often} of steps, by {}. {cause}.",
-                    row.rank,
-                    duration(row.late_us)
-                ),
-                advice,
-                rank: Some(row.rank),
-                cost_us: row.late_share * row.late_us,
-                ..Finding::default()
+                is_frequent.then(|| late_rank(*rank, late))
             }
         };
-        let often_late = self.ranks.iter().filter(|row| row.late_share >= OFTEN_LATE_SHARE);
-        often_late.filter(|row| stands_out(times_late(row))).map(finding).collect()
+        self.ranks.iter().filter_map(finding).collect()
     }
 
     fn slow_layers(&self) -> Vec<Finding> {
         let mut by_parameter = BTreeMap::<_, Vec<_>>::new();
-        for row in self.ranks {
-            if let Some((parameter, us)) = &row.usual_gap {
-                by_parameter.entry(parameter).or_default().push((row, *us));
+        for UsualGap { rank, parameter, us } in self.gaps {
+            // The rows are in rank order.
+            if let Ok(at) = self.ranks.binary_search_by_key(rank, |row| row.rank) {
+                by_parameter.entry(parameter).or_default().push((&self.ranks[at], *us));
             }
         }
         let finding = |(parameter, gaps): (&String, Vec<(&RankRow, f64)>)| {
@@ -221,6 +220,28 @@ impl Evidence<'_> {
             cost_us: share * self.step_us,
             ..Finding::default()
         })
+    }
+}
+
+fn late_rank(rank: usize, late: &Lateness) -> Finding {
+    let (cause, advice) = if late.slower_us >= late.median_us * CLEAR_CAUSE_SHARE {
+        ("Its backward takes longer than the others'", SLOW_RANK_ADVICE)
+    } else if late.slower_us > late.median_us * (1.0 - CLEAR_CAUSE_SHARE) {
+        ("It is slower both before backward and in it", SLOW_RANK_ADVICE)
+    } else {
+        (
+            "It starts backward after the others",
+            "Look at what it does between steps: loading data, forward, logging or saving. No policy helps.",
+        )
+    };
+    let (place, often) = (if late.is_last { "last" } else { "late" }, percent(late.share));
+    Finding {
+        kind: "late-rank",
+        text: format!("Rank {rank} is {place} in {often} of steps, by {}. {cause}.", duration(late.median_us)),
+        advice,
+        rank: Some(rank),
+        cost_us: late.share * late.median_us,
+        ..Finding::default()
     }
 }
 

@@ -40,6 +40,15 @@ fn healthy() -> Job {
 
 impl Job {
     fn step(&self, step: u64) -> Arc<StepRecord> {
+        let mut record = self.without_intervals(step);
+        for (timing, before) in record.ranks.iter_mut().zip(self.without_intervals(step.saturating_sub(1)).ranks) {
+            let between_us = FORWARD_US + (self.delay_us)(step, timing.rank);
+            timing.interval_us = (step > 0).then_some(before.backward_us + before.exposed_us + between_us);
+        }
+        Arc::new(record)
+    }
+
+    fn without_intervals(&self, step: u64) -> StepRecord {
         let backward_us = |rank| self.ready_us.iter().max().unwrap() + (self.extra_us)(step, rank);
         let mut ranks = Vec::from_iter((0..self.ranks).map(|rank| {
             let (parameter, us) = (self.gap)(step, rank);
@@ -67,12 +76,11 @@ impl Job {
         }
         for timing in &mut ranks {
             timing.exposed_us = free - began(timing.rank) - timing.backward_us;
-            timing.interval_us = Some(free + FORWARD_US);
         }
-        Arc::new(StepRecord { step, ranks, ..StepRecord::default() })
+        StepRecord { step, ranks, ..StepRecord::default() }
     }
 
-    fn findings(&self) -> Vec<Finding> {
+    fn summary(&self) -> Summary {
         let bucket = |number| BucketRecord {
             parameters: vec![format!("b{number}.bias"), format!("b{number}.weight")],
             bytes: self.bucket_bytes,
@@ -83,8 +91,15 @@ impl Job {
         };
         let plan = PlanRecord { buckets: (0..self.ready_us.len()).map(bucket).collect(), ..PlanRecord::default() };
         let steps = Vec::from_iter((0..self.steps).map(|step| self.step(step)));
-        let ticks = steps.iter().map(|step| Tick { skipped: (self.is_skipped)(step.step), ..Tick::of(step) });
-        Summary::of(&plan, &Vec::from_iter(ticks), &steps).findings
+        let mut ticks = Vec::new();
+        for step in &steps {
+            ticks.push(Tick { skipped: (self.is_skipped)(step.step), ..Tick::of(step, ticks.last()) });
+        }
+        Summary::of(&plan, &ticks, &steps)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        self.summary().findings
     }
 
     fn texts(&self) -> Vec<String> {
@@ -154,6 +169,43 @@ fn a_late_rank_is_named_with_where_it_loses_the_time() {
 fn a_rank_that_is_late_now_and_then_is_named() {
     let job = Job { ranks: 2, delay_us: |step, rank| 80_000 * u64::from(rank == 0 && step % 4 == 0), ..healthy() };
     assert_eq!(job.texts(), ["Rank 0 is last in 25% of steps, by 80 ms. It starts backward after the others."]);
+}
+
+#[test]
+fn the_exposed_share_is_of_total_time_and_a_step_time_is_one_that_the_ranks_had() {
+    let job = Job { ranks: 2, delay_us: |step, rank| 400_000 * u64::from(rank == 1 && step % 3 == 0), ..healthy() };
+    let summary = serde_json::to_value(job.summary()).unwrap();
+    // Three steps take 706 ms, of which rank 0 waits 406 and rank 1 waits 6.
+    assert!((summary["exposed_share"].as_f64().unwrap() - 206.0 / 706.0).abs() < 1e-3);
+    assert_eq!([&summary["step_us"]["p50"], &summary["step_us"]["p90"]], [102_000.0, 502_000.0]);
+}
+
+#[test]
+fn a_rank_that_is_seldom_but_far_behind_is_named_among_noise() {
+    for (ranks, steps) in [(2, 32), (2, 200), (3, 32), (64, 200)] {
+        let delay_us = |step, rank| noise(step, rank, 9000) + 1_000_000 * u64::from(rank == 1 && step % 8 == 7);
+        let [text] = &Job { ranks, steps, delay_us, ..healthy() }.texts()[..] else { panic!("{ranks}, {steps}") };
+        assert!(text.starts_with("Rank 1 is last in 12% of steps, by "), "{text}");
+    }
+}
+
+#[test]
+fn long_delays_that_hit_the_ranks_in_turn_name_none() {
+    let delay_us = |step, rank| 1_000_000 * u64::from(step % 8 == 0 && step / 8 % 3 == rank as u64);
+    assert_eq!(Job { delay_us, ..healthy() }.texts(), [""; 0]);
+}
+
+#[test]
+fn slow_layers_among_twelve_are_named_and_equal_layers_are_not() {
+    let slow = |backward_us: u64, gap| {
+        let ready_us = (1..=12).map(|layer| layer * backward_us / 12).collect();
+        let findings = Job { ready_us, gap, ..healthy() }.findings();
+        Vec::from_iter(findings.into_iter().filter_map(|finding| finding.parameter))
+    };
+    assert_eq!(slow(170_000, |_, _| ("b4.weight", 60_000)), ["b4.weight"]);
+    let in_turn = |step, rank| (["b4.weight", "b9.weight"][noise(step, rank, 2) as usize], 60_000);
+    assert_eq!(slow(220_000, in_turn), ["b4.weight", "b9.weight"]);
+    assert_eq!(slow(120_000, |_, _| ("b4.weight", 11_000)), [""; 0]);
 }
 
 #[test]
