@@ -17,7 +17,7 @@ from dashboard_client import Client, policy
 from page_causes_job import PLANTED, SPIKE_STEP, STEERED
 from page_proxy import Proxy
 from page_support import (
-    PATIENCE_S,
+    HANG_TIMEOUT_S,
     VIEW_TOKEN,
     button,
     connection,
@@ -186,7 +186,7 @@ def test_a_held_step_can_be_saved_after_the_job_has_forgotten_it_and_after_a_cra
     page.goto(url_of(job))
     held = pause(page)
     (job.folder / "hurry").touch()
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + HANG_TIMEOUT_S
     while client.get("models")[STEERED]["first_step"] <= held:
         assert time.monotonic() < deadline
         time.sleep(0.2)

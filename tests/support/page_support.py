@@ -16,7 +16,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 # Only turns a hang into a failure: the ranks and the browser may share two cores.
-PATIENCE_S = 90
+HANG_TIMEOUT_S = 90
 VIEW_TOKEN = "only-looking"
 MARKUP = "<b id=injected>bold</b><img src=x>"
 LAPTOP = {"width": 1280, "height": 800}
@@ -27,7 +27,7 @@ _DROP = """(files) => {
     return !document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
 }"""
 
-expect.set_options(timeout=PATIENCE_S * 1000)
+expect.set_options(timeout=HANG_TIMEOUT_S * 1000)
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def page(browser):
     """A page that fails its test on an uncaught exception, a breach of the Content-Security-Policy or live MARKUP."""
     errors, messages = [], []
     with browser.new_context(viewport=LAPTOP) as context:
-        context.set_default_timeout(PATIENCE_S * 1000)
+        context.set_default_timeout(HANG_TIMEOUT_S * 1000)
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error.message))
         page.on("console", lambda message: messages.append(message.text))
@@ -117,7 +117,7 @@ def _serving(arguments, output, find_url):
             [sys.executable, *arguments], env=environment, stdout=file, stderr=file, start_new_session=True
         )
     try:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + HANG_TIMEOUT_S
         while (url := find_url()) is None:
             if process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"no dashboard came up:\n{output.read_text()}")

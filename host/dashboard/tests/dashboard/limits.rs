@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::TcpStream;
 
-use crate::support::{EVENTS, PATIENCE, assert_refused, serve_one_model, wait_until};
+use crate::support::{EVENTS, HANG_TIMEOUT, assert_refused, serve_one_model, wait_until};
 
 #[test]
 fn event_clients_beyond_the_limit_are_refused_until_one_leaves() {
@@ -22,7 +22,7 @@ fn connections_beyond_the_limit_are_closed_and_silent_ones_expire() {
     let mut silent: Vec<_> = (0..256).map(|_| TcpStream::connect(&client.address).unwrap()).collect();
     assert!(client.send("GET", "/", None).is_err());
 
-    silent[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    silent[0].set_read_timeout(Some(HANG_TIMEOUT)).unwrap();
     silent[0].read_to_end(&mut Vec::new()).expect("the server closes a silent connection");
     wait_until("the server answers again", || client.send("GET", "/", None).is_ok());
 }

@@ -25,7 +25,7 @@ pub const POLICY: &str = "/api/v1/models/0/policy";
 pub const PREVIEW: &str = "/api/v1/models/0/preview";
 pub const UPLOAD: &str = "/api/v1/policies/mine";
 /// Only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn config() -> Config {
     Config { address: "127.0.0.1:0".into(), token: Some(TOKEN.into()), view_token: Some(VIEW_TOKEN.into()) }
@@ -95,7 +95,7 @@ pub fn log_line(text: &str) -> Event {
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + HANG_TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(10));
@@ -140,7 +140,7 @@ impl Client {
     /// Sends only the head of a request.
     pub fn begin_as(&self, token: &str, method: &str, path: &str, headers: &str) -> Wire {
         let mut wire = Wire(TcpStream::connect(&self.address).unwrap());
-        wire.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        wire.0.set_read_timeout(Some(HANG_TIMEOUT)).unwrap();
         let common = format!("Host: {}\r\nConnection: close\r\nAuthorization: Bearer {token}", self.address);
         wire.send(format!("{method} {path} HTTP/1.1\r\n{common}\r\n{headers}\r\n\r\n").as_bytes());
         wire
@@ -171,7 +171,12 @@ impl Client {
 }
 
 fn agent() -> Agent {
-    Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE)).build().new_agent()
+    Agent::config_builder()
+        .proxy(None)
+        .http_status_as_error(false)
+        .timeout_global(Some(HANG_TIMEOUT))
+        .build()
+        .new_agent()
 }
 
 /// A request in progress, for a test that decides when each byte goes.
