@@ -6,10 +6,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
-use bucketline::adapter::collectives::{self, Channel, ChannelQueue, Pending};
-use bucketline::adapter::cuda::{Collective, DeviceTable, Event, Gpu, Shutdown, all_reduce_on_device};
+use bucketline::adapter::collectives::{Channel, ChannelQueue};
+use bucketline::adapter::cuda::{Collective, DeviceTable, Gpu, Shutdown, all_reduce_on_device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -17,7 +16,7 @@ use crate::device::Device;
 use crate::errors::IntoException;
 use crate::request::{Request, op_named};
 use crate::waiting::{blocking, duration};
-use crate::work::{Progress, Work};
+use crate::work::{DeviceWork, Progress, Work};
 
 type Tensor<'py> = Bound<'py, PyAny>;
 
@@ -163,37 +162,5 @@ impl DeviceGroup {
 
     fn shut_down(&self, py: Python<'_>, at_once: bool) {
         py.detach(|| self.gpu.shut_down(if at_once { Shutdown::AtOnce } else { Shutdown::Together }));
-    }
-}
-
-/// A collective that is queued on a device.
-pub struct DeviceWork {
-    agreed: Pending<()>,
-    done: Event,
-    gpu: Arc<Gpu>,
-    device: Arc<Device>,
-}
-
-impl DeviceWork {
-    pub fn is_done(&self) -> bool {
-        self.agreed.is_done() && self.done.is_done().unwrap_or(true)
-    }
-
-    /// Waits until all ranks have made the call, and makes the current stream wait for its end. With a `timeout` the
-    /// host waits for that too, as with PyTorch's NCCL groups. Says whether it came in time.
-    pub fn wait(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<bool> {
-        let (stream, start) = (self.device.stream(py)?, Instant::now());
-        blocking(py, || -> collectives::Result<bool> {
-            self.gpu.order_after(stream, &self.done)?;
-            let in_time = self.agreed.wait(timeout.unwrap_or(Duration::MAX))?;
-            timeout.filter(|_| in_time).map_or(Ok(in_time), |timeout| {
-                self.gpu.wait_at_most(&self.done, timeout.saturating_sub(start.elapsed()))
-            })
-        })
-    }
-
-    /// Once only.
-    pub fn take(&self) -> collectives::Result<()> {
-        self.agreed.take().and_then(|()| self.gpu.check_for(&self.done))
     }
 }

@@ -1,13 +1,15 @@
 //! A collective or a message in progress.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bucketline::adapter::DType;
-use bucketline::adapter::collectives::{Error, Pending, SparseTensor, Transfer};
+use bucketline::adapter::collectives::{self, Error, Pending, SparseTensor, Transfer};
+use bucketline::adapter::cuda::{Event, Gpu};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::device_group::DeviceWork;
+use crate::device::Device;
 use crate::sparse;
 use crate::waiting::{blocking, duration};
 
@@ -70,5 +72,37 @@ impl Work {
             Progress::Message(transfer) => blocking(py, || transfer.pending.take())?.into_py_any(py),
             Progress::Device(work) => blocking(py, || work.take().map_err(as_failure)).map(|()| py.None()),
         }
+    }
+}
+
+/// A collective that is queued on a device.
+pub struct DeviceWork {
+    pub agreed: Pending<()>,
+    pub done: Event,
+    pub gpu: Arc<Gpu>,
+    pub device: Arc<Device>,
+}
+
+impl DeviceWork {
+    fn is_done(&self) -> bool {
+        self.agreed.is_done() && self.done.is_done().unwrap_or(true)
+    }
+
+    /// Waits until all ranks have made the call, and makes the current stream wait for its end. With a `timeout` the
+    /// host waits for that too, as with PyTorch's NCCL groups. Says whether it came in time.
+    fn wait(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<bool> {
+        let (stream, start) = (self.device.stream(py)?, Instant::now());
+        blocking(py, || -> collectives::Result<bool> {
+            self.gpu.order_after(stream, &self.done)?;
+            let in_time = self.agreed.wait(timeout.unwrap_or(Duration::MAX))?;
+            timeout.filter(|_| in_time).map_or(Ok(in_time), |timeout| {
+                self.gpu.wait_at_most(&self.done, timeout.saturating_sub(start.elapsed()))
+            })
+        })
+    }
+
+    /// Once only.
+    fn take(&self) -> collectives::Result<()> {
+        self.agreed.take().and_then(|()| self.gpu.check_for(&self.done))
     }
 }

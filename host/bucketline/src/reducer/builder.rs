@@ -24,9 +24,10 @@ pub struct ReducerBuilder<'a> {
     record: Option<PathBuf>,
 }
 
-impl<'a> ReducerBuilder<'a> {
-    pub(super) fn new(group: &'a Group) -> Self {
-        Self {
+impl Reducer {
+    /// Starts to describe a model that `group` trains.
+    pub fn builder(group: &Group) -> ReducerBuilder<'_> {
+        ReducerBuilder {
             group,
             parameters: Vec::new(),
             name: "model".into(),
@@ -36,7 +37,9 @@ impl<'a> ReducerBuilder<'a> {
             record: None,
         }
     }
+}
 
+impl ReducerBuilder<'_> {
     /// Declares a parameter whose gradient has a `T` for every element.
     pub fn dense<T: Element>(self, name: &str, shape: &[usize]) -> Self {
         self.declare::<T>(name, shape, Layout::Dense)

@@ -16,11 +16,11 @@ use self::declared::Declared;
 pub use self::plan::{Bucket, Plan};
 pub use self::policy::Policy;
 pub use self::step::Step;
+use crate::Error;
 use crate::adapter::{Model, Selection, Steps};
-use crate::{Error, Group, LossScaler};
 
 /// Averages one model's gradients over the ranks. It has a connection of its own, so it neither collides with other
-/// reducers nor needs the [`Group`] to stay.
+/// reducers nor needs the [`Group`](crate::Group) to stay.
 pub struct Reducer {
     inner: Steps,
     model: Model,
@@ -28,24 +28,9 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Starts to describe a model that `group` trains.
-    pub fn builder(group: &Group) -> ReducerBuilder<'_> {
-        ReducerBuilder::new(group)
-    }
-
-    /// Begins a step, which every rank must do. Call it just before backward: the dashboard's times count from here.
-    pub fn step(&mut self) -> Result<Step<'_>, Error> {
-        Step::begin(self, None)
-    }
-
-    /// The same, for a backward pass of the loss times `scaler`'s scale. The means stay scaled. Policies and the
-    /// dashboard are told the scale, and the step fails unless all ranks have the same.
-    pub fn scaled_step(&mut self, scaler: &LossScaler) -> Result<Step<'_>, Error> {
-        Step::begin(self, Some(scaler.scale()))
-    }
-
-    /// Says that the optimizer did not take the last finished step, as when [`LossScaler::update`] returned false. Call
-    /// it on every rank. A policy with state, such as `top-k`, then forgets that step, and the dashboard marks it.
+    /// Says that the optimizer did not take the last finished step, as when [`update`](crate::LossScaler::update)
+    /// returned false. Call it on every rank. A policy with state, such as `top-k`, then forgets that step, and the
+    /// dashboard marks it.
     pub fn note_skipped(&mut self) {
         self.inner.note_skipped();
     }

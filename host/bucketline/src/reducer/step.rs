@@ -6,7 +6,7 @@ use super::gradients::{Held, Reported};
 use crate::adapter::{Forecast, Reduced, StepOptions};
 use crate::element::dtype_of;
 use crate::group::gather;
-use crate::{Element, Error, Reducer};
+use crate::{Element, Error, LossScaler, Reducer};
 
 /// One backward pass, from [`Reducer::step`]. Report each gradient once, as soon as it is complete: full buckets are
 /// reduced in the background while backward goes on. The order may differ between ranks and steps.
@@ -34,8 +34,21 @@ pub struct Step<'a> {
     spoilt: Option<Error>,
 }
 
+impl Reducer {
+    /// Begins a step, which every rank must do. Call it just before backward: the dashboard's times count from here.
+    pub fn step(&mut self) -> Result<Step<'_>, Error> {
+        Step::begin(self, None)
+    }
+
+    /// The same, for a backward pass of the loss times `scaler`'s scale. The means stay scaled. Policies and the
+    /// dashboard are told the scale, and the step fails unless all ranks have the same.
+    pub fn scaled_step(&mut self, scaler: &LossScaler) -> Result<Step<'_>, Error> {
+        Step::begin(self, Some(scaler.scale()))
+    }
+}
+
 impl<'a> Step<'a> {
-    pub(super) fn begin(reducer: &'a mut Reducer, loss_scale: Option<f32>) -> Result<Self, Error> {
+    fn begin(reducer: &'a mut Reducer, loss_scale: Option<f32>) -> Result<Self, Error> {
         let options = StepOptions { loss_scale, ..StepOptions::default() };
         reducer.inner.begin(options, Forecast::default(), &mut ()).map_err(Error::from_reducer)?;
         let held = reducer.declared.parameters.iter().map(|_| None).collect();

@@ -6,9 +6,8 @@ use bucketline_core::Refusal;
 use serde_json::json;
 
 use crate::fake::Mood;
-use crate::support::{
-    Client, POLICY, PREVIEW, UPLOAD, VIEW_TOKEN, Wire, assert_refused, json_of, serve_one_model, wait_until,
-};
+use crate::support::{Client, POLICY, PREVIEW, UPLOAD, VIEW_TOKEN, Wire, assert_refused, json_of, serve_one_model};
+use crate::waiting::wait_until;
 
 const BODY: &[u8] = br#"{"swap": 0}"#;
 const LIST: (&str, &str) = ("GET", "/api/v1/policies");

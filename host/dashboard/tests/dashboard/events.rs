@@ -6,7 +6,8 @@ use bucketline_core::SwapState;
 use bucketline_telemetry::Event;
 use serde_json::json;
 
-use crate::support::{EVENTS, Events, fault, log_line, plan, serve_one_model, step, swap};
+use crate::records::{fault, log_line, plan, step, swap};
+use crate::support::{EVENTS, Events, serve_one_model};
 
 #[test]
 fn a_stream_opens_with_the_current_plan() {

@@ -9,7 +9,8 @@ use bucketline_core::{
 use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 
-use crate::support::{plan, swap, wait_until};
+use crate::records::{plan, swap};
+use crate::waiting::wait_until;
 
 #[derive(Clone, Debug)]
 pub enum Call {

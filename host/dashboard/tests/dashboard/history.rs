@@ -6,7 +6,8 @@ use bucketline_core::{BucketTiming, RankTiming, SparseStrategy, StepRecord, Swap
 use bucketline_telemetry::Event;
 use serde_json::{Value, json};
 
-use crate::support::{Events, assert_refused, plan, serve_one_model, step, swap};
+use crate::records::{plan, step, swap};
+use crate::support::{Events, assert_refused, serve_one_model};
 
 /// Rank 1 starts backward 4 ms after rank 0, which therefore waits for it.
 fn two_rank_step(step: u64, plan_version: u64) -> Event {

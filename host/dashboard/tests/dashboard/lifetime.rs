@@ -7,7 +7,8 @@ use bucketline_dashboard::{Config, StartError};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use parking_lot::Mutex;
 
-use crate::support::{Client, config, serve_one_model, start, step};
+use crate::records::step;
+use crate::support::{Client, config, serve_one_model, start};
 
 struct Warnings(Mutex<Vec<String>>);
 

@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::net::TcpStream;
 
-use crate::support::{EVENTS, HANG_TIMEOUT, assert_refused, serve_one_model, wait_until};
+use crate::support::{EVENTS, assert_refused, serve_one_model};
+use crate::waiting::{HANG_TIMEOUT, wait_until};
 
 #[test]
 fn event_clients_beyond_the_limit_are_refused_until_one_leaves() {

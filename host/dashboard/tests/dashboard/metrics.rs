@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bucketline_core::{PlanRecord, StepRecord};
 use bucketline_telemetry::{Event, Monitor};
 
-use crate::support::{VIEW_TOKEN, fault, plan, serve_one_model, step};
+use crate::records::{fault, plan, step};
+use crate::support::{VIEW_TOKEN, serve_one_model};
 
 #[test]
 fn metrics_count_the_run_and_keep_names_inside_their_labels() {

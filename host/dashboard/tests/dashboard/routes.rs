@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bucketline_telemetry::{Event, Monitor};
 use serde_json::json;
 
-use crate::support::{TOKEN, VIEW_TOKEN, assert_refused, json_of, plan, serve_one_model, step};
+use crate::records::{plan, step};
+use crate::support::{TOKEN, VIEW_TOKEN, assert_refused, json_of, serve_one_model};
 
 #[test]
 fn models_are_listed_by_number_and_end_when_their_monitors_are_dropped() {

@@ -1,22 +1,19 @@
-//! A dashboard to test, records to publish, and an HTTP client.
+//! A dashboard to test, and an HTTP client.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
 
-use bucketline_core::{
-    BucketRecord, BucketTiming, DType, FaultRecord, Layout, LogLevel, LogRecord, PlanRecord, PolicyChoice, RankTiming,
-    Recipe, Steering, StepRecord, SwapRecord, SwapState,
-};
+use bucketline_core::Steering;
 use bucketline_dashboard::{Config, Dashboard, StartError};
-use bucketline_telemetry::{Event, Monitor};
-use serde_json::{Value, json};
+use bucketline_telemetry::Monitor;
+use serde_json::Value;
 use ureq::http::{Request, Response};
 use ureq::{Agent, Body, BodyReader};
 
 use crate::fake::Fake;
+use crate::records::plan;
+use crate::waiting::HANG_TIMEOUT;
 
 pub const TOKEN: &str = "full-token";
 pub const VIEW_TOKEN: &str = "view-token";
@@ -24,8 +21,6 @@ pub const EVENTS: &str = "/api/v1/models/0/events";
 pub const POLICY: &str = "/api/v1/models/0/policy";
 pub const PREVIEW: &str = "/api/v1/models/0/preview";
 pub const UPLOAD: &str = "/api/v1/policies/mine";
-/// Only turns a hang into a failure.
-pub const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn config() -> Config {
     Config { address: "127.0.0.1:0".into(), token: Some(TOKEN.into()), view_token: Some(VIEW_TOKEN.into()) }
@@ -43,63 +38,6 @@ pub fn serve_one_model() -> (Dashboard, Arc<Monitor>, Client) {
     let client = Client { fake, ..Client::of(&dashboard) };
     dashboard.add_model(0, "Net", &monitor, &client.steering());
     (dashboard, monitor, client)
-}
-
-pub fn plan(version: u64) -> PlanRecord {
-    let parameters = vec!["embedding.weight".into()];
-    let bucket = BucketRecord {
-        parameters,
-        bytes: 4096,
-        dtype: DType::F32,
-        layout: Layout::Sparse,
-        recipe: Recipe { accumulate_f32: Some(true), ..Recipe::default() },
-        tail: false,
-    };
-    PlanRecord { version, bucketing: "size-cap".into(), reduction: "mean".into(), buckets: vec![bucket] }
-}
-
-pub fn step(step: u64, plan_version: u64, bucket_count: usize) -> Event {
-    let buckets = vec![
-        BucketTiming { ready_us: 10, start_us: 20, end_us: 50, bytes_sent: 64, ..Default::default() };
-        bucket_count
-    ];
-    let ranks = vec![RankTiming { rank: 0, backward_us: 30, exposed_us: 20, buckets, ..Default::default() }];
-    Event::Step(Arc::new(StepRecord { step, plan_version, loss_scale: None, ranks }))
-}
-
-pub fn swap(id: u64, state: SwapState) -> Arc<SwapRecord> {
-    let choice = PolicyChoice { name: "size-cap".into(), sha256: Some("ab12".into()), config: json!({"cap_mb": 5}) };
-    Arc::new(SwapRecord {
-        id,
-        state,
-        step: None,
-        plan_version: None,
-        bucketing: Some(choice),
-        reduction: None,
-        fault: None,
-    })
-}
-
-pub fn fault() -> FaultRecord {
-    FaultRecord { step: 7, rank: 2, policy: "mine".into(), error: "trap\n0: encode".into() }
-}
-
-pub fn log_line(text: &str) -> Event {
-    Event::Log(Arc::new(LogRecord {
-        step: 3,
-        rank: 1,
-        policy: "mine".into(),
-        level: LogLevel::Warn,
-        text: text.into(),
-    }))
-}
-
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + HANG_TIMEOUT;
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 pub struct Client {

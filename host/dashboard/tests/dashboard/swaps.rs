@@ -7,7 +7,8 @@ use bucketline_telemetry::Event;
 use serde_json::{Value, json};
 
 use crate::fake::{Call, Fake};
-use crate::support::{Client, POLICY, PREVIEW, assert_refused, fault, json_of, log_line, plan, serve_one_model, swap};
+use crate::records::{fault, log_line, plan, swap};
+use crate::support::{Client, POLICY, PREVIEW, assert_refused, json_of, serve_one_model};
 
 const STEERING_ROUTES: [(&str, &str); 2] = [("PUT", POLICY), ("POST", PREVIEW)];
 

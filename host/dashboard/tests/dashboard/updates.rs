@@ -6,7 +6,8 @@ use bucketline_core::{FaultRecord, SwapRecord, SwapState};
 use bucketline_telemetry::{Event, RankState, RankStatus};
 use serde_json::{Value, json};
 
-use crate::support::{TOKEN, assert_refused, fault, log_line, serve_one_model, step, swap};
+use crate::records::{fault, log_line, step, swap};
+use crate::support::{TOKEN, assert_refused, serve_one_model};
 
 const UPDATES: &str = "/api/v1/models/0/updates";
 

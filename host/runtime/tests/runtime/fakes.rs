@@ -6,7 +6,7 @@ use bucketline_core::*;
 use bucketline_runtime::Selected;
 use serde_json::Value;
 
-use crate::reviews::Restless;
+use crate::restless::Restless;
 
 /// A bucketing policy's config lists its buckets; a reduction policy's is the recipe of every dense bucket.
 pub struct FakeLibrary {

@@ -3,5 +3,6 @@
 mod fakes;
 mod job;
 mod recipes;
+mod restless;
 mod reviews;
 mod swaps;

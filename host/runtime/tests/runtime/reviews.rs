@@ -1,57 +1,20 @@
 //! Calls that a bucketing policy asks for.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use bucketline_core::*;
 use bucketline_runtime::Selection;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::fakes::selected;
 use crate::job::{Rank, on_ranks, recipe};
-
-type Answer = Result<Vec<Vec<usize>>, PolicyError>;
-type Ends = (Sender<ModelFacts>, Receiver<Answer>);
+use crate::restless::{Answer, ENDS, TOGETHER};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const APART: fn() -> Answer = || Ok(vec![vec![0], vec![1]]);
-const TOGETHER: fn() -> Answer = || Ok(vec![vec![0, 1]]);
 
-/// By the name that a policy's config gives.
-static ENDS: Mutex<BTreeMap<String, Ends>> = Mutex::new(BTreeMap::new());
-
-/// Plans one bucket, and asks to be called again after three steps. The test answers those calls.
-pub struct Restless(Ends);
-
-impl Restless {
-    pub fn new(config: &Value) -> Self {
-        Self(ENDS.lock().unwrap().remove(config.as_str().unwrap()).unwrap())
-    }
-}
-
-impl Guest for Restless {
-    fn take_log(&mut self) -> Vec<LogLine> {
-        Vec::new()
-    }
-}
-
-impl Bucketing for Restless {
-    fn plan(&mut self, model: &ModelFacts) -> Answer {
-        if model.timed_steps.is_empty() {
-            return TOGETHER();
-        }
-        _ = self.0.0.send(model.clone());
-        self.0.1.recv().unwrap_or_else(|_| TOGETHER())
-    }
-
-    fn again_after(&self) -> Option<u32> {
-        Some(3)
-    }
-}
-
-/// The test's side of a [`Restless`], which means something on rank 0 only.
+/// The test's side of a [`Restless`](crate::restless::Restless), which means something on rank 0 only.
 struct Strings(Receiver<ModelFacts>, Sender<Answer>);
 
 impl Strings {
