@@ -517,9 +517,12 @@ impl StepMachine {
             // The trainer abandons a backward that raises, and the close shows a launch that failed.
             Phase::Backward(_) | Phase::AwaitingForecasts { .. } | Phase::Abandoned => self.phase = phase,
             Phase::Flushing(backward) => self.withdraw(backward),
-            Phase::Idle | Phase::Opening { .. } | Phase::Closing(_) | Phase::Voting { .. } | Phase::Skipping => {
+            // The other ranks have heard nothing of this step, so this rank can still begin it.
+            Phase::Opening { backward, .. } => {
                 self.actions.clear();
+                self.next_step = backward.step;
             }
+            Phase::Idle | Phase::Closing(_) | Phase::Voting { .. } | Phase::Skipping => self.actions.clear(),
             Phase::Settling(tail, _) | Phase::Surveying(tail) | Phase::Reducing(tail) if on_all_ranks => {
                 self.actions.clear();
                 self.end(&tail);

@@ -11,7 +11,7 @@ mod trainer;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use bucketline_core::Error;
+use bucketline_core::{Action, Error, Event, Forecast, StepMachine, StepOptions};
 
 use crate::calls::{Call, Message};
 use crate::history::History;
@@ -134,4 +134,16 @@ fn all_ranks_make_the_same_calls_and_reduce_each_gradient_once_and_none_waits_fo
 fn a_runtime_that_keeps_the_result_of_a_gradient_which_came_again_is_caught() {
     let simulate = |seed| simulate(seed, |runtime| runtime.forgets_late_gradients = true, &mut Counts::new());
     assert!((0..100).find_map(|seed| simulate(seed).err()).unwrap().contains("gives"));
+}
+
+#[test]
+fn a_step_that_could_not_be_opened_keeps_its_number() {
+    let History { job, parameters, .. } = History::random(&mut Random(0));
+    let mut machine = StepMachine::new(job, parameters);
+    for _ in 0..2 {
+        machine.begin(StepOptions::default(), Forecast::default());
+        assert!(matches!(machine.next_action(), Some(Action::Open { step: 0, .. })));
+        machine.handle(Event::Failed { on_all_ranks: false }).unwrap();
+        assert!(!machine.has_actions());
+    }
 }
