@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from card import DEVICE, SEVERAL, claim, on_cards
-from given import Given, reduced, rows, wrap
+from card import DEVICE, SEVERAL, claim, needs_the_stand_in, on_cards
+from given import Given, assert_near, dense, exact_mean, reduced, rows, wrap
 
 
 def die():
@@ -79,3 +79,22 @@ def test_a_buffer_that_changes_its_length_on_one_rank_raises_on_all(me):
     with pytest.raises(RuntimeError, match=r"broadcast of buffers after cache became float32\[5\]"):
         reduced(wrapped, [torch.ones(4)])
     await_device()
+
+
+@needs_the_stand_in
+@on_cards(SEVERAL)
+def test_a_rank_that_has_no_memory_for_a_bucket_can_skip_its_batch(me):
+    stand_in, wrapped = claim(me), wrap(bucket_cap_mb=1e-6)
+    for step in range(3):
+        reduced(wrapped, dense(me.rank, step))
+    if me.rank == 1:
+        # The second is the attempt after PyTorch has emptied its cache.
+        stand_in.library.stand_in_refuse_allocations(2)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            reduced(wrapped, dense(me.rank, 3))
+        wrapped.skip_batch()
+    else:
+        reduced(wrapped, dense(me.rank, 3))
+    results = [weight.grad for weight in wrapped.parameters()]
+    assert_near(results, exact_mean([dense(rank, 3) for rank in range(me.size) if rank != 1]), 1e-6)
+    assert stand_in.library.stand_in_fault() is None

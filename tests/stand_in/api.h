@@ -25,5 +25,7 @@ const char *stand_in_fault(void);
 uint64_t stand_in_count(const char *what);
 // Pauses every stream but 0.
 void stand_in_hold(int on);
+// The next `count` allocations from a pool find the device out of memory.
+void stand_in_refuse_allocations(int count);
 }
 #pragma GCC visibility pop

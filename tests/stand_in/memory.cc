@@ -133,6 +133,10 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPoo
   return driver_call(__func__, [&](Lock &lock) {
     auto stream = current_stream(handle);
     require_current(pools.get(pool)->device, "memory pool");
+    if (state.allocations_to_refuse > 0) {
+      state.allocations_to_refuse--;
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     Allocation *allocation = allocate(bytes, false);
     if (!allocation) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = allocation->range.begin;

@@ -32,6 +32,11 @@ uint64_t stand_in_count(const char *what) {
   return UINT64_MAX;
 }
 
+void stand_in_refuse_allocations(int count) {
+  Lock lock(state.mutex);
+  state.allocations_to_refuse = count;
+}
+
 void stand_in_hold(int on) {
   Lock lock(state.mutex);
   state.held = on;

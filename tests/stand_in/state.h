@@ -20,6 +20,7 @@ struct State {
   std::condition_variable changed;
   std::string fault;
   bool held = false;
+  int allocations_to_refuse = 0;
   uintptr_t last_handle = 0x1000;
   uint64_t live_bytes = 0, live_events = 0, live_streams = 0, live_communicators = 0;
   uint64_t launches = 0, nccl_calls = 0, host_waits = 0;

@@ -147,6 +147,7 @@ impl Executor {
             }
             Action::Read(parameters) => self.read(&parameters, machine, trainer)?,
             Action::Flush(parameters) => {
+                self.launch_ahead(machine)?;
                 let step = running(&mut self.step)?;
                 step.end_backward(&machine.known().parameters);
                 for backend in &mut self.backends.0 {
@@ -159,10 +160,13 @@ impl Executor {
             }
             Action::Launch(open) => running(&mut self.step)?.launch(open, queue)?,
             Action::LaunchAhead(open, sum) => {
-                let launched = running(&mut self.step)?.launch_ahead(&open, sum);
-                self.packed.extend(launched.inspect_err(|error| fail_later(queue, error))?);
+                running(&mut self.step)?.due_ahead.push_back((open, sum));
+                self.launch_ahead(machine)?;
             }
-            Action::Withdraw => running(&mut self.step)?.withdraw(self.in_place)?,
+            Action::Withdraw => {
+                let withdrawn = running(&mut self.step)?.withdraw(self.in_place);
+                withdrawn.and(self.launch_ahead(machine))?;
+            }
             Action::Close { open, report } => return self.close(open, report, machine).map(Some),
             Action::Abandon { open, report, may_skip } => self.abandon(open, report, may_skip)?,
             Action::Skip => {
@@ -266,6 +270,16 @@ impl Executor {
         self.backends.0.iter_mut().for_each(|backend| backend.release_spare_memory());
         self.step = Some(Step::new(context, buckets, RankTiming { interval_us, ..RankTiming::default() }));
         Ok(())
+    }
+
+    /// A launch that fails during backward, as for lack of memory, is tried again when that has raised or ended. After
+    /// that the other ranks' devices would wait for it in vain.
+    fn launch_ahead(&mut self, machine: &StepMachine) -> Result<()> {
+        let launched = running(&mut self.step)?.launch_ahead(&mut self.packed);
+        if let (Err(error), None) = (&launched, machine.options()) {
+            fail_later(&self.queue, error);
+        }
+        Ok(launched?)
     }
 
     fn read(&mut self, parameters: &[usize], machine: &mut StepMachine, trainer: &mut dyn Trainer) -> Result<()> {

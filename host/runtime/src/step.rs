@@ -1,5 +1,6 @@
 //! The buckets and the results of one step on one rank.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Lease, Pending};
@@ -27,6 +28,8 @@ pub struct Step {
     pub context: Context,
     /// For each of the plan's buckets.
     stages: Vec<Stage>,
+    /// The buckets that are to be launched on devices, in order. One stays here if its launch fails.
+    pub due_ahead: VecDeque<(OpenBucket, DenseSum)>,
     pub timing: OwnTiming,
     last_arrival_us: u64,
     /// The longest time without an arrival, and the parameter that ended it.
@@ -45,6 +48,7 @@ impl Step {
         Self {
             context,
             stages: buckets.into_iter().map(Stage::Here).collect(),
+            due_ahead: VecDeque::new(),
             timing: OwnTiming { timing, ..OwnTiming::default() },
             last_arrival_us: 0,
             longest_gap: None,
@@ -91,12 +95,16 @@ impl Step {
         Ok(())
     }
 
-    /// Returns the parameters whose new gradients have been read.
-    pub fn launch_ahead(&mut self, open: &OpenBucket, sum: DenseSum) -> collectives::Result<Vec<usize>> {
-        let bucket = here(&mut self.stages, open.index)?;
-        bucket.launch_ahead(sum, &self.context)?;
-        let members = bucket.bucket.members.iter().zip(&open.statuses);
-        Ok(members.filter(|(_, status)| **status == Status::Used).map(|(member, _)| member.parameter).collect())
+    /// Launches the buckets that are due on devices. Adds the parameters whose new gradients have been read to `packed`.
+    pub fn launch_ahead(&mut self, packed: &mut Vec<usize>) -> collectives::Result<()> {
+        while let Some((open, sum)) = self.due_ahead.front() {
+            let bucket = here(&mut self.stages, open.index)?;
+            bucket.launch_ahead(*sum, &self.context)?;
+            let members = bucket.bucket.members.iter().zip(&open.statuses);
+            packed.extend(members.filter(|(_, status)| **status == Status::Used).map(|(member, _)| member.parameter));
+            self.due_ahead.pop_front();
+        }
+        Ok(())
     }
 
     /// Keeps later launches away from the trainer's gradients. If those lie `in_place`, it also waits until no other

@@ -72,13 +72,13 @@ impl DenseBuffer for Dense {
 
     /// The whole bucket is packed in one launch, whatever the ranges.
     fn encode(&mut self, _: &[Range<usize>], scaling: Scaling, wire: DType) -> collectives::Result<()> {
-        let gradients = std::mem::take(&mut self.gradients);
-        let members = gradients.iter().zip(&self.bucket.members);
+        let members = self.gradients.iter().zip(&self.bucket.members);
         let parts: Vec<_> = members
             .map(|(held, member)| Part { gradient: held.as_ref(), bytes: member.range.clone(), word: member.parameter })
             .collect();
         let packing = Packing { dtype: self.bucket.dtype, wire, scaling, in_place: self.in_place };
         self.packed = Some(self.step.gpu.pack(packing, &parts, self.memory.as_ref(), &self.step.overflows)?);
+        self.gradients.clear();
         Ok(())
     }
 
