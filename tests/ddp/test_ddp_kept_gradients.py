@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import platform
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -195,3 +196,30 @@ class TestSharedGradients:
             for work in (train_alone, use_the_wrapper):
                 in_a_fork(work)
                 twins.check()
+
+
+@on_ranks(3)
+def test_views_keep_one_buffer_after_a_backward_that_raised(me):
+    wrapped = bucketline.DistributedDataParallel(Sums(1 << 20), gradient_as_bucket_view=True)
+
+    def settled_bytes():
+        for _ in range(3):
+            step_to(wrapped, 1)
+        dist.barrier()
+        return shared_bytes()
+
+    before, is_ahead = settled_bytes(), me.folder / "rank 1 is in the next step"
+    dist.barrier()
+    if me.rank == 1:
+        with wrapped.module.all[0].register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            step_to(wrapped, 1)
+        # The failed step still has its buffer, so this one takes another.
+        with wrapped.module.all[0].register_hook(lambda _: is_ahead.touch()):
+            step_to(wrapped, 1)
+    else:
+        while not is_ahead.exists():
+            time.sleep(0.01)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            step_to(wrapped, 1)
+        step_to(wrapped, 1)
+    assert settled_bytes() < before + (2 << 20)

@@ -31,7 +31,10 @@ impl Pool {
         let may_overwrite = self.in_place && bucket.recipe.custom.is_none();
         let spare = self.spare.entry(index).or_default();
         if let Some(position) = spare.iter().rposition(|segment| may_overwrite || !segment.is_leased()) {
-            return Ok(spare.remove(position));
+            let segment = spare.remove(position);
+            // Any other is left from a step that this rank abandoned, which gave it back late.
+            may_overwrite.then(|| spare.clear());
+            return Ok(segment);
         }
         if spare.len() >= KEPT_FOR_A_BUCKET {
             let leased: HashSet<_> = spare.remove(0).leased().into_iter().collect();
