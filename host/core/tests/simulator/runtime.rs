@@ -251,6 +251,8 @@ impl Runtime {
             Action::Reduce(tail) => {
                 let (members, is_ahead) = (tail.bucket.parameters(), tail.ahead.is_some());
                 assert!(members.iter().all(|at| !self.results.contains_key(at)), "a gradient is reduced twice");
+                let fits = |&at: &usize| self.gradients[at].is_none_or(|(layout, _)| layout <= tail.bucket.layout);
+                assert!(members.iter().all(fits), "a dense gradient goes into a sparse bucket");
                 let values = members.iter().map(|&at| self.value_of(at)).collect();
                 self.owners.clear();
                 if is_ahead {
@@ -295,7 +297,7 @@ impl Runtime {
                 self.gather(&format!("{request:?}"), Message::Draft(draft));
             }
             SwapAction::AwaitCodec { .. } => self.gather("compiling", Message::CodecFailed(random.one_in(30))),
-            SwapAction::Install { codec, .. } => {
+            SwapAction::Install { codec, request, .. } => {
                 match codec {
                     CodecChange::Drop => self.codec = None,
                     CodecChange::Keep => assert_eq!(self.codec, self.machine.spec().codec),
@@ -304,10 +306,11 @@ impl Runtime {
                         assert_eq!(self.codec, self.machine.spec().codec);
                     }
                 }
+                self.sent.take_if(|_| request.is_new_choice());
                 self.policies.install();
                 self.last.clear();
             }
-            SwapAction::CallOff(_) => self.last.clear(),
+            SwapAction::CallOff(_) => (self.sent, self.last) = Default::default(),
         }
         Some(Then::Swap)
     }

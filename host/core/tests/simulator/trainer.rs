@@ -157,6 +157,8 @@ impl<'a> Trainer<'a> {
             Line::DeclineToSkip => runtime.machine.decline_to_skip(),
             Line::Optimize { has_raised } => {
                 let reduced = (0..runtime.gradients.len()).map(|at| runtime.results.get(&at).copied()).collect();
+                let has_ended_well = !has_raised && runtime.error.is_none();
+                assert!(!has_ended_well || runtime.machine.unreduced().is_empty(), "a reduced gradient counts as new");
                 let outcome = if has_raised { Outcome::Raised } else { Outcome::Reduced(reduced) };
                 self.outcomes.push(runtime.error.take().map_or(outcome, Outcome::Failed));
                 runtime.gradients.fill(None);
