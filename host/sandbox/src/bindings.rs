@@ -4,16 +4,16 @@
 pub const PACKAGE: &str = "bucketline:policy";
 
 /// The version of the package that the bindings were made from.
-pub const VERSION: &str = "1.0.0";
+pub const VERSION: &str = "1.1.0";
 
 wasmtime::component::bindgen!({
-    path: "../../wit/1.0.0",
+    path: "../../wit/1.1.0",
     interfaces: "
-        import bucketline:policy/chunks@1.0.0;
-        import bucketline:policy/facts@1.0.0;
-        import bucketline:policy/log@1.0.0;
-        import bucketline:policy/plans@1.0.0;
-        import bucketline:policy/recipes@1.0.0;
+        import bucketline:policy/chunks@1.1.0;
+        import bucketline:policy/facts@1.1.0;
+        import bucketline:policy/log@1.1.0;
+        import bucketline:policy/plans@1.1.0;
+        import bucketline:policy/recipes@1.1.0;
     ",
     imports: { default: trappable },
 });
