@@ -9,9 +9,11 @@ pub use bucketline_core::{
     Rivals, Role, StepOptions, World, WrapperId, Wrappers, scaler,
 };
 pub use bucketline_dashboard::Dashboard;
+pub use bucketline_kernels::compress::Floats;
 pub use bucketline_kernels::{Buffer, Coo};
 pub use bucketline_runtime::{
-    Error, Gradient, Moment, Reduced, Reducer as Steps, Result, Selection, Setup, Trainer, Visitor, rehearse,
+    Error, Gradient, Moment, Reduced, Reducer as Steps, Result, SavedState, Selection, Setup, Trainer, Visitor,
+    rehearse,
 };
 pub use bucketline_sandbox::{compiler_main, did_you_mean};
 pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_parameters};

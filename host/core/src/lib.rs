@@ -13,6 +13,7 @@ mod ownership;
 mod parameter;
 pub mod plan;
 mod policy;
+pub mod program;
 mod ranks;
 mod recipe;
 mod records;

@@ -65,6 +65,11 @@ impl Parameter {
         (self.device, self.dtype, self.layout)
     }
 
+    /// The number of real values in its gradient when dense. A complex number is two.
+    pub fn values(&self) -> usize {
+        self.bytes() / self.dtype.real().size()
+    }
+
     /// The size of its gradient when dense.
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.size(), |bytes, &length| bytes.saturating_mul(length))

@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
+use bucketline_kernels::compress::{Floats, Packing, Rounding, fill_with_noise};
 use bucketline_kernels::{Buffer, Coo, DType, Op, Reduction, RowFormat, all_finite, scale_and_check};
 use criterion::{Criterion, Throughput};
 
@@ -30,6 +31,20 @@ fn at_length(criterion: &mut Criterion, title: &str, len: usize) {
     }
     group.bench_function("finite check", |bencher| bencher.iter(|| all_finite(DType::F32, black_box(&first))));
     group.bench_function("scale", |bencher| bencher.iter(|| scale_and_check(DType::F32, &mut first, black_box(1.0))));
+
+    let mut values = Floats::filled(len / size_of::<f32>(), |values| fill_with_noise(1, values));
+    let quantize =
+        |bits, block| (format!("{bits} bits"), Packing::Quantize { bits, block, rounding: Rounding::Nearest });
+    let top_k = ("top 1%".into(), Packing::TopK { k: 655, block: 1 << 16 });
+    for (title, packing) in [top_k, quantize(8, 256), quantize(4, 64), quantize(3, 64)] {
+        let (mut packed, mut unpacked) = (Buffer::zeroed(packing.bytes(values.len())), Floats::zeroed(values.len()));
+        group.bench_function(format!("pack, {title}"), |bencher| {
+            bencher.iter(|| packing.pack(black_box(&mut values), 0, 0, &mut packed))
+        });
+        group.bench_function(format!("unpack, {title}"), |bencher| {
+            bencher.iter(|| packing.unpack(black_box(&packed), &mut unpacked))
+        });
+    }
 
     let count = len / (TABLE[1] * size_of::<f32>());
     let scattered = |salt: i64| (0..count as i64).map(|at| (at * at + salt * at) % TABLE[0] as i64).collect::<Vec<_>>();

@@ -4,6 +4,7 @@
 //! therefore depends on neither an element's offset nor the instruction set, NaN payloads aside.
 
 mod buffer;
+pub mod compress;
 mod convert;
 mod dispatch;
 mod dtype;

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from types import ModuleType
 from typing import Any
 
 from ._support.missing import needs
@@ -12,8 +13,10 @@ with needs(__name__, "accelerate", "'bucketline[accelerate]'"):
 
 from torch import nn
 
+from ._ddp import trainer_checkpoints
 from ._ddp.wrapper import DistributedDataParallel
 from ._native import did_you_mean
+from ._support import after_import
 
 __all__ = ["enable"]
 
@@ -37,6 +40,7 @@ def enable(**options: Any) -> None:
         kind = accelerator.distributed_type.name
         if kind.startswith("MULTI_"):
             _replace_next_wrapper(options)
+            _keep_policy_state_in_checkpoints(accelerator)
         elif kind != "NO":
             warnings.warn(f"bucketline replaces DDP, and has no part in this {kind} job", stacklevel=2)
         try:
@@ -45,6 +49,7 @@ def enable(**options: Any) -> None:
             _restore_wrapper()
 
     Accelerator.prepare_model = prepare_model
+    _adapt_the_trainer_once()
 
 
 def _check_names(options: dict[str, Any]) -> None:
@@ -54,6 +59,37 @@ def _check_names(options: dict[str, Any]) -> None:
     for name in options:
         if name not in names:
             raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, [*names])}")
+
+
+def _save_policy_state(models: list[nn.Module], _weights: object, folder: str) -> None:
+    trainer_checkpoints.save_files(models, folder)
+
+
+def _keep_policy_state_in_checkpoints(accelerator: Accelerator) -> None:
+    if _save_policy_state not in accelerator._save_model_state_pre_hook.values():
+        accelerator.register_save_state_pre_hook(_save_policy_state)
+        accelerator.register_load_state_pre_hook(trainer_checkpoints.load_files)
+
+
+@functools.cache
+def _adapt_the_trainer_once() -> None:
+    after_import.run("transformers.trainer", _adapt_the_trainer)
+
+
+def _adapt_the_trainer(module: ModuleType) -> None:
+    """It writes its checkpoints by itself. These are the calls for what each rank has of its own."""
+    save, load = module.Trainer._save_rng_state, module.Trainer._load_rng_state
+
+    def save_with_policy_state(trainer: Any, folder: str) -> None:
+        save(trainer, folder)
+        trainer_checkpoints.save_files([trainer.model_wrapped], folder)
+
+    def load_with_policy_state(trainer: Any, folder: str | None) -> None:
+        load(trainer, folder)
+        if folder is not None:
+            trainer_checkpoints.load_files([trainer.model_wrapped], folder)
+
+    module.Trainer._save_rng_state, module.Trainer._load_rng_state = save_with_policy_state, load_with_policy_state
 
 
 def _replace_next_wrapper(options: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ mod group;
 mod hand_over;
 mod logs;
 mod policies;
+mod policy_state;
 mod reducer;
 mod request;
 mod scaler;

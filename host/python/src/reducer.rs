@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bucketline::adapter::collectives::ChannelQueue;
 use bucketline::adapter::{self, Model, Moment, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard};
 use parking_lot::{Mutex, ReentrantMutex};
-use pyo3::exceptions::{PyIndexError, PyRuntimeError};
+use pyo3::exceptions::{PyIndexError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::arming::Arming;
@@ -17,6 +17,7 @@ use crate::gradient_hook::{Backward, GradientHook, Shared, State, explained};
 use crate::gradients::Slot;
 use crate::hand_over::hand_over;
 use crate::policies::{Policy, selection};
+use crate::policy_state::{self, Saved};
 use crate::store::Rendezvous;
 use crate::tensor::Tensor;
 use crate::trainer::TorchTrainer;
@@ -46,6 +47,18 @@ struct Forecast {
     communicates: bool,
     gives_way: bool,
     count_collectives: Option<Py<PyAny>>,
+}
+
+/// The fields of the package's `Start`.
+#[derive(FromPyObject)]
+struct Start {
+    weight: Option<f64>,
+    counts: bool,
+    is_hooked: bool,
+    loss_scale: Option<f32>,
+    adds_to_last: bool,
+    is_shared: bool,
+    forecast: Option<Forecast>,
 }
 
 #[pyclass(frozen, module = "bucketline._native")]
@@ -100,22 +113,17 @@ impl Reducer {
         Ok(GradientHook { shared: Arc::downgrade(&self.shared), index })
     }
 
-    /// A rank that has run out of input has no `weight`, and says whether it `counts`.
-    #[allow(clippy::too_many_arguments)]
-    fn begin(
-        &self,
-        py: Python<'_>,
-        weight: Option<f64>,
-        counts: bool,
-        is_hooked: bool,
-        loss_scale: Option<f32>,
-        is_shared: bool,
-        forecast: Option<Forecast>,
-    ) -> PyResult<()> {
+    fn begin(&self, py: Python<'_>, start: Start) -> PyResult<()> {
+        let Start { weight, counts, is_hooked, loss_scale, adds_to_last, is_shared, forecast } = start;
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives } =
             forecast.unwrap_or_default();
-        let options = StepOptions { role: weight.map_or(Role::Joined { counts }, Role::Trains), is_hooked, loss_scale };
+        let options = StepOptions {
+            role: weight.map_or(Role::Joined { counts }, Role::Trains),
+            is_hooked,
+            loss_scale,
+            adds_to_last,
+        };
         let mut state = self.shared.state()?;
         let State { reducer, backward, views } = &mut *state;
         *backward = Backward::default();
@@ -152,6 +160,10 @@ impl Reducer {
         };
         let results = blocking(py, || reducer.finish(&mut trainer)).map_err(|error| explained(py, error, reducer))?;
         hand_over(py, slots, &backward.owners, views, self.model.gpus(), results)?;
+        reducer
+            .take_additions()
+            .into_iter()
+            .try_for_each(|(at, values)| policy_state::add_to_gradient(py, &slots[at], values))?;
         if !self.retains_buffers {
             *views = Views::default();
         }
@@ -196,6 +208,20 @@ impl Reducer {
 
     fn note_skipped(&self) -> PyResult<()> {
         self.shared.state().map(|mut state| state.reducer.note_skipped())
+    }
+
+    fn has_policy_state(&self) -> PyResult<bool> {
+        self.shared.state().map(|state| state.reducer.has_policy_state())
+    }
+
+    fn policy_state<'py>(&self, py: Python<'py>) -> PyResult<Saved<Bound<'py, PyAny>>> {
+        let saved = self.shared.state()?.reducer.policy_state();
+        policy_state::to_tensors(py, saved)
+    }
+
+    fn load_policy_state(&self, saved: Saved<Tensor>) -> PyResult<()> {
+        let loaded = self.shared.state()?.reducer.load_policy_state(policy_state::from_tensors(saved)?);
+        loaded.map_err(|misfit| PyValueError::new_err(misfit.to_string()))
     }
 
     fn set_policy(&self, py: Python<'_>, bucketing: Option<Policy>, reduction: Option<Policy>) -> PyResult<()> {

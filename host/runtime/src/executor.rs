@@ -1,5 +1,6 @@
 //! Carries out the actions of a step's machine, and turns their outcomes into its events.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
@@ -10,18 +11,19 @@ use bucketline_core::plan::Plan;
 use bucketline_core::{
     Action, Event, GuestFault, Misuse, OpenBucket, RankTiming, Report, StepMachine, StepOptions, StepRecord,
 };
+use bucketline_kernels::Buffer;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Backends, Purpose};
 use crate::bucket::FilledBucket;
 use crate::checks::{NonFiniteWatch, Sampler};
 use crate::context::Context;
-use crate::custom::{CustomReport, CustomStep};
+use crate::custom::CustomReport;
 use crate::exchange::{fail, fail_later, gather};
 use crate::planning::Planner;
 use crate::step::Step;
 use crate::timings::Timings;
-use crate::{Error, Gradient, Result, Trainer};
+use crate::{Error, Gradient, Reduced, Result, Trainer, policy_state};
 
 /// How long the other ranks wait for a rank whose backward has raised to skip its batch. It may be waiting for them in
 /// a call that cannot be seen from here.
@@ -33,6 +35,9 @@ struct Findings {
     samples: Samples,
     nonfinite: Vec<NonFiniteGradient>,
     custom: CustomReport,
+    /// The parameters for which it has undelivered gradient.
+    undelivered: Vec<usize>,
+    loss_scale: Option<f32>,
 }
 
 /// The vote on a step that this rank has abandoned.
@@ -52,8 +57,8 @@ pub struct Executor {
     pub step: Option<Step>,
     /// The parameters whose new gradients a device has been given.
     pub packed: Vec<usize>,
-    /// A guest's work in the last step, which counts once the next begins without that one having been skipped.
-    pub uncommitted: Option<Arc<CustomStep>>,
+    /// What an earlier policy had not delivered, for the trainer to add to the last step's results.
+    pub additions: Vec<(usize, Buffer)>,
     pub plan: Arc<Plan>,
     in_place: bool,
     acts_on_nonfinite: bool,
@@ -83,7 +88,7 @@ impl Executor {
         in_place: bool,
         acts_on_nonfinite: bool,
     ) -> Self {
-        let (sampler, nonfinite, step, packed, uncommitted, plan) = Default::default();
+        let (sampler, nonfinite, step, packed, additions, plan) = Default::default();
         let (timings, watch, last_started, forecasts, findings, vote) = Default::default();
         Self {
             queue,
@@ -93,7 +98,7 @@ impl Executor {
             nonfinite,
             step,
             packed,
-            uncommitted,
+            additions,
             plan,
             in_place,
             acts_on_nonfinite,
@@ -220,6 +225,7 @@ impl Executor {
             Action::RecordRaised(fault) => self.planner.record_raised(&fault, machine),
             Action::Record { plan_version } => {
                 let Step { context, timing, .. } = running(&mut self.step)?;
+                self.planner.commit(context);
                 let (step, loss_scale) = (context.step, context.options.loss_scale);
                 self.timings
                     .end(StepRecord { step, plan_version, loss_scale, ranks: Vec::new() }, std::mem::take(timing));
@@ -231,7 +237,7 @@ impl Executor {
                     self.backends.0.iter_mut().for_each(|backend| backend.forget_buffers());
                 }
                 self.sampler.replicas.follow(&plan, &machine.known().parameters);
-                self.step.iter_mut().for_each(|step| self.planner.give_guest(&mut step.context));
+                self.step.iter_mut().for_each(|step| self.planner.give_policy(&mut step.context));
                 self.plan = plan;
             }
             Action::Announce => self.planner.announce(machine),
@@ -253,13 +259,14 @@ impl Executor {
         let parameters = &machine.known().parameters;
         self.step = None;
         self.nonfinite.clear();
+        self.additions.clear();
         self.backends.0.iter_mut().try_for_each(|backend| backend.begin_step(trainer, parameters.len()))?;
-        self.uncommitted.take().inspect(|custom| custom.commit());
+        self.planner.state().begin(options.adds_to_last);
         self.planner.note_step(step, options.is_hooked);
         let started = Instant::now();
         let interval_us = self.last_started.replace(started).map(|last| (started - last).as_micros() as u64);
         let mut context = Context { step, options, started, custom: None, checks_results: self.acts_on_nonfinite };
-        self.planner.give_guest(&mut context);
+        self.planner.give_policy(&mut context);
 
         let mut memories = machine.in_place_buckets().iter().zip(trainer.memories()).peekable();
         let open = |(index, bucket)| {
@@ -296,10 +303,20 @@ impl Executor {
         self.watch.add(&step.context, machine.arrivals(), std::mem::take(&mut step.own_not_finite), Vec::new());
         report.swaps = self.planner.status(step.context.step, machine);
         let (samples, nonfinite) = (self.sampler.report(step.context.step), self.watch.take().unwrap_or_default());
+        let (undelivered, loss_scale) =
+            (policy_state::undelivered(&self.planner.state().current), step.context.options.loss_scale);
         let all = self.queue.run(|channel| {
             step.reduce_open(channel, open)?;
-            let message =
-                (report, Findings { samples, nonfinite, custom: custom_report(&step.context, &self.backends) });
+            let message = (
+                report,
+                Findings {
+                    samples,
+                    nonfinite,
+                    custom: custom_report(&step.context, &self.backends),
+                    undelivered,
+                    loss_scale,
+                },
+            );
             let all = self.timings.gather(
                 channel,
                 &step.context.name("close"),
@@ -330,18 +347,17 @@ impl Executor {
 
     /// Returns what the ranks have said of their guests.
     fn judge_findings(&mut self, machine: &StepMachine, trainer: &dyn Trainer) -> Result<Vec<CustomReport>> {
-        let (all, parameters) = (std::mem::take(&mut self.findings), &machine.known().parameters);
+        let (all, parameters) = (&mut self.findings, &machine.known().parameters);
         let judged =
             self.sampler.replicas.judge(all.iter().map(|each| &each.samples), parameters, || trainer.has_optimizer());
         judged.map_err(bucketline_core::Error::ReplicasDiffer)?;
         self.nonfinite = NonFinite::of(all.iter().map(|each| &each.nonfinite[..]), parameters);
-        Ok(all.into_iter().map(|each| each.custom).collect())
+        Ok(all.iter_mut().map(|each| std::mem::take(&mut each.custom)).collect())
     }
 
     fn judge_guest(&self, reports: Vec<CustomReport>) -> Option<GuestFault> {
         let custom = self.step.as_ref()?.context.custom.as_ref()?;
-        let record = custom.verdict(reports, (self.queue.rank() == 0).then_some(&self.planner.log))?;
-        Some(GuestFault { record, parameters: custom.taken() })
+        custom.verdict(reports, (self.queue.rank() == 0).then_some(&self.planner.log))
     }
 
     /// What follows a step that has ended well. If the trainer acts on gradients that are not finite, it waits for the
@@ -363,9 +379,27 @@ impl Executor {
             }
         }
         self.sampler.prepare(machine.next_step(), &step.reduced, parameters);
-        self.uncommitted = context.custom.clone();
+        self.deliver_residuals(step, machine)?;
         let confirmed = self.backends.0.iter().try_for_each(|backend| backend.confirm(context.step));
         Ok(confirmed.map_err(|error| fail(&self.queue, error))?)
+    }
+
+    fn deliver_residuals(&mut self, step: &Step, machine: &StepMachine) -> Result<()> {
+        let all = std::mem::take(&mut self.findings);
+        let mut due: BTreeSet<usize> = all.iter().flat_map(|each| &each.undelivered).copied().collect();
+        let is_dense = |result: &Reduced| matches!(result, Reduced::Dense(_) | Reduced::DeviceDense(_));
+        if !due.is_empty() {
+            due = &due & &step.reduced.iter().filter(|(_, result)| is_dense(result)).map(|(at, _)| *at).collect();
+        }
+        if !due.is_empty() {
+            let (name, scale) =
+                (step.context.name("undelivered gradients"), all.iter().find_map(|each| each.loss_scale));
+            let (store, parameters) = (self.planner.state(), &machine.known().parameters);
+            let deliver =
+                |channel: &mut _| policy_state::deliver(channel, &name, store, &due, parameters, scale.unwrap_or(1.0));
+            self.additions = self.queue.run(deliver)?;
+        }
+        Ok(())
     }
 
     pub fn hold_trainer_back(&self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! One model's reducer on one rank, as a trainer calls it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, ChannelQueue, Lease, RankObserver};
@@ -9,6 +10,7 @@ use bucketline_core::{
     StepOptions,
 };
 use bucketline_cuda::{DeviceSlice, Gpu};
+use bucketline_kernels::Buffer;
 use bucketline_telemetry::{Event, Monitor};
 
 use crate::backend::{Backend, Backends, Cpu, Cuda};
@@ -17,6 +19,7 @@ use crate::checks::{Moment, Weights};
 use crate::exchange::{check_same, gather, in_step};
 use crate::executor::Executor;
 use crate::planning::{Planner, from_rank_0};
+use crate::policy_state::{self, SavedState, StateMisfit};
 use crate::{Gradient, Reduced, Result, Selection, Trainer};
 
 /// What the trainer says once.
@@ -173,10 +176,35 @@ impl Reducer {
         self.monitor().publish(Event::Log(record.into()));
     }
 
-    /// Says that the optimizer did not take the last step, so that a guest's state is left as it was before it.
+    /// Says that the optimizer did not take the last step, or those that it added to, so that the policy's state is
+    /// left as it was before them.
     pub fn note_skipped(&mut self) {
-        self.executor.uncommitted = None;
+        self.executor.planner.state().undo();
         self.machine.next_step().checked_sub(1).inspect(|&step| self.monitor().publish(Event::Skipped(step)));
+    }
+
+    /// Whether the reduction policy keeps state from step to step, or may.
+    pub fn has_policy_state(&self) -> bool {
+        self.executor.planner.policy.slots.values().any(|slots| !slots.is_empty())
+    }
+
+    /// This rank's state of the reduction policy, by the parameters' names.
+    pub fn policy_state(&mut self) -> BTreeMap<String, SavedState> {
+        let (planner, parameters) = (&mut self.executor.planner, &self.machine.known().parameters);
+        policy_state::save(&Arc::clone(&planner.state().current), &planner.policy.slots, parameters)
+    }
+
+    /// Replaces that state. If `saved` does not fit the policy, nothing changes.
+    pub fn load_policy_state(&mut self, saved: BTreeMap<String, SavedState>) -> Result<(), StateMisfit> {
+        let planner = &mut self.executor.planner;
+        policy_state::load(saved, &planner.policy.slots, &self.machine.known().parameters)
+            .map(|state| planner.state().replace(state))
+    }
+
+    /// Gradient that an earlier policy had not delivered. The trainer must add it to those of the results of
+    /// [`Self::finish`], which have the same type and order.
+    pub fn take_additions(&mut self) -> Vec<(usize, Buffer)> {
+        std::mem::take(&mut self.executor.additions)
     }
 
     fn name(&self, what: &str) -> String {

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use bucketline_core::program::Instruction;
 use bucketline_core::{
     Bucketing, Chunk, Codec, Encoding, Guest, LogLine, ModelFacts, PolicyError, Recipe, Reducing, World,
 };
@@ -21,12 +22,13 @@ fn lent<T: 'static>() -> Resource<T> {
 pub struct Planner {
     runner: Runner,
     again_after: Option<u32>,
+    programs: Vec<(usize, Vec<Instruction>)>,
 }
 
 impl Planner {
     /// One that has not planned yet.
     pub fn new(runner: Runner) -> Self {
-        Self { runner, again_after: None }
+        Self { runner, again_after: None, programs: Vec::new() }
     }
 }
 
@@ -55,11 +57,17 @@ impl Bucketing for Planner {
 impl Reducing for Planner {
     fn recipes(&mut self, model: &ModelFacts, buckets: &[Vec<usize>]) -> Result<Vec<Recipe>, PolicyError> {
         let recipes = Recipes::new(buckets, self.runner.world() == World::CustomReduction);
-        self.runner.call_on_new_thread(|store, exports| {
+        let given = self.runner.call_on_new_thread(|store, exports| {
             store.data_mut().call = Call { facts: Facts::new(model), recipes, ..Call::default() };
             let (answer,) = exports.write_recipes(store)?.call(&mut *store, (lent(), lent(), lent()))?;
-            Ok(answer.map(|()| mem::take(&mut store.data_mut().call.recipes.written)))
-        })
+            Ok(answer.map(|()| mem::take(&mut store.data_mut().call.recipes)))
+        })?;
+        self.programs = given.programs;
+        Ok(given.written)
+    }
+
+    fn take_programs(&mut self) -> Vec<(usize, Vec<Instruction>)> {
+        mem::take(&mut self.programs)
     }
 }
 

@@ -75,15 +75,17 @@ impl Held<'_> {
         }
     }
 
-    /// Takes the parameter's result, which it has if any rank had a gradient.
-    pub fn take(self, result: Option<Reduced>) -> Result<(), String> {
+    /// Takes the parameter's result, which it has if any rank had a gradient. `total` replaces a dense one.
+    pub fn take(self, result: Option<Reduced>, total: Option<&[u8]>) -> Result<(), String> {
         match (self, result) {
-            (Self::Dense(bytes), Some(Reduced::Dense(lease))) => bytes.copy_from_slice(result_bytes(&lease)),
+            (Self::Dense(bytes), Some(Reduced::Dense(lease))) => {
+                bytes.copy_from_slice(total.unwrap_or(result_bytes(&lease)))
+            }
             (Self::Sparse { rows, values }, Some(Reduced::Sparse(table))) => {
                 rows.assign(&table.indices);
                 values.assign(&table.values);
             }
-            (Self::Unused(mean), Some(Reduced::Dense(lease))) => mean.fill(Some(result_bytes(&lease))),
+            (Self::Unused(mean), Some(Reduced::Dense(lease))) => mean.fill(Some(total.unwrap_or(result_bytes(&lease)))),
             (Self::Unused(mean), None) => mean.fill(None),
             _ => return Err("internal error in bucketline, please report it: a gradient got no fitting result".into()),
         }

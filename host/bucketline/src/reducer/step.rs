@@ -1,8 +1,12 @@
 //! One backward pass, from the first gradient to the means.
 
+use std::collections::HashMap;
 use std::fmt;
 
+use bucketline_kernels::{Op, Operand, Reduction};
+
 use super::gradients::{Held, Reported};
+use super::lease::result_bytes;
 use crate::adapter::{Forecast, Reduced, StepOptions};
 use crate::element::dtype_of;
 use crate::group::gather;
@@ -113,8 +117,18 @@ impl<'a> Step<'a> {
             results[position] = Some(result);
         }
         self.check_all_can_take(&results).inspect_err(|_| self.reducer.note_skipped())?;
-        let take = |(held, result): (Option<Held<'_>>, _)| held.map_or(Ok(()), |held| held.take(result));
-        self.held.drain(..).zip(results).try_for_each(take).map_err(Error::Group)
+        let mut totals = HashMap::new();
+        for (position, mut total) in self.reducer.inner.take_additions() {
+            let add = Reduction::new(Op::Sum, self.reducer.declared.parameters[position].dtype);
+            if let (Ok(add), Some(Reduced::Dense(lease))) = (add, &results[position]) {
+                add.apply(&mut [Operand::In(result_bytes(lease)), Operand::InOut(&mut total)]);
+                totals.insert(position, total);
+            }
+        }
+        let take = |(position, (held, result)): (usize, (Option<Held<'_>>, _))| {
+            held.map_or(Ok(()), |held| held.take(result, totals.get(&position).map(|total| &total[..])))
+        };
+        self.held.drain(..).zip(results).enumerate().try_for_each(take).map_err(Error::Group)
     }
 
     /// A collective call, so that all ranks apply the step or none does.

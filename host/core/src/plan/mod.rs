@@ -9,4 +9,4 @@ pub mod validate;
 pub use buckets::{Bucket, InPlaceBucket, Launch, Member, Plan};
 pub use observations::{Arrival, Observations};
 pub use recent::{ArrivalTotals, Recent};
-pub use spec::{FALLBACK, Groups, PlanSpec};
+pub use spec::{FALLBACK, Groups, PlanSpec, Programs};

@@ -1,10 +1,11 @@
 //! A plan as data: what rank 0 sends to the others, and what the host makes of it when a policy is missing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
 use super::observations::Observations;
+use crate::program::Instruction;
 use crate::{BucketRecord, Parameter, PlanRecord, Recipe, Total};
 
 /// The size at which a bucket that the host makes by itself is closed.
@@ -14,6 +15,9 @@ pub const FALLBACK: &str = "fallback";
 
 /// Buckets in launch order, each as indices of parameters.
 pub type Groups = Vec<Vec<usize>>;
+
+/// By parameter.
+pub type Programs = BTreeMap<usize, Vec<Instruction>>;
 
 /// A plan as rank 0 sends it.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,7 +30,9 @@ pub struct PlanSpec {
     pub groups: Groups,
     /// One for each bucket.
     pub recipes: Vec<Recipe>,
-    /// Identifies the guest and config that every rank must run, if a recipe is custom.
+    /// A bucket with any of these has a custom recipe, and needs no guest.
+    pub programs: Programs,
+    /// Identifies the guest and config that every rank must run, if another recipe is custom.
     pub codec: Option<String>,
     /// Whether the buckets came of timings, and so may differ from run to run.
     pub is_tuned: bool,
@@ -46,6 +52,15 @@ impl PlanSpec {
         let mut groups: Groups = self.groups.iter().filter_map(keep).collect();
         groups.extend(group_the_rest(&groups, &offered, known));
         groups
+    }
+
+    /// The first bucket that a guest's `encode` and `combine` reduce.
+    pub fn first_for_guest(&self, known: &Observations) -> Option<&[usize]> {
+        let is_guests = |&(group, recipe): &(&Vec<usize>, &Recipe)| {
+            let has_values = group.iter().any(|&at| known.parameters[at].values() > 0);
+            recipe.custom.is_some() && has_values && !group.iter().any(|at| self.programs.contains_key(at))
+        };
+        self.groups.iter().zip(&self.recipes).find(is_guests).map(|(group, _)| &group[..])
     }
 
     /// A spec that needs no reduction policy: it is lossless, and keeps each parameter a mean or a sum as it is

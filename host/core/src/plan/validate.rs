@@ -1,6 +1,7 @@
 //! Checks what policies answer.
 
-use super::spec::Groups;
+use super::spec::{Groups, Programs};
+use crate::program::{Instruction, Program};
 use crate::{Device, Layout, Parameter, Recipe};
 
 const NAMES_IN_AN_ERROR: usize = 8;
@@ -59,4 +60,26 @@ pub fn recipes(answer: Vec<Recipe>, groups: &Groups, parameters: &[Parameter]) -
         recipe.checked(*dtype, *layout).map_err(|fault| format!("for bucket {index}, which holds {name}, {fault}"))
     };
     answer.into_iter().zip(groups).enumerate().map(check).collect()
+}
+
+/// Turns a policy's programs, for positions of `offered`, into those of parameters, or says what is wrong with one.
+pub fn programs(
+    answer: Vec<(usize, Vec<Instruction>)>,
+    offered: &[usize],
+    parameters: &[Parameter],
+    ranks: usize,
+) -> Result<Programs, String> {
+    let mut programs = Programs::new();
+    for (position, instructions) in answer {
+        let at = *offered
+            .get(position)
+            .ok_or_else(|| format!("it gave a program for parameter {position}, which there is not"))?;
+        let (name, len) = (&parameters[at].name, parameters[at].values());
+        // A parameter without values has nothing to compress.
+        if len > 0 {
+            Program::check(&instructions, len, ranks).map_err(|fault| format!("in its program for {name}, {fault}"))?;
+            programs.insert(at, instructions).map_or(Ok(()), |_| Err(format!("it gave two programs for {name}")))?;
+        }
+    }
+    Ok(programs)
 }

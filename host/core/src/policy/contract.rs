@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::program::Instruction;
 use crate::{Parameter, Recipe};
 
 /// A parameter that a policy must place, with what the steps so far showed about it.
@@ -105,6 +106,11 @@ pub trait Bucketing: Guest {
 pub trait Reducing: Guest {
     /// One recipe for each of `buckets`, which are valid and hold positions in `model.parameters`.
     fn recipes(&mut self, model: &ModelFacts, buckets: &[Vec<usize>]) -> Result<Vec<Recipe>, PolicyError>;
+
+    /// The programs that came with the last recipes, each for a position in `model.parameters`.
+    fn take_programs(&mut self) -> Vec<(usize, Vec<Instruction>)> {
+        Vec::new()
+    }
 }
 
 /// A run of one parameter's values. A complex number counts as two values.

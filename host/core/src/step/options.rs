@@ -49,11 +49,13 @@ pub struct StepOptions {
     pub is_hooked: bool,
     /// The factor that the loss was scaled by, where it is known.
     pub loss_scale: Option<f32>,
+    /// Whether the gradients still hold the last step's result, so that the optimizer takes both steps or neither.
+    pub adds_to_last: bool,
 }
 
 impl Default for StepOptions {
     fn default() -> Self {
-        Self { role: Role::Trains(1.0), is_hooked: false, loss_scale: None }
+        Self { role: Role::Trains(1.0), is_hooked: false, loss_scale: None, adds_to_last: false }
     }
 }
 

@@ -127,7 +127,7 @@ impl<'a> Trainer<'a> {
             }
             Line::Begin(role, forecast) => {
                 let is_hooked = self.batch >= self.history.hooked_from;
-                runtime.machine.begin(StepOptions { role, is_hooked, loss_scale: None }, forecast);
+                runtime.machine.begin(StepOptions { role, is_hooked, ..StepOptions::default() }, forecast);
             }
             Line::ChooseOwners => {
                 let usage = GradientUse { is_shared: false, is_kept: false };

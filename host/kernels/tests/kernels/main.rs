@@ -3,6 +3,7 @@
 mod buffer;
 mod dense;
 mod halves;
+mod packing;
 mod sparse;
 mod threads;
 

@@ -53,6 +53,7 @@ def note_skipped(parameters: Iterable[torch.Tensor]) -> None:
     for reducer in _REDUCERS.values():
         if reducer._native is not None and not skipped.isdisjoint(reducer._parameters):
             reducer._native.note_skipped()
+            reducer.steps.optimizer_steps.note_end()
 
 
 class Reducer:
@@ -101,8 +102,10 @@ class Reducer:
             native.check_same("parameters", memory_orders(self._declared))
             native.check_same("arguments", [("on_nonfinite", self._settings.on_nonfinite)])
             # Rank 0 names the wrapper, and it alone knows whether policies can be swapped over HTTP.
-            may_sum = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
-            name, self.steps.may_sum = json.loads(native.gather("set-up", json.dumps([uuid.uuid4().hex, may_sum]))[0])
+            may_have_policy = parse_plan(native.plan_json()).reduction != "mean" or native.dashboard_url is not None
+            name, self.steps.may_have_policy = json.loads(
+                native.gather("set-up", json.dumps([uuid.uuid4().hex, may_have_policy]))[0]
+            )
             self._tracker.connect(self._group, name, rendezvous.timeout_s)
             self._hooks.set(lambda index: native.hook(index, self._parameters[index].grad is not None))
             weakref.finalize(self, native.shut_down)
@@ -217,7 +220,7 @@ class Reducer:
         self._settings = dataclasses.replace(
             before, bucketing=bucketing or before.bucketing, reduction=reduction or before.reduction
         )
-        self.steps.may_sum |= self.plan().reduction != "mean"
+        self.steps.may_have_policy |= self.plan().reduction != "mean"
         self.steps.follow_sums(self.native)
         return self._settings
 

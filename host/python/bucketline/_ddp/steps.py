@@ -18,7 +18,9 @@ from .earlier_totals import EarlierTotals
 from .forecast import Forecaster
 from .layouts import raise_if_buffers_differ
 from .nonfinite import NonFinite, NonFiniteHandler
+from .optimizer_steps import OptimizerSteps
 from .settings import Settings
+from .start import Start
 from .unreduced import Tracker
 
 _FIRST_STEP_TO_TRIM = 32
@@ -36,9 +38,10 @@ class Steps:
         # Those of a rank that has run out of input, while it is given the other ranks' results.
         self._own_gradients: list[Tensor | None] | None = None
         self.forecaster = Forecaster(self._parameters, settings) if any(each.device for each in declared) else None
+        self.optimizer_steps = OptimizerSteps(self._parameters)
         self.totals = EarlierTotals(declared)
         # Whether a policy was chosen, or can be over HTTP.
-        self.may_sum = False
+        self.may_have_policy = False
         self.comm_hook: CommHook | None = None
         self.futures: list[torch.futures.Future[Any]] = []
         self.after_each: Callable[[_native.Reducer], None] = lambda _: None
@@ -117,9 +120,12 @@ class Steps:
             allocator.give_back()
         self._drops_gradients = weight == 0
         forecast = self.forecaster.of_running_backward(gives_way) if self.forecaster and weight else None
-        scale = loss_scale.of_step(self, self._parameters)
+        scale, adds_to_last = loss_scale.of_step(self, self._parameters), False
+        if self.may_have_policy and weight is not None and native.has_policy_state():
+            adds_to_last = self.optimizer_steps.begin_pass()
+            scale = scale or self.optimizer_steps.scale_of_pytorchs_scaler()
         try:
-            native.begin(weight, counts, self.comm_hook is not None, scale, is_shared, forecast)
+            native.begin(Start(weight, counts, self.comm_hook is not None, scale, adds_to_last, is_shared, forecast))
         except dist.DistBackendError as error:
             raise_if_buffers_differ(native, error)
             raise
@@ -140,5 +146,5 @@ class Steps:
             self._nonfinite.handle([*map(NonFinite._make, findings)], native, self._parameters, self.has_joined)
 
     def follow_sums(self, native: _native.Reducer) -> None:
-        if self.finished and self.may_sum:
+        if self.finished and self.may_have_policy:
             self.totals.follow(native)

@@ -1,11 +1,14 @@
 """What Lightning's DDP strategy does differently on bucketline. Lightning comes under two names, which share this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from . import trainer_checkpoints
 from .wrapper import DistributedDataParallel
+
+_POLICY_STATE = "bucketline_policy_state"
 
 
 class WrapsWithBucketline:
@@ -26,3 +29,14 @@ class WrapsWithBucketline:
             # Lightning shows the reducer the loss only under `find_unused_parameters`. Without it, a rank whose loss
             # reaches no parameter would miss the step.
             self.model.reducer.prepare_for_backward(closure_loss)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        # One with the weights alone is not resumed from.
+        for wrapper in trainer_checkpoints.with_state([self.model]) if "optimizer_states" in checkpoint else ():
+            checkpoint = {**checkpoint, _POLICY_STATE: trainer_checkpoints.gather(wrapper)}
+        super().save_checkpoint(checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
+        for wrapper in trainer_checkpoints.with_state([self.model]):
+            trainer_checkpoints.restore(wrapper, checkpoint.get(_POLICY_STATE))

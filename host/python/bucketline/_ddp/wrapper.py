@@ -22,7 +22,7 @@ from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
 from .._policy import PolicyLike, as_policy
-from . import allocator, step_guard
+from . import allocator, policy_state, step_guard
 from .backward import in_backward
 from .declared import ReplacementCheck, declare, shared_parameters
 from .logger import Logger
@@ -140,6 +140,14 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self.require_forward_param_sync = self.require_backward_grad_sync
         if self.require_backward_grad_sync:
             self.reducer.skip_step()
+
+    def policy_state_dict(self) -> dict[str, Any]:
+        """This rank's state of the reduction policy, such as its residuals. Each rank must save its own."""
+        return policy_state.save(self.reducer.native, self.process_group)
+
+    def load_policy_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `policy_state_dict` gave on this rank, in a job with the same ranks, model and policy."""
+        policy_state.load(self.reducer.native, self.process_group, state)
 
     def plan(self) -> Plan:
         """The buckets that gradients are reduced in. It is provisional until the first step has shown their order."""

@@ -1,9 +1,13 @@
-//! Reduction by a guest: chunk by chunk, each rank encodes, all gather the bytes, and each combines them.
+//! Buckets that the reduction policy reduces in its own way: by programs, or by its `encode` and `combine`.
 
+mod by_programs;
 mod chunks;
-mod guest;
-mod round;
-mod state;
+mod codec;
+mod policy;
+mod progress;
+mod step;
 
-pub use guest::{CustomGuest, try_once};
-pub use round::{CustomReport, CustomStep};
+pub use codec::try_once;
+pub use policy::{Guest, RankPolicy};
+pub use progress::CustomReport;
+pub use step::CustomStep;

@@ -78,9 +78,8 @@ impl Candidate {
         let policies = Policies::start(library, selection)?;
         let spec = change.draft(inputs, policies.bucketing.as_ref(), policies.reduction.as_ref())?;
 
-        let mut planned = spec.groups.iter().zip(&spec.recipes);
         if let Some(policy) = policies.reduction.as_ref().filter(|_| change.reduction || inputs.before.codec.is_none())
-            && let Some((group, _)) = planned.find(|(_, recipe)| recipe.custom.is_some())
+            && let Some(group) = spec.first_for_guest(inputs.known)
         {
             let (component, PlanInputs { known, log, step, .. }) = (&policy.selected.component, inputs);
             let mut codec = library.codec(component, &policy.selected.config())?;

@@ -9,6 +9,7 @@ use bucketline_core::{
     Codec, CodecChange, FaultRecord, Library, Refusal, Steering, StepMachine, SwapAction, SwapEvent, SwapStatus,
 };
 use bucketline_telemetry::Event;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,9 +18,10 @@ use super::control::Control;
 use super::running::{PlanInputs, Selected, Selection};
 use crate::Result;
 use crate::context::Context;
-use crate::custom::{CustomGuest, CustomStep};
+use crate::custom::{CustomStep, Guest, RankPolicy};
 use crate::exchange::gather;
 use crate::policy_log::PolicyLog;
+use crate::state::StateStore;
 
 /// A codec that is being compiled in the background.
 struct Compiling {
@@ -30,10 +32,13 @@ struct Compiling {
 pub struct Planner {
     pub log: Arc<PolicyLog>,
     library: Arc<dyn Library>,
-    /// The guest of the plan's custom recipes.
-    custom: Option<Arc<CustomGuest>>,
+    /// What the plan's custom recipes run.
+    pub policy: Arc<RankPolicy>,
+    state: StateStore,
+    /// Whether the state has been fitted to that.
+    is_fitted: bool,
     compiling: Option<Compiling>,
-    compiled: Option<Arc<CustomGuest>>,
+    compiled: Option<Guest>,
     announced: Option<u64>,
     /// On rank 0.
     policies: Option<ActivePolicies>,
@@ -50,7 +55,18 @@ impl Planner {
         let log = Arc::new(PolicyLog::new());
         let control = || Control::new(Arc::clone(&library), Arc::clone(&log), known.clone());
         let policies = (rank == 0).then(|| ActivePolicies::new(control()));
-        Self { log, library, custom: None, compiling: None, compiled: None, announced: None, policies }
+        let (policy, state) = Default::default();
+        Self {
+            log,
+            library,
+            policy,
+            state,
+            is_fitted: true,
+            compiling: None,
+            compiled: None,
+            announced: None,
+            policies,
+        }
     }
 
     pub fn steering(&self) -> Option<Arc<dyn Steering>> {
@@ -79,11 +95,24 @@ impl Planner {
         }
     }
 
-    /// Gives `context` the guest of the latest plan.
-    pub fn give_guest(&self, context: &mut Context) {
-        let continued = |guest| context.custom.clone().filter(|custom| Arc::ptr_eq(&custom.guest, guest));
-        let begun = |guest| CustomStep::new(guest, context.step, context.options);
-        context.custom = self.custom.as_ref().map(|guest| continued(guest).unwrap_or_else(|| begun(guest)));
+    /// Gives `context` the custom reductions of the latest plan.
+    pub fn give_policy(&self, context: &mut Context) {
+        let Context { step, options, custom, .. } = context;
+        let begin = || Arc::new(CustomStep::new(&self.policy, *step, *options, &self.state, custom.as_deref()));
+        *custom = self.policy.is_custom.then(begin);
+    }
+
+    /// The policy's state, between steps.
+    pub fn state(&mut self) -> &mut StateStore {
+        if !std::mem::replace(&mut self.is_fitted, true) {
+            self.state.fit(&self.policy.slots);
+        }
+        &mut self.state
+    }
+
+    /// The step of `context` has ended well.
+    pub fn commit(&mut self, context: &Context) {
+        context.custom.iter().for_each(|custom| custom.commit(&mut self.state));
     }
 
     pub fn carry_out(&mut self, action: SwapAction, queue: &ChannelQueue, machine: &StepMachine) -> Result<SwapEvent> {
@@ -112,11 +141,16 @@ impl Planner {
             }
             SwapAction::AwaitCodec { step } => return self.await_codec(step, queue).map(SwapEvent::Compiled),
             SwapAction::Install { step, request, codec, faults } => {
-                match codec {
-                    CodecChange::Drop => self.custom = None,
-                    CodecChange::Keep => {}
-                    CodecChange::Replace => self.custom = self.compiled.take(),
+                let guest = match codec {
+                    CodecChange::Drop => None,
+                    CodecChange::Keep => self.policy.guest.clone(),
+                    CodecChange::Replace => self.compiled.take(),
+                };
+                if codec == CodecChange::Replace || machine.spec().reduction != self.policy.name {
+                    self.state.keep_only_residuals();
                 }
+                (self.policy, self.is_fitted) =
+                    (RankPolicy::new(machine.spec(), machine.known(), guest)?.into(), false);
                 self.compiling.take_if(|_| request.is_new_choice());
                 faults.iter().for_each(|fault| self.log.fault(fault, "it is taken out, and training goes on"));
                 self.policies.iter_mut().for_each(|policies| policies.record_install(step, &request, &faults, machine));
@@ -158,8 +192,7 @@ impl Planner {
         let errors =
             queue.run(|channel| gather(channel, "preparing", &codec.as_ref().err().map(Refusal::to_string)))?;
         let failure = errors.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?)));
-        self.compiled =
-            codec.ok().filter(|_| failure.is_none()).map(|codec| Arc::new(CustomGuest::new(name.clone(), codec)));
+        self.compiled = codec.ok().filter(|_| failure.is_none()).map(|codec| Arc::new(Mutex::new(codec)));
         Ok(failure.map(|(rank, error)| FaultRecord {
             step,
             rank,

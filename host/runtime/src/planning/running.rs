@@ -165,25 +165,36 @@ impl PlanInputs<'_> {
         offered.iter().enumerate().for_each(|(position, &at)| position_of[at] = position);
         let buckets: Groups = groups.iter().map(|group| group.iter().map(|&at| position_of[at]).collect()).collect();
 
-        let answer = policy.guest.lock().recipes(&self.known.facts(&offered), &buckets);
-        let recipes = self.judge(policy, answer, |answer| validate::recipes(answer, groups, &self.known.parameters))?;
-        let codec = recipes.iter().any(|recipe| recipe.custom.is_some()).then(|| policy.selected.key());
+        let answer = {
+            let mut guest = policy.guest.lock();
+            guest.recipes(&self.known.facts(&offered), &buckets).map(|recipes| (recipes, guest.take_programs()))
+        };
+        let (recipes, programs) = self.judge(policy, answer, |(recipes, programs)| {
+            let Observations { parameters, ranks, .. } = self.known;
+            Ok((
+                validate::recipes(recipes, groups, parameters)?,
+                validate::programs(programs, &offered, parameters, *ranks)?,
+            ))
+        })?;
         let reduction = policy.selected.component.name.clone();
-        Ok(PlanSpec {
+        let mut spec = PlanSpec {
             bucketing: bucketing.clone(),
             reduction,
             groups: groups.clone(),
             recipes,
-            codec,
+            programs,
+            codec: None,
             is_tuned: *is_tuned,
-        })
+        };
+        spec.codec = spec.first_for_guest(self.known).map(|_| policy.selected.key());
+        Ok(spec)
     }
 
-    fn judge<G: Guest + ?Sized, T>(
+    fn judge<G: Guest + ?Sized, A, T>(
         self,
         policy: &Running<G>,
-        answer: Result<T, PolicyError>,
-        validate: impl FnOnce(T) -> Result<T, String>,
+        answer: Result<A, PolicyError>,
+        validate: impl FnOnce(A) -> Result<T, String>,
     ) -> Result<T, Unusable> {
         let name = &policy.selected.component.name;
         let lines = policy.guest.lock().take_log();

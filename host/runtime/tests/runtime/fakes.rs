@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bucketline_core::program::Instruction;
 use bucketline_core::*;
 use bucketline_runtime::Selected;
 use serde_json::Value;
@@ -54,6 +55,12 @@ impl Library for FakeLibrary {
     }
 
     fn reducing(&self, component: &Component, config: &Value) -> Result<Box<dyn Reducing>, Refusal> {
+        if component.name == "programs" {
+            return Ok(Box::new(GivenPrograms {
+                all: serde_json::from_value(config.clone()).unwrap(),
+                given: Vec::new(),
+            }));
+        }
         Ok(self.start(component, config))
     }
 
@@ -103,5 +110,30 @@ impl Codec for Fake {
             result[0] += self.rank as f32;
         }
         Ok(())
+    }
+}
+
+/// Its config has a program for each parameter, or an empty list.
+struct GivenPrograms {
+    all: Vec<Vec<Instruction>>,
+    given: Vec<(usize, Vec<Instruction>)>,
+}
+
+impl Guest for GivenPrograms {
+    fn take_log(&mut self) -> Vec<LogLine> {
+        Vec::new()
+    }
+}
+
+impl Reducing for GivenPrograms {
+    fn recipes(&mut self, model: &ModelFacts, buckets: &[Vec<usize>]) -> Result<Vec<Recipe>, PolicyError> {
+        let programs =
+            model.parameters.iter().map(|facts| self.all[facts.parameter.name.parse::<usize>().unwrap()].clone());
+        self.given = programs.enumerate().filter(|(_, program)| !program.is_empty()).collect();
+        Ok(vec![Recipe { custom: Some(Fallback::Mean), ..Recipe::default() }; buckets.len()])
+    }
+
+    fn take_programs(&mut self) -> Vec<(usize, Vec<Instruction>)> {
+        std::mem::take(&mut self.given)
     }
 }

@@ -2,7 +2,10 @@
 
 mod fakes;
 mod job;
+mod programs;
+mod random_programs;
 mod recipes;
+mod reference_programs;
 mod restless;
 mod reviews;
 mod swaps;

@@ -1,5 +1,6 @@
 //! The interface `recipes`.
 
+use bucketline_core::program::{Instruction, Program};
 use bucketline_core::{DType, Fallback, Recipe, SparseStrategy, Total};
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
@@ -9,11 +10,17 @@ use crate::bindings::bucketline::policy::recipes::{self, Buckets, RecipeBuilder}
 use crate::guest_log::printable;
 use crate::limits;
 
+/// Over all of a plan's programs, which every rank gets.
+const MAX_OPERATIONS: usize = 1 << 20;
+/// No operation has longer lists, names or labels.
+const MAX_ARGUMENTS: usize = 64;
+const FALLBACKS: [(&str, Fallback); 3] = [("mean", Fallback::Mean), ("sum", Fallback::Sum), ("raise", Fallback::Raise)];
+
 impl Recipes {
     /// None yet, for a policy that has `encode` and `combine` or not.
     pub fn new(buckets: &[Vec<usize>], has_codec: bool) -> Self {
         let buckets = buckets.iter().map(|bucket| bucket.iter().map(|&position| position as u32).collect()).collect();
-        Self { buckets, has_codec, written: Vec::new() }
+        Self { buckets, has_codec, ..Self::default() }
     }
 }
 
@@ -96,8 +103,42 @@ impl recipes::HostRecipeBuilder for Call {
             self.recipes.has_codec,
             "it gave a custom recipe, but has no encode and combine; build it for the world custom-reduction"
         );
-        let choices = [("mean", Fallback::Mean), ("sum", Fallback::Sum), ("raise", Fallback::Raise)];
-        self.last_recipe()?.custom = Some(choose("fallback", &fallback, &choices)?);
+        self.last_recipe()?.custom = Some(choose("fallback", &fallback, &FALLBACKS)?);
+        Ok(())
+    }
+
+    fn add_program(&mut self, _: Resource<RecipeBuilder>, parameter: u32, fallback: String) -> Result<()> {
+        self.last_recipe()?.custom = Some(choose("fallback", &fallback, &FALLBACKS)?);
+        let Recipes { buckets, written, programs, .. } = &mut self.recipes;
+        let bucket = written.len() - 1;
+        let is_member = buckets.get(bucket).is_some_and(|members| members.contains(&parameter));
+        ensure!(is_member, "it gave a program for parameter {parameter}, which is not in bucket {bucket}");
+        ensure!(programs.len() < MAX_OPERATIONS, "it gave over {MAX_OPERATIONS} programs");
+        programs.push((parameter as usize, Vec::new()));
+        Ok(())
+    }
+
+    fn add_operation(
+        &mut self,
+        _: Resource<RecipeBuilder>,
+        name: String,
+        inputs: Vec<u32>,
+        numbers: Vec<f64>,
+        label: String,
+    ) -> Result<()> {
+        self.host_calls.count(0)?;
+        let Recipes { programs, operations, .. } = &mut self.recipes;
+        let (_, program) =
+            programs.last_mut().ok_or_else(|| format_err!("it gave an operation before it began a program"))?;
+        let (at, longest) = (program.len(), name.len().max(label.len()).max(inputs.len()).max(numbers.len()));
+        ensure!(
+            longest <= MAX_ARGUMENTS,
+            "its operation {at} has a name, a label or a list that is longer than {MAX_ARGUMENTS}"
+        );
+        ensure!(at < Program::MAX_INSTRUCTIONS, "it gave a program of over {} operations", Program::MAX_INSTRUCTIONS);
+        ensure!(*operations < MAX_OPERATIONS, "its programs have over {MAX_OPERATIONS} operations in all");
+        *operations += 1;
+        program.push(Instruction { name, inputs, numbers, label });
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! What the host keeps for an instance, which its imports read and write.
 
+use bucketline_core::program::Instruction;
 use bucketline_core::{ParameterFacts, Recipe, StepFacts};
 use wasmtime::Result;
 
@@ -67,6 +68,9 @@ pub struct Recipes {
     pub(super) has_codec: bool,
     /// In the order of the buckets.
     pub written: Vec<Recipe>,
+    /// Each with the position of its parameter.
+    pub programs: Vec<(usize, Vec<Instruction>)>,
+    pub(super) operations: usize,
 }
 
 /// What `encode` or `combine` is told, and the state that `encode` gave.

@@ -1,0 +1,60 @@
+"""What a policy with state must know of the optimizer: which backward passes its step takes, and their scale."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .._support.instances import find_scalers, has_optimizer
+
+_WATCHES: "weakref.WeakSet[OptimizerSteps]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def note_step(*_: Any) -> None:
+        for watch in _WATCHES:
+            watch.note_end()
+
+    register_optimizer_step_post_hook(note_step)
+
+
+class OptimizerSteps:
+    """It is asked only under such a policy, since it searches all objects once."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._is_open = False
+
+    @functools.cached_property
+    def _shows_steps(self) -> bool:
+        return has_optimizer()
+
+    @functools.cached_property
+    def _scalers(self) -> list["weakref.ref[torch.amp.GradScaler]"]:
+        # Our own tells each step its scale.
+        return [weakref.ref(each) for each in find_scalers() if not hasattr(each, "_scale_in_use")]
+
+    def note_end(self) -> None:
+        """The optimizer has made its step, or will leave it out."""
+        self._is_open = False
+
+    def begin_pass(self) -> bool:
+        """Says whether it adds to the last one."""
+        _watch_optimizers()
+        _WATCHES.add(self)
+        was_open, self._is_open = self._is_open, True
+        return was_open and any(each.grad is not None for each in self._parameters) and self._shows_steps
+
+    def scale_of_pytorchs_scaler(self) -> float | None:
+        scales = {scaler.get_scale() for ref in self._scalers if (scaler := ref()) and scaler._scale is not None}
+        if len(scales) > 1:
+            raise RuntimeError(
+                "the reduction policy keeps state from step to step, and cannot tell which of several "
+                "torch.amp.GradScalers has scaled this loss; use bucketline.GradScaler in their place"
+            )
+        return scales.pop() if scales else None

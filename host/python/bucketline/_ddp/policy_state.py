@@ -1,0 +1,70 @@
+"""A reduction policy's state on one rank, as a dict of tensors and plain values.
+
+`torch.distributed.checkpoint` takes equal keys on two ranks for copies, and loads only the keys that a new job's dict
+has too. So each rank's part has a key of its own, and what only some steps have is saved as one value of bytes.
+"""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .plan import parse_plan
+
+VERSION = 1
+
+
+def save(native: _native.Reducer, group: dist.ProcessGroup) -> dict[str, Any]:
+    saved, rare = native.policy_state(), io.BytesIO()
+    runs = {name: count for name, (count, _, _) in saved.items() if count}
+    undelivered = {name: values for name, (_, _, values) in saved.items() if values is not None}
+    torch.save({"runs": runs, "undelivered": undelivered}, rare)
+    own = {"states": {name: states for name, (_, states, _) in saved.items() if states}, "progress": rare.getvalue()}
+    return {"version": VERSION, "policy": _policy(native), "ranks": group.size(), f"rank {group.rank()}": own}
+
+
+def load(native: _native.Reducer, group: dist.ProcessGroup, state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not {"version", "policy", "ranks"} <= state.keys():
+        raise _refuse("it is not from policy_state_dict()")
+    if state["version"] > VERSION:
+        raise _refuse(
+            f"it has format version {state['version']}, and this release reads up to {VERSION}; upgrade bucketline"
+        )
+    if state["ranks"] != group.size():
+        raise _refuse(
+            f"it is from a job of {state['ranks']} ranks, and this one has {group.size()}; leave it out to start afresh"
+        )
+    if state["policy"] != _policy(native):
+        raise _refuse(
+            f"it is that of {state['policy']!r}, and this model has {_policy(native)!r}; set that policy first"
+        )
+    if (own := state.get(f"rank {group.rank()}")) is None:
+        raise _refuse(f"it has no part for rank {group.rank()}; each rank saves and loads its own")
+    progress = torch.load(io.BytesIO(own["progress"]), weights_only=True)
+    # Some savers leave an empty dict out.
+    states, runs, undelivered = own.get("states", {}), progress["runs"], progress["undelivered"]
+
+    def of_parameter(name: str) -> tuple[int, dict[str, Tensor], Tensor | None]:
+        owed = _plain(undelivered[name]) if name in undelivered else None
+        return runs.get(name, 0), {key: _plain(values) for key, values in states.get(name, {}).items()}, owed
+
+    try:
+        native.load_policy_state({name: of_parameter(name) for name in {*states, *runs, *undelivered}})
+    except ValueError as error:
+        raise _refuse(str(error)) from None
+
+
+def _policy(native: _native.Reducer) -> str:
+    return parse_plan(native.plan_json()).reduction
+
+
+def _plain(values: Tensor) -> Tensor:
+    return values.detach().to("cpu", torch.float32).contiguous()
+
+
+def _refuse(cause: str) -> ValueError:
+    return ValueError(f"cannot load the policy's state: {cause}")

@@ -1,0 +1,149 @@
+//! A policy's own reductions in one step.
+
+use std::sync::Arc;
+
+use bucketline_collectives::{Call, Channel, Result};
+use bucketline_core::plan::Bucket;
+use bucketline_core::{DType, FaultRecord, GuestFault, StepOptions};
+use bucketline_kernels::all_finite;
+use bucketline_kernels::compress::mix;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::policy::RankPolicy;
+use super::progress::{CustomReport, Progress, Work};
+use super::{by_programs, codec};
+use crate::policy_log::PolicyLog;
+use crate::state::{State, StateStore};
+
+pub struct CustomStep {
+    policy: Arc<RankPolicy>,
+    step: u64,
+    options: StepOptions,
+    before: Arc<State>,
+    progress: Arc<Mutex<Progress>>,
+}
+
+/// What a rank says before the policy gets a bucket.
+#[derive(Serialize, Deserialize)]
+struct Readiness {
+    is_finite: bool,
+    counts: bool,
+    /// Of the members' shared states.
+    lineage: u64,
+}
+
+impl CustomStep {
+    /// If the step has gone on under a `former` plan of the same policy, that work is kept.
+    pub fn new(
+        policy: &Arc<RankPolicy>,
+        step: u64,
+        options: StepOptions,
+        store: &StateStore,
+        former: Option<&Self>,
+    ) -> Self {
+        let progress =
+            former.filter(|former| former.policy.name == policy.name).map(|former| Arc::clone(&former.progress));
+        Self {
+            policy: Arc::clone(policy),
+            step,
+            options,
+            before: Arc::clone(&store.current),
+            progress: progress.unwrap_or_default(),
+        }
+    }
+
+    /// The step will be skipped by any loss scaler, so the policy's state must not move.
+    pub fn note_overflow(&self) {
+        self.progress.lock().report.overflowed = true;
+    }
+
+    /// The step has ended well.
+    pub fn commit(&self, store: &mut StateStore) {
+        let mut progress = self.progress.lock();
+        if progress.report.overflowed { store.undo() } else { store.commit(std::mem::take(&mut progress.changed)) }
+    }
+
+    /// Replaces the members at `positions` in `buffer` by the policy's result. If it fails on any rank, they hold nothing
+    /// useful, and the reports will say so.
+    ///
+    /// Returns false, and leaves them alone, if any rank's are not finite. An overflow thus reaches the loss scaler
+    /// whatever the policy would do.
+    pub fn reduce(
+        &self,
+        channel: &mut Channel,
+        call: Call<'_>,
+        bucket: &Bucket,
+        positions: &[usize],
+        buffer: &mut [u8],
+        loss_scale: Option<f32>,
+    ) -> Result<bool> {
+        let (dtype, fallback) = (bucket.dtype, bucket.recipe.custom);
+        let members: Vec<_> = positions.iter().map(|&position| &bucket.members[position]).collect();
+        let lineages = members.iter().map(|member| self.before.get(&member.parameter).map_or(0, |state| state.lineage));
+        let own = Readiness {
+            is_finite: members.iter().all(|member| is_finite_as_f32(dtype, &buffer[member.range.clone()])),
+            counts: self.options.weight() > 0.0,
+            lineage: lineages.fold(0, mix),
+        };
+        let all = channel.gather_messages(call, &own)?;
+        if all.iter().any(|each| !each.is_finite) {
+            return Ok(false);
+        }
+        let progress = &mut *self.progress.lock();
+        progress.taken.extend(members.iter().map(|member| member.parameter));
+        let has_programs = members.iter().any(|member| self.policy.programs.contains_key(&member.parameter));
+        let counts = all.iter().map(|each| each.counts).collect();
+        let work = Work {
+            channel,
+            call,
+            dtype,
+            fallback,
+            members,
+            buffer,
+            loss_scale,
+            counts,
+            before: &self.before,
+            progress,
+        };
+        match &self.policy.guest {
+            Some(guest) if !has_programs => {
+                codec::reduce(&mut **guest.lock(), work, self.step, self.options.is_idle())?
+            }
+            _ => {
+                by_programs::reduce(&self.policy, work, self.step, all.iter().all(|each| each.lineage == own.lineage))?
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn report(&self) -> CustomReport {
+        let log = self.policy.guest.iter().flat_map(|guest| guest.lock().take_log()).collect();
+        let mut report = self.progress.lock().report.clone();
+        report.log = log;
+        report
+    }
+
+    /// The fault that every rank's `reports` show, if any. Their logs go to `log`, where one is given.
+    pub fn verdict(&self, reports: Vec<CustomReport>, log: Option<&PolicyLog>) -> Option<GuestFault> {
+        let (mut progress, fault) = (self.progress.lock(), CustomReport::first_fault(&reports));
+        progress.report.overflowed |= reports.iter().any(|report| report.overflowed);
+        for (rank, report) in reports.into_iter().enumerate() {
+            log.inspect(|log| log.write(self.step, rank, &self.policy.name, report.log));
+        }
+        let record = fault.map(|(rank, error)| FaultRecord {
+            step: self.step,
+            rank,
+            policy: self.policy.name.clone(),
+            error,
+        })?;
+        Some(GuestFault { record, parameters: progress.taken.iter().copied().collect() })
+    }
+}
+
+fn is_finite_as_f32(dtype: DType, values: &[u8]) -> bool {
+    match dtype.real() {
+        DType::F64 => values.as_chunks().0.iter().all(|&bytes| (f64::from_ne_bytes(bytes) as f32).is_finite()),
+        _ => all_finite(dtype, values),
+    }
+}

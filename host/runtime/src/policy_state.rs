@@ -1,0 +1,122 @@
+//! A policy's state as it is saved, and the delivery of residuals whose programs have gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bucketline_collectives::{self as collectives, Call, Channel};
+use bucketline_core::Parameter;
+use bucketline_core::program::{Slot, SlotKind};
+use bucketline_kernels::compress::Floats;
+use bucketline_kernels::{Buffer, DType, Op, Reduction, write_from_f32};
+
+use crate::state::{ParameterState, Slots, State, StateStore, is_within, seed_of};
+
+/// One parameter's state on one rank.
+#[derive(Default)]
+pub struct SavedState {
+    /// How many steps its program has run in.
+    pub runs: u64,
+    /// Its states by name.
+    pub values: BTreeMap<String, Floats>,
+    /// Gradient that an earlier policy has not delivered.
+    pub undelivered: Option<Floats>,
+}
+
+/// Why a saved state does not fit the policy.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StateMisfit {
+    #[error("it has a state for {0}, which is not a parameter of this model")]
+    UnknownParameter(String),
+    #[error(
+        "for {parameter} it has the states {found:?}, each with its length, but the policy keeps {wanted:?}; give the policy the config that it had"
+    )]
+    OtherStates { parameter: String, found: Vec<(String, usize)>, wanted: Vec<(String, usize)> },
+    #[error("its state for {0} has values that are infinite or NaN")]
+    NotFinite(String),
+}
+
+/// By the parameters' names. A state that has not been stored yet is given with its starting value.
+pub fn save(state: &State, slots: &Slots, parameters: &[Parameter]) -> BTreeMap<String, SavedState> {
+    let save = |(&at, slots): (&usize, &Vec<Slot>)| {
+        let (name, state) = (&parameters[at].name, state.get(&at).cloned().unwrap_or_default());
+        let values =
+            slots.iter().map(|slot| (slot.name.clone(), Floats::copy_of(&state.load(slot, seed_of(name))))).collect();
+        (
+            name.clone(),
+            SavedState {
+                runs: state.runs,
+                values,
+                undelivered: state.undelivered.map(|values| Floats::copy_of(&values)),
+            },
+        )
+    };
+    slots.iter().map(save).collect()
+}
+
+pub fn load(
+    saved: BTreeMap<String, SavedState>,
+    slots: &Slots,
+    parameters: &[Parameter],
+) -> Result<State, StateMisfit> {
+    let positions: BTreeMap<_, _> =
+        parameters.iter().enumerate().map(|(at, parameter)| (&parameter.name, at)).collect();
+    let load = |(name, SavedState { runs, mut values, undelivered }): (String, SavedState)| {
+        let Some(&at) = positions.get(&name) else { return Err(StateMisfit::UnknownParameter(name)) };
+        let slots = slots.get(&at).map_or(&[][..], Vec::as_slice);
+        let mut found: Vec<_> = values.iter().map(|(name, values)| (name.clone(), values.len())).collect();
+        let mut wanted: Vec<_> = slots.iter().map(|slot| (slot.name.clone(), slot.len)).collect();
+        wanted.sort();
+        found.extend(
+            undelivered
+                .iter()
+                .filter(|it| it.len() != parameters[at].values())
+                .map(|it| ("undelivered".into(), it.len())),
+        );
+        if found != wanted {
+            return Err(StateMisfit::OtherStates { parameter: name, found, wanted });
+        }
+        let residuals =
+            slots.iter().filter(|slot| slot.kind == SlotKind::Residual).filter_map(|slot| values.get(&slot.name));
+        if !residuals.chain(&undelivered).all(|values| is_within(values, f32::MAX)) {
+            return Err(StateMisfit::NotFinite(name));
+        }
+        let mut state = ParameterState { runs, undelivered: undelivered.map(Arc::new), ..ParameterState::default() };
+        slots.iter().for_each(|slot| {
+            values.remove(&slot.name).into_iter().for_each(|values| state.store(slot, Arc::new(values)))
+        });
+        state.start_lineage();
+        Ok((at, state))
+    };
+    saved.into_iter().map(load).collect()
+}
+
+/// The parameters for which this rank has undelivered gradient.
+pub fn undelivered(state: &State) -> Vec<usize> {
+    state.iter().filter(|(_, state)| state.undelivered.is_some()).map(|(&parameter, _)| parameter).collect()
+}
+
+/// A collective call. For each of `due`, the mean over the ranks of what is undelivered, as a gradient under `loss_scale`.
+pub fn deliver(
+    channel: &mut Channel,
+    name: &str,
+    store: &mut StateStore,
+    due: &BTreeSet<usize>,
+    parameters: &[Parameter],
+    loss_scale: f32,
+) -> collectives::Result<Vec<(usize, Buffer)>> {
+    let deliver = |&at: &usize| {
+        let mut state = store.current.get(&at).cloned().unwrap_or_default();
+        // A policy that was taken out may have left anything.
+        let own = state.undelivered.take().filter(|values| is_within(values, f32::MAX));
+        store.commit([(at, state)].into());
+        let mut mean = own.map_or_else(|| Floats::zeroed(parameters[at].values()), |values| Floats::copy_of(&values));
+        mean.iter_mut().for_each(|value| *value *= loss_scale);
+        let reduction = Reduction::new(Op::mean_of(channel.size()), DType::F32)?;
+        channel.all_reduce(Call::named(name), reduction, bytemuck::cast_slice_mut(&mut mean))?;
+        let mut gradient = Buffer::scratch(parameters[at].bytes());
+        write_from_f32(parameters[at].dtype, &mean, &mut gradient);
+        Ok((at, gradient))
+    };
+    due.iter().map(deliver).collect()
+}
