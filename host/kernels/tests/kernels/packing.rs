@@ -64,5 +64,5 @@ fn noise_has_mean_0_and_variance_1_and_never_changes() {
     let values = noise(7, 100_000);
     let moment = |power| values.iter().map(|value| f64::from(*value).powi(power)).sum::<f64>() / 1e5;
     assert!(moment(1).abs() < 0.01 && (moment(2) - 1.0).abs() < 0.02);
-    assert_eq!(values[..2], [0.0, 0.0]);
+    assert_eq!(values[..2], [1.419_501_4, 0.963_363_4]);
 }

@@ -1,4 +1,4 @@
-"""Puts a reduction policy's state into the checkpoints that Lightning, Accelerate and the Transformers Trainer write."""
+"""Puts a reduction policy's state into the checkpoints of Lightning, Accelerate and the Transformers Trainer."""
 
 import warnings
 from collections.abc import Iterable, Mapping
