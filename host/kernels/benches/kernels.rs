@@ -32,14 +32,14 @@ fn at_length(criterion: &mut Criterion, title: &str, len: usize) {
     group.bench_function("finite check", |bencher| bencher.iter(|| all_finite(DType::F32, black_box(&first))));
     group.bench_function("scale", |bencher| bencher.iter(|| scale_and_check(DType::F32, &mut first, black_box(1.0))));
 
-    let mut values = Floats::filled(len / size_of::<f32>(), |values| fill_with_noise(1, values));
+    let values = Floats::filled(len / size_of::<f32>(), |values| fill_with_noise(1, values));
     let quantize =
         |bits, block| (format!("{bits} bits"), Packing::Quantize { bits, block, rounding: Rounding::Nearest });
     let top_k = ("top 1%".into(), Packing::TopK { k: 655, block: 1 << 16 });
     for (title, packing) in [top_k, quantize(8, 256), quantize(4, 64), quantize(3, 64)] {
         let (mut packed, mut unpacked) = (Buffer::zeroed(packing.bytes(values.len())), Floats::zeroed(values.len()));
         group.bench_function(format!("pack, {title}"), |bencher| {
-            bencher.iter(|| packing.pack(black_box(&mut values), 0, 0, &mut packed))
+            bencher.iter(|| packing.pack(black_box(&values), 0, 0, &mut packed))
         });
         group.bench_function(format!("unpack, {title}"), |bencher| {
             bencher.iter(|| packing.unpack(black_box(&packed), &mut unpacked))

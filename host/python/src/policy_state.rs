@@ -10,31 +10,33 @@ use crate::dlpack::{self, Memory};
 use crate::gradients::Slot;
 use crate::tensor::Tensor;
 
-/// For each parameter's name, the fields of [`SavedState`].
-pub type Saved<T> = BTreeMap<String, (u64, BTreeMap<String, T>, Option<T>)>;
+/// A [`SavedState`], as a dict.
+#[derive(FromPyObject, IntoPyObject)]
+#[pyo3(from_item_all)]
+pub struct Saved<T> {
+    runs: u64,
+    values: BTreeMap<String, T>,
+    residual: Option<String>,
+    undelivered: Option<T>,
+}
 
-pub fn to_tensors(py: Python<'_>, saved: BTreeMap<String, SavedState>) -> PyResult<Saved<Bound<'_, PyAny>>> {
+pub fn to_tensors(py: Python<'_>, saved: SavedState) -> PyResult<Saved<Bound<'_, PyAny>>> {
     let tensor = |values: Floats| {
         let len = values.len();
         dlpack::tensor(py, Memory::Owned(values.into_buffer()), DType::F32, &[len], &[1])
     };
-    let convert = |(name, SavedState { runs, values, undelivered })| {
-        let values = values.into_iter().map(|(name, values)| Ok((name, tensor(values)?))).collect::<PyResult<_>>()?;
-        Ok((name, (runs, values, undelivered.map(tensor).transpose()?)))
-    };
-    saved.into_iter().map(convert).collect()
+    let SavedState { runs, values, residual, undelivered } = saved;
+    let values = values.into_iter().map(|(name, values)| Ok((name, tensor(values)?))).collect::<PyResult<_>>()?;
+    Ok(Saved { runs, values, residual, undelivered: undelivered.map(tensor).transpose()? })
 }
 
-pub fn from_tensors(saved: Saved<Tensor>) -> PyResult<BTreeMap<String, SavedState>> {
+pub fn from_tensors(Saved { runs, values, residual, undelivered }: Saved<Tensor>) -> PyResult<SavedState> {
     let floats = |tensor: Tensor| match bytemuck::try_cast_slice(tensor.as_slice()) {
         Ok(values) if tensor.dtype == DType::F32 => Ok(Floats::copy_of(values)),
         _ => Err(PyValueError::new_err("a state must be an aligned tensor of float32")),
     };
-    let convert = |(name, (runs, values, undelivered)): (String, (u64, BTreeMap<String, Tensor>, Option<Tensor>))| {
-        let values = values.into_iter().map(|(name, tensor)| Ok((name, floats(tensor)?))).collect::<PyResult<_>>()?;
-        Ok((name, SavedState { runs, values, undelivered: undelivered.map(floats).transpose()? }))
-    };
-    saved.into_iter().map(convert).collect()
+    let values = values.into_iter().map(|(name, tensor)| Ok((name, floats(tensor)?))).collect::<PyResult<_>>()?;
+    Ok(SavedState { runs, values, residual, undelivered: undelivered.map(floats).transpose()? })
 }
 
 /// `values` are in the order of the gradient's memory.

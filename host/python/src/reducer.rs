@@ -1,5 +1,6 @@
 //! The reducer as the package sees it.
 
+use std::collections::BTreeMap;
 use std::iter::repeat_n;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -214,13 +215,14 @@ impl Reducer {
         self.shared.state().map(|state| state.reducer.has_policy_state())
     }
 
-    fn policy_state<'py>(&self, py: Python<'py>) -> PyResult<Saved<Bound<'py, PyAny>>> {
+    fn policy_state<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<String, Saved<Bound<'py, PyAny>>>> {
         let saved = self.shared.state()?.reducer.policy_state();
-        policy_state::to_tensors(py, saved)
+        saved.into_iter().map(|(name, state)| Ok((name, policy_state::to_tensors(py, state)?))).collect()
     }
 
-    fn load_policy_state(&self, saved: Saved<Tensor>) -> PyResult<()> {
-        let loaded = self.shared.state()?.reducer.load_policy_state(policy_state::from_tensors(saved)?);
+    fn load_policy_state(&self, saved: BTreeMap<String, Saved<Tensor>>) -> PyResult<()> {
+        let saved = saved.into_iter().map(|(name, state)| Ok((name, policy_state::from_tensors(state)?)));
+        let loaded = self.shared.state()?.reducer.load_policy_state(saved.collect::<PyResult<_>>()?);
         loaded.map_err(|misfit| PyValueError::new_err(misfit.to_string()))
     }
 

@@ -9,7 +9,7 @@ use bucketline_core::program::{Slot, SlotKind};
 use bucketline_kernels::compress::Floats;
 use bucketline_kernels::{Buffer, DType, Op, Reduction, write_from_f32};
 
-use crate::state::{ParameterState, Slots, State, StateStore, is_within, seed_of};
+use crate::state::{ParameterState, Slots, State, StateStore, added, is_within, seed_of};
 
 /// One parameter's state on one rank.
 #[derive(Default)]
@@ -18,6 +18,8 @@ pub struct SavedState {
     pub runs: u64,
     /// Its states by name.
     pub values: BTreeMap<String, Floats>,
+    /// Which of those is its residual.
+    pub residual: Option<String>,
     /// Gradient that an earlier policy has not delivered.
     pub undelivered: Option<Floats>,
 }
@@ -47,6 +49,7 @@ pub fn save(state: &State, slots: &Slots, parameters: &[Parameter]) -> BTreeMap<
             SavedState {
                 runs: state.runs,
                 values,
+                residual: slots.iter().find(|slot| slot.kind == SlotKind::Residual).map(|slot| slot.name.clone()),
                 undelivered: state.undelivered.map(|values| Floats::copy_of(&values)),
             },
         )
@@ -61,9 +64,14 @@ pub fn load(
 ) -> Result<State, StateMisfit> {
     let positions: BTreeMap<_, _> =
         parameters.iter().enumerate().map(|(at, parameter)| (&parameter.name, at)).collect();
-    let load = |(name, SavedState { runs, mut values, undelivered }): (String, SavedState)| {
+    let load = |(name, SavedState { runs, mut values, residual, mut undelivered }): (String, SavedState)| {
         let Some(&at) = positions.get(&name) else { return Err(StateMisfit::UnknownParameter(name)) };
         let slots = slots.get(&at).map_or(&[][..], Vec::as_slice);
+        // A policy that follows the timings may have had a program for it then, and have none now.
+        if slots.is_empty() {
+            let residual = residual.and_then(|name| std::mem::take(&mut values).remove(&name));
+            undelivered = undelivered.into_iter().chain(residual).reduce(|a, b| added(&a, &b));
+        }
         let mut found: Vec<_> = values.iter().map(|(name, values)| (name.clone(), values.len())).collect();
         let mut wanted: Vec<_> = slots.iter().map(|slot| (slot.name.clone(), slot.len)).collect();
         wanted.sort();

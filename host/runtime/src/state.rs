@@ -46,6 +46,13 @@ pub fn is_within(values: &[f32], limit: f32) -> bool {
     values.iter().fold(true, |all, value| all & (value.abs() <= limit))
 }
 
+/// It is as long as `a`.
+pub fn added(a: &[f32], b: &[f32]) -> Floats {
+    let mut sums = Floats::copy_of(a);
+    sums.iter_mut().zip(b).for_each(|(sum, b)| *sum += b);
+    sums
+}
+
 impl ParameterState {
     pub fn get(&self, slot: &Slot) -> Option<&Arc<Floats>> {
         let kept = match slot.kind {
@@ -92,12 +99,8 @@ impl ParameterState {
     fn fit(&mut self, slots: &[Slot]) {
         self.named.retain(|name, _| slots.iter().any(|slot| slot.name == *name && slot.kind != SlotKind::Residual));
         if let Some(residual) = self.residual.take_if(|_| slots.iter().all(|slot| slot.kind != SlotKind::Residual)) {
-            let add = |earlier: Arc<Floats>| {
-                Floats::filled(residual.len(), |sums| {
-                    sums.iter_mut().zip(earlier.iter().zip(residual.iter())).for_each(|(sum, (a, b))| *sum = a + b);
-                })
-            };
-            self.undelivered = Some(self.undelivered.take().map(add).map_or(Arc::clone(&residual), Arc::new));
+            let earlier = self.undelivered.take();
+            self.undelivered = Some(earlier.map_or(Arc::clone(&residual), |earlier| added(&earlier, &residual).into()));
         }
     }
 }

@@ -36,6 +36,10 @@ impl Guest for Planner {
     fn take_log(&mut self) -> Vec<LogLine> {
         self.runner.take_log()
     }
+
+    fn again_after(&self) -> Option<u32> {
+        self.again_after
+    }
 }
 
 impl Bucketing for Planner {
@@ -48,10 +52,6 @@ impl Bucketing for Planner {
         self.again_after = plan.as_ref().ok().and_then(|plan| plan.again_after);
         Ok(plan?.buckets)
     }
-
-    fn again_after(&self) -> Option<u32> {
-        self.again_after
-    }
 }
 
 impl Reducing for Planner {
@@ -62,7 +62,7 @@ impl Reducing for Planner {
             let (answer,) = exports.write_recipes(store)?.call(&mut *store, (lent(), lent(), lent()))?;
             Ok(answer.map(|()| mem::take(&mut store.data_mut().call.recipes)))
         })?;
-        self.programs = given.programs;
+        (self.programs, self.again_after) = (given.programs, given.again_after);
         Ok(given.written)
     }
 

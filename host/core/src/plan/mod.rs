@@ -8,5 +8,5 @@ pub mod validate;
 
 pub use buckets::{Bucket, InPlaceBucket, Launch, Member, Plan};
 pub use observations::{Arrival, Observations};
-pub use recent::{ArrivalTotals, Recent};
+pub use recent::{ArrivalTotals, Recent, Reports};
 pub use spec::{FALLBACK, Groups, PlanSpec, Programs};

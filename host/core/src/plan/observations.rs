@@ -83,6 +83,7 @@ impl Observations {
             arrival_us: self.seen[at].filter(|&arrival| arrival != LAST).map(|arrival| arrival.time_us),
             usage: None,
             bucket: None,
+            reported: Vec::new(),
         };
         let parameters = offered.iter().map(facts).collect();
         ModelFacts { parameters, ranks: self.ranks, hosts: self.hosts, timed_steps: Vec::new() }

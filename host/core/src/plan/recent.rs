@@ -1,5 +1,6 @@
 //! What recent steps have shown, as a bucketing policy is told it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -30,12 +31,31 @@ impl ArrivalTotals {
     }
 }
 
+/// What programs have reported: for each parameter and name, the sum and the number of the values.
+#[derive(Default)]
+pub struct Reports(BTreeMap<usize, BTreeMap<String, (f64, u32)>>);
+
+impl Reports {
+    /// Counts one value.
+    pub fn add(&mut self, parameter: usize, name: String, value: f32) {
+        let (sum, count) = self.0.entry(parameter).or_default().entry(name).or_default();
+        (*sum, *count) = (*sum + f64::from(value), count.saturating_add(1));
+    }
+
+    fn means(&self, parameter: usize) -> Vec<(String, f32)> {
+        let all = self.0.get(&parameter).into_iter().flatten();
+        all.map(|(name, &(sum, count))| (name.clone(), (sum / f64::from(count)) as f32)).collect()
+    }
+}
+
 /// The steps since a policy was last asked.
 pub struct Recent {
     /// One for each rank.
     pub totals: Vec<ArrivalTotals>,
     /// Oldest first, and all under one plan.
     pub steps: Vec<Arc<StepRecord>>,
+    /// Those of rank 0.
+    pub reports: Reports,
 }
 
 impl Recent {
@@ -55,7 +75,7 @@ impl Recent {
             let passes: u64 = on_ranks().map(|&(passes, _)| passes).sum();
             facts.arrival_us = latest_mean.or(facts.arrival_us);
             facts.usage = Some(passes as f32 / all_passes.max(1) as f32);
-            facts.bucket = bucket_of[at];
+            (facts.bucket, facts.reported) = (bucket_of[at], self.reports.means(at));
         }
         facts.timed_steps = self.steps.iter().map(|step| over_all_ranks(&step.ranks, groups.len())).collect();
     }

@@ -54,6 +54,11 @@ impl PlanSpec {
         groups
     }
 
+    /// Whether a step under it is the same as under the `other`.
+    pub fn reduces_as(&self, other: &Self) -> bool {
+        (&self.groups, &self.recipes, &self.programs) == (&other.groups, &other.recipes, &other.programs)
+    }
+
     /// The first bucket that a guest's `encode` and `combine` reduce.
     pub fn first_for_guest(&self, known: &Observations) -> Option<&[usize]> {
         let is_guests = |&(group, recipe): &(&Vec<usize>, &Recipe)| {

@@ -17,6 +17,8 @@ pub struct ParameterFacts {
     pub usage: Option<f32>,
     /// The bucket that held it in the timed steps, if there are any.
     pub bucket: Option<usize>,
+    /// The recent mean of each scalar that its program reports, if there are timed steps.
+    pub reported: Vec<(String, f32)>,
 }
 
 /// One step over all ranks. Times count from when the last of them began backward.
@@ -89,17 +91,17 @@ pub struct LogLine {
 pub trait Guest: Send {
     /// The lines that it has written since the last call, of which it keeps a bounded number.
     fn take_log(&mut self) -> Vec<LogLine>;
+
+    /// The steps after which its last buckets or recipes asked for another call, with timings.
+    fn again_after(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// Decides which parameters share a bucket, and the order of the buckets. Runs on rank 0 alone.
 pub trait Bucketing: Guest {
     /// The buckets in launch order, each as positions in `model.parameters`. The reducer validates them.
     fn plan(&mut self, model: &ModelFacts) -> Result<Vec<Vec<usize>>, PolicyError>;
-
-    /// The steps after which its last plan asked for another call, with timings.
-    fn again_after(&self) -> Option<u32> {
-        None
-    }
 }
 
 /// Decides how each bucket is reduced. Runs on rank 0 alone.

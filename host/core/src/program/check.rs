@@ -10,6 +10,7 @@ use super::operation::{Instruction, Kind, Operation, Program, RankFold, Slot, Sl
 
 const MAX_EXCHANGES: usize = 8;
 const MAX_STATES: usize = 8;
+const MAX_REPORTS: usize = 8;
 const MAX_NAME_BYTES: usize = 64;
 const MAX_THIN: usize = 256;
 const MAX_QUANTIZE_BLOCK: usize = 1 << 16;
@@ -73,9 +74,15 @@ fn choose<T: Copy>(label: &str, choices: &[(&str, T)]) -> Checked<T> {
     chosen.ok_or_else(|| format!("needs one of the labels {}", names()))
 }
 
+fn checked_name(label: &str) -> Checked<String> {
+    let is_plain = label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    let fault = || format!("needs a label of 1 to {MAX_NAME_BYTES} letters, digits, - and _");
+    require(is_plain && (1..=MAX_NAME_BYTES).contains(&label.len()), fault).map(|()| label.into())
+}
+
 fn form_of(operation: &Operation) -> Form {
     match (operation.kind, operation.packing) {
-        (Kind::Store(_) | Kind::Result, _) => Form::Nothing,
+        (Kind::Store(_) | Kind::Report(_) | Kind::Result, _) => Form::Nothing,
         (Kind::Gather, _) => Form::Gathered,
         (_, Some(_)) => Form::Packed,
         (_, None) => Form::Matrix,
@@ -93,7 +100,9 @@ fn signature(name: &str, first: Option<Form>, numbers: usize) -> Option<(&'stati
         "add" | "subtract" | "multiply" | "divide" | "maximum" | "minimum" | "matmul" | "store" => {
             (&[Matrix, Matrix], 0)
         }
-        "negate" | "abs" | "sign" | "sqrt" | "transpose" | "orthogonalize" | "cast" | "result" => (&[Matrix], 0),
+        "negate" | "abs" | "sign" | "sqrt" | "transpose" | "orthogonalize" | "cast" | "report" | "result" => {
+            (&[Matrix], 0)
+        }
         "sum" | "max" => (&[Matrix], numbers.min(1)),
         "spread" => (&[Matrix, Matrix], 1),
         "reshape" | "top-k" => (&[Matrix], 2),
@@ -278,6 +287,12 @@ impl Checker {
                 })?;
                 (Kind::Store(slot), shape(0))
             }
+            "report" => {
+                require(shape(0) == Shape::SCALAR, || format!("needs one value, not {}", shape(0)))?;
+                require(self.program.reports.len() < MAX_REPORTS, || format!("is one of over {MAX_REPORTS} reports"))?;
+                self.program.reports.push(checked_name(label)?);
+                (Kind::Report(self.program.reports.len() - 1), Shape::SCALAR)
+            }
             _ => {
                 require(self.count(|kind| kind == Kind::Result) == 0, || "is a second result".into())?;
                 require(shape(0).len() == len, || format!("is {}, but the gradient has {len} values", shape(0)))?;
@@ -292,14 +307,11 @@ impl Checker {
 
     fn add_slot(&mut self, name: &str, kind: SlotKind, shape: Shape) -> Checked<(Kind, Shape)> {
         let (most, slots) = (self.most_values(), &mut self.program.slots);
-        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        let needs_name = || format!("needs a label of 1 to {MAX_NAME_BYTES} letters, digits, - and _");
-        require(is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()), needs_name)?;
         require(slots.iter().all(|slot| slot.name != name), || format!("names the state {name} a second time"))?;
         require(kind != SlotKind::Residual || slots.iter().all(|slot| slot.kind != kind), || {
             "is a second residual".into()
         })?;
-        slots.push(Slot { name: name.into(), kind, len: shape.len() });
+        slots.push(Slot { name: checked_name(name)?, kind, len: shape.len() });
         let values = slots.iter().fold(0, |values: usize, slot| values.saturating_add(slot.len));
         require(slots.len() <= MAX_STATES && values <= most, || {
             format!("goes beyond {MAX_STATES} states of {most} values in all")

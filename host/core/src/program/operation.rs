@@ -56,6 +56,8 @@ pub enum Kind {
     FoldRanks(RankFold),
     Part(usize),
     Store(usize),
+    /// Under the name at this position among the program's reports.
+    Report(usize),
     Result,
 }
 
@@ -106,6 +108,8 @@ pub struct Program {
     pub operations: Vec<Operation>,
     /// Its states.
     pub slots: Vec<Slot>,
+    /// The names of the scalars that it reports.
+    pub reports: Vec<String>,
 }
 
 impl Kind {

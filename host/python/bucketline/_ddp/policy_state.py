@@ -19,11 +19,10 @@ VERSION = 1
 
 
 def save(native: _native.Reducer, group: dist.ProcessGroup) -> dict[str, Any]:
-    saved, rare = native.policy_state(), io.BytesIO()
-    runs = {name: count for name, (count, _, _) in saved.items() if count}
-    undelivered = {name: values for name, (_, _, values) in saved.items() if values is not None}
-    torch.save({"runs": runs, "undelivered": undelivered}, rare)
-    own = {"states": {name: states for name, (_, states, _) in saved.items() if states}, "progress": rare.getvalue()}
+    saved, progress = native.policy_state(), io.BytesIO()
+    states = {name: values for name, state in saved.items() if (values := state.pop("values"))}
+    torch.save({name: state for name, state in saved.items() if name in states or _has_begun(state)}, progress)
+    own = {"states": states, "progress": progress.getvalue()}
     return {"version": VERSION, "policy": _policy(native), "ranks": group.size(), f"rank {group.rank()}": own}
 
 
@@ -46,16 +45,20 @@ def load(native: _native.Reducer, group: dist.ProcessGroup, state: Mapping[str, 
         raise _refuse(f"it has no part for rank {group.rank()}; each rank saves and loads its own")
     progress = torch.load(io.BytesIO(own["progress"]), weights_only=True)
     # Some savers leave an empty dict out.
-    states, runs, undelivered = own.get("states", {}), progress["runs"], progress["undelivered"]
+    states = own.get("states", {})
 
-    def of_parameter(name: str) -> tuple[int, dict[str, Tensor], Tensor | None]:
-        owed = _plain(undelivered[name]) if name in undelivered else None
-        return runs.get(name, 0), {key: _plain(values) for key, values in states.get(name, {}).items()}, owed
+    def of_parameter(name: str) -> dict[str, Any]:
+        values = {key: _plain(each) for key, each in states.get(name, {}).items()}
+        return {"runs": 0, "residual": None, "undelivered": None, **progress.get(name, {}), "values": values}
 
     try:
-        native.load_policy_state({name: of_parameter(name) for name in {*states, *runs, *undelivered}})
+        native.load_policy_state({name: of_parameter(name) for name in {*states, *progress}})
     except ValueError as error:
         raise _refuse(str(error)) from None
+
+
+def _has_begun(state: Mapping[str, Any]) -> bool:
+    return bool(state["runs"]) or state["undelivered"] is not None
 
 
 def _policy(native: _native.Reducer) -> str:

@@ -57,6 +57,8 @@ pub fn reduce(policy: &RankPolicy, work: Work<'_>, step: u64, are_alike: bool) -
     for (member, run) in with_programs.into_iter().zip(runs) {
         let ending = run.end(counts[rank]);
         ending.not_finite_from.inspect(|&largest| progress.report.note_not_finite(member, largest));
+        let reports = ending.reports.into_iter().filter(|_| counts[rank]);
+        progress.reports.extend(reports.map(|(name, value)| (member.parameter, name, value)));
         progress.changed.insert(member.parameter, ending.state);
     }
     Ok(())

@@ -42,6 +42,8 @@ pub struct Progress {
     pub taken: BTreeSet<usize>,
     /// The states that the step leaves, if it succeeds.
     pub changed: State,
+    /// What each parameter's program has reported.
+    pub reports: Vec<(usize, String, f32)>,
 }
 
 /// The used members of a bucket, whose gradients are finite on all ranks.

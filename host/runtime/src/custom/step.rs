@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Result};
-use bucketline_core::plan::Bucket;
+use bucketline_core::plan::{Bucket, Reports};
 use bucketline_core::{DType, FaultRecord, GuestFault, StepOptions};
 use bucketline_kernels::all_finite;
 use bucketline_kernels::compress::mix;
@@ -59,9 +59,13 @@ impl CustomStep {
     }
 
     /// The step has ended well.
-    pub fn commit(&self, store: &mut StateStore) {
+    pub fn commit(&self, store: &mut StateStore, reports: &mut Reports) {
         let mut progress = self.progress.lock();
-        if progress.report.overflowed { store.undo() } else { store.commit(std::mem::take(&mut progress.changed)) }
+        if progress.report.overflowed {
+            return store.undo();
+        }
+        store.commit(std::mem::take(&mut progress.changed));
+        progress.reports.drain(..).for_each(|(parameter, name, value)| reports.add(parameter, name, value));
     }
 
     /// Replaces the members at `positions` in `buffer` by the policy's result. If it fails on any rank, they hold nothing

@@ -42,7 +42,7 @@ impl ActivePolicies {
             return None;
         }
         self.review.poll(step, machine.plan_version()?);
-        let is_due = self.review.is_due(step, self.active.bucketing.as_ref()?, monitor);
+        let is_due = self.review.is_due(step, &self.active, monitor);
         if is_due { Some(Waiting::Review) } else { self.review.waiting_codec().map(Waiting::Revision) }
     }
 
@@ -90,9 +90,7 @@ impl ActivePolicies {
     /// The drafted plan holds from `step`. Unless it has new policies, the history hears only of those taken out.
     pub fn record_install(&mut self, step: u64, request: &PlanRequest, faults: &[FaultRecord], machine: &StepMachine) {
         if let Some((id, candidate)) = self.offered.take() {
-            if candidate.change.bucketing {
-                self.review = Review::default();
-            }
+            self.review.forget(candidate.change.bucketing);
             candidate.replace(&mut self.active);
             self.record_applied(id, step, machine, None);
         }
@@ -160,7 +158,7 @@ impl ActivePolicies {
             *bucketing = None;
             inputs.fallback_grouping()
         });
-        let drafted = drafted.unwrap_or_else(|| inputs.spec(&grouping, reduction.as_ref()));
+        let drafted = drafted.unwrap_or_else(|| inputs.spec(&grouping, reduction.as_ref(), None));
         let spec = drafted.unwrap_or_else(|fault| {
             note(fault);
             *reduction = None;

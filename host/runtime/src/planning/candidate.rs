@@ -46,7 +46,7 @@ impl Change {
     ) -> Result<PlanSpec, Unusable> {
         let inputs = PlanInputs { before: self.basis.as_deref().unwrap_or(inputs.before), ..inputs };
         let grouping = if self.bucketing { inputs.grouping(bucketing, None)? } else { inputs.kept_grouping() };
-        inputs.spec(&grouping, reduction)
+        inputs.spec(&grouping, reduction, None)
     }
 
     pub fn applied_to(&self, active: &Selection) -> Selection {

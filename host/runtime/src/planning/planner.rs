@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketline_collectives::{self as collectives, ChannelQueue, Pending};
-use bucketline_core::plan::Observations;
+use bucketline_core::plan::{Observations, Reports};
 use bucketline_core::{
     Codec, CodecChange, FaultRecord, Library, Refusal, Steering, StepMachine, SwapAction, SwapEvent, SwapStatus,
 };
@@ -37,6 +37,8 @@ pub struct Planner {
     state: StateStore,
     /// Whether the state has been fitted to that.
     is_fitted: bool,
+    /// Since the reduction policy last had them.
+    reports: Reports,
     compiling: Option<Compiling>,
     compiled: Option<Guest>,
     announced: Option<u64>,
@@ -55,13 +57,14 @@ impl Planner {
         let log = Arc::new(PolicyLog::new());
         let control = || Control::new(Arc::clone(&library), Arc::clone(&log), known.clone());
         let policies = (rank == 0).then(|| ActivePolicies::new(control()));
-        let (policy, state) = Default::default();
+        let (policy, state, reports) = Default::default();
         Self {
             log,
             library,
             policy,
             state,
             is_fitted: true,
+            reports,
             compiling: None,
             compiled: None,
             announced: None,
@@ -112,7 +115,7 @@ impl Planner {
 
     /// The step of `context` has ended well.
     pub fn commit(&mut self, context: &Context) {
-        context.custom.iter().for_each(|custom| custom.commit(&mut self.state));
+        context.custom.iter().for_each(|custom| custom.commit(&mut self.state, &mut self.reports));
     }
 
     pub fn carry_out(&mut self, action: SwapAction, queue: &ChannelQueue, machine: &StepMachine) -> Result<SwapEvent> {
@@ -124,7 +127,7 @@ impl Planner {
             SwapAction::Review { step, totals } => {
                 let totals = queue.run(|channel| gather(channel, "reviewing", &totals))?;
                 if let Some(ActivePolicies { control, active, review, .. }) = &mut self.policies {
-                    review.start(step, control.snapshot(), active, &self.log, totals)?;
+                    review.start(step, control.snapshot(), active, &self.log, totals, &mut self.reports)?;
                 }
             }
             SwapAction::SendCodec(key) => {
@@ -148,6 +151,7 @@ impl Planner {
                 };
                 if codec == CodecChange::Replace || machine.spec().reduction != self.policy.name {
                     self.state.keep_only_residuals();
+                    self.reports = Reports::default();
                 }
                 (self.policy, self.is_fitted) =
                     (RankPolicy::new(machine.spec(), machine.known(), guest)?.into(), false);

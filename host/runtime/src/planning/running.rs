@@ -66,7 +66,7 @@ impl<G: ?Sized> Clone for Running<G> {
     }
 }
 
-impl Running<dyn Bucketing> {
+impl<G: Guest + ?Sized> Running<G> {
     pub fn again_after(&self) -> Option<u32> {
         self.guest.lock().again_after()
     }
@@ -158,16 +158,23 @@ impl PlanInputs<'_> {
         PlanSpec { is_tuned: *is_tuned, ..self.before.with_fallback_recipes(bucketing, groups) }
     }
 
-    pub fn spec(self, grouping: &Grouping, policy: Option<&Running<dyn Reducing>>) -> Result<PlanSpec, Unusable> {
+    pub fn spec(
+        self,
+        grouping: &Grouping,
+        policy: Option<&Running<dyn Reducing>>,
+        recent: Option<&Recent>,
+    ) -> Result<PlanSpec, Unusable> {
         let Some(policy) = policy else { return Ok(self.fallback_spec(grouping)) };
         let (Grouping { bucketing, groups, is_tuned }, offered) = (grouping, self.known.offered());
         let mut position_of = vec![0; self.known.parameters.len()];
         offered.iter().enumerate().for_each(|(position, &at)| position_of[at] = position);
         let buckets: Groups = groups.iter().map(|group| group.iter().map(|&at| position_of[at]).collect()).collect();
 
+        let mut facts = self.known.facts(&offered);
+        recent.inspect(|recent| recent.add_to(&mut facts, &offered, &self.before.groups));
         let answer = {
             let mut guest = policy.guest.lock();
-            guest.recipes(&self.known.facts(&offered), &buckets).map(|recipes| (recipes, guest.take_programs()))
+            guest.recipes(&facts, &buckets).map(|recipes| (recipes, guest.take_programs()))
         };
         let (recipes, programs) = self.judge(policy, answer, |(recipes, programs)| {
             let Observations { parameters, ranks, .. } = self.known;

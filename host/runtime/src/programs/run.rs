@@ -45,12 +45,14 @@ pub struct Run<'a> {
     values: Vec<Value>,
     next: usize,
     stored: Vec<(usize, Arc<Floats>)>,
+    reports: Vec<(String, f32)>,
     result: Value,
 }
 
 /// What a run has come to.
 pub struct Ending {
     pub state: ParameterState,
+    pub reports: Vec<(String, f32)>,
     /// If its result is not finite, the greatest magnitude in its gradient.
     pub not_finite_from: Option<f32>,
 }
@@ -71,7 +73,7 @@ pub fn fold_parts<'a>(packing: Packing, parts: impl Iterator<Item = &'a [u8]>, f
 impl<'a> Run<'a> {
     pub fn new(start: Start<'a>) -> Self {
         let values = vec![Value::Gone; start.program.operations.len()];
-        Self { start, values, next: 0, stored: Vec::new(), result: Value::Gone }
+        Self { start, values, next: 0, stored: Vec::new(), reports: Vec::new(), result: Value::Gone }
     }
 
     /// Runs up to the next exchange, or to the end.
@@ -140,7 +142,7 @@ impl<'a> Run<'a> {
             }
         }
         state.runs += 1;
-        Ending { state, not_finite_from }
+        Ending { state, reports: self.reports, not_finite_from }
     }
 
     fn floats_of<'b>(&'b self, value: &'b Value) -> &'b [f32] {
@@ -233,6 +235,10 @@ impl<'a> Run<'a> {
             (Kind::Store(slot), first) => {
                 let values = if let Value::Matrix(values) = first { values } else { Arc::new(self.own(first)) };
                 self.stored.push((slot, values));
+                return Value::Gone;
+            }
+            (Kind::Report(name), first) => {
+                self.reports.push((program.reports[name].clone(), self.floats_of(&first)[0]));
                 return Value::Gone;
             }
             // Later operations may still read the gradient, so the result is written last.

@@ -63,7 +63,7 @@ fn random_programs_give_the_references_results_with_the_same_bits_on_all_ranks()
         };
         let expected: Vec<_> = (0..4).map(expect).collect();
         // Results that overflow are the policy's fault, and then its programs are taken out.
-        if expected.iter().flatten().flatten().any(|value| !(value.abs() < 1e15)) {
+        if expected.iter().flatten().flatten().any(|value| value.is_nan() || value.abs() > 1e15) {
             continue;
         }
         compared += 1;

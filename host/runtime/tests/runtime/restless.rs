@@ -25,6 +25,10 @@ impl Restless {
 }
 
 impl Guest for Restless {
+    fn again_after(&self) -> Option<u32> {
+        Some(3)
+    }
+
     fn take_log(&mut self) -> Vec<LogLine> {
         Vec::new()
     }
@@ -37,9 +41,5 @@ impl Bucketing for Restless {
         }
         _ = self.0.0.send(model.clone());
         self.0.1.recv().unwrap_or_else(|_| TOGETHER())
-    }
-
-    fn again_after(&self) -> Option<u32> {
-        Some(3)
     }
 }

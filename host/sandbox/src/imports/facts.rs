@@ -96,6 +96,10 @@ impl facts::HostModel for Call {
         Ok(self.parameter(position)?.usage)
     }
 
+    fn reported(&mut self, _: Resource<Model>, position: u32, name: String) -> Result<Option<f32>> {
+        Ok(self.parameter(position)?.reported.iter().find(|(known, _)| *known == name).map(|&(_, mean)| mean))
+    }
+
     fn timed_steps(&mut self, _: Resource<Model>) -> Result<u32> {
         self.number(self.facts.timed_steps.len())
     }

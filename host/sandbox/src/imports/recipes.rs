@@ -142,6 +142,11 @@ impl recipes::HostRecipeBuilder for Call {
         Ok(())
     }
 
+    fn call_again_after(&mut self, _: Resource<RecipeBuilder>, steps: u32) -> Result<()> {
+        self.recipes.again_after = Some(steps);
+        self.host_calls.count(0)
+    }
+
     fn drop(&mut self, _: Resource<RecipeBuilder>) -> Result<()> {
         Ok(())
     }

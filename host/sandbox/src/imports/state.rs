@@ -71,6 +71,8 @@ pub struct Recipes {
     /// Each with the position of its parameter.
     pub programs: Vec<(usize, Vec<Instruction>)>,
     pub(super) operations: usize,
+    /// The steps after which the policy wants another call.
+    pub again_after: Option<u32>,
 }
 
 /// What `encode` or `combine` is told, and the state that `encode` gave.

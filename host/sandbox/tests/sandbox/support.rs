@@ -25,7 +25,7 @@ pub fn dense(dtype: DType, bytes: usize) -> ParameterFacts {
     let shape = vec![bytes / dtype.size()];
     let parameter =
         Parameter { name: "weight".into(), shape, dtype, device: Device::Cpu, layout: Layout::Dense, trainable: true };
-    ParameterFacts { parameter, arrival_us: None, usage: None, bucket: None }
+    ParameterFacts { parameter, arrival_us: None, usage: None, bucket: None, reported: Vec::new() }
 }
 
 pub fn sparse(dtype: DType, bytes: usize) -> ParameterFacts {
