@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "the generated bindings need it")]
 
 mod bindings {
-    wit_bindgen::generate!({ path: "../../wit/1.0.0", world: "reduction" });
+    wit_bindgen::generate!({ path: "../../wit/1.1.0", world: "reduction" });
 }
 
 use bindings::exports::bucketline::policy::configuration;

@@ -5,14 +5,14 @@
 
 pub mod base {
     wit_bindgen::generate!({
-        path: "../../wit/1.0.0",
+        path: "../../wit/1.1.0",
         inline: "package bucketline:sdk-base;
             world base {
-                import bucketline:policy/log@1.0.0;
-                import bucketline:policy/plans@1.0.0;
-                import bucketline:policy/recipes@1.0.0;
-                import bucketline:policy/chunks@1.0.0;
-                export bucketline:policy/configuration@1.0.0;
+                import bucketline:policy/log@1.1.0;
+                import bucketline:policy/plans@1.1.0;
+                import bucketline:policy/recipes@1.1.0;
+                import bucketline:policy/chunks@1.1.0;
+                export bucketline:policy/configuration@1.1.0;
             }",
         generate_all,
         pub_export_macro: true,
@@ -22,11 +22,11 @@ pub mod base {
 
 pub mod planning {
     wit_bindgen::generate!({
-        path: "../../wit/1.0.0",
-        inline: "package bucketline:sdk-planning; world planning { export bucketline:policy/planner@1.0.0; }",
+        path: "../../wit/1.1.0",
+        inline: "package bucketline:sdk-planning; world planning { export bucketline:policy/planner@1.1.0; }",
         with: {
-            "bucketline:policy/facts@1.0.0": crate::bindings::base::bucketline::policy::facts,
-            "bucketline:policy/plans@1.0.0": crate::bindings::base::bucketline::policy::plans,
+            "bucketline:policy/facts@1.1.0": crate::bindings::base::bucketline::policy::facts,
+            "bucketline:policy/plans@1.1.0": crate::bindings::base::bucketline::policy::plans,
         },
         generate_all,
         pub_export_macro: true,
@@ -36,11 +36,11 @@ pub mod planning {
 
 pub mod reducing {
     wit_bindgen::generate!({
-        path: "../../wit/1.0.0",
-        inline: "package bucketline:sdk-reducing; world reducing { export bucketline:policy/reducer@1.0.0; }",
+        path: "../../wit/1.1.0",
+        inline: "package bucketline:sdk-reducing; world reducing { export bucketline:policy/reducer@1.1.0; }",
         with: {
-            "bucketline:policy/facts@1.0.0": crate::bindings::base::bucketline::policy::facts,
-            "bucketline:policy/recipes@1.0.0": crate::bindings::base::bucketline::policy::recipes,
+            "bucketline:policy/facts@1.1.0": crate::bindings::base::bucketline::policy::facts,
+            "bucketline:policy/recipes@1.1.0": crate::bindings::base::bucketline::policy::recipes,
         },
         generate_all,
         pub_export_macro: true,
@@ -50,9 +50,9 @@ pub mod reducing {
 
 pub mod coding {
     wit_bindgen::generate!({
-        path: "../../wit/1.0.0",
-        inline: "package bucketline:sdk-coding; world coding { export bucketline:policy/codec@1.0.0; }",
-        with: { "bucketline:policy/chunks@1.0.0": crate::bindings::base::bucketline::policy::chunks },
+        path: "../../wit/1.1.0",
+        inline: "package bucketline:sdk-coding; world coding { export bucketline:policy/codec@1.1.0; }",
+        with: { "bucketline:policy/chunks@1.1.0": crate::bindings::base::bucketline::policy::chunks },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_codec",

@@ -5,6 +5,8 @@
 //! | `bucketing` | [`Bucketing`] | [`export_bucketing!`] |
 //! | `reduction` | [`Reduction`] | [`export_reduction!`] |
 //! | `custom-reduction` | [`Reduction`] and [`CustomReduction`] | [`export_custom_reduction!`] |
+//!
+//! A reduction policy that compresses gradients gives [programs](Recipe::programs), which the host runs natively.
 
 #[doc(hidden)]
 pub mod bindings;
@@ -14,6 +16,7 @@ mod custom;
 #[doc(hidden)]
 pub mod export;
 mod model;
+mod program;
 mod reduction;
 mod size;
 
@@ -21,5 +24,6 @@ pub use bindings::base::bucketline::policy::log;
 pub use bucketing::{Bucketing, Plan};
 pub use custom::{Chunk, CustomReduction, Encoding, Span};
 pub use model::{Model, Parameter, TimedStep};
+pub use program::{Fold, Gathered, Operation, Packed, Program, Rounding, Shape, Start, Step, Summable, Value};
 pub use reduction::{Bucket, Fallback, Recipe, Reduction, SparseStrategy, Total};
 pub use size::Size;

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::bindings::base::bucketline::policy::recipes::RecipeBuilder;
-use crate::{Model, Parameter};
+use crate::{Model, Operation, Parameter, Program, Step, Value};
 
 /// Decides how each bucket is reduced. The type is its own config, as for [`Bucketing`](crate::Bucketing).
 pub trait Reduction: DeserializeOwned + JsonSchema + 'static {
@@ -65,7 +65,7 @@ pub enum SparseStrategy {
     Dense,
 }
 
-/// What becomes of a step in which `encode` or `combine` fails: it is redone as a mean or a sum, or it raises.
+/// What becomes of a step in which a program, `encode` or `combine` fails: it is redone as a mean or a sum, or it raises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -77,6 +77,16 @@ pub enum Fallback {
     Raise,
 }
 
+impl Fallback {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Mean => "mean",
+            Self::Sum => "sum",
+            Self::Raise => "raise",
+        }
+    }
+}
+
 /// How one bucket is reduced. The default is the lossless mean.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
@@ -86,7 +96,15 @@ pub struct Recipe {
     accumulate_f32: Option<bool>,
     predivide: Option<f64>,
     sparse: Option<SparseStrategy>,
-    custom: Option<Fallback>,
+    custom: bool,
+    programs: Vec<ParameterProgram>,
+    fallback: Fallback,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct ParameterProgram {
+    position: u32,
+    operations: Vec<Operation>,
 }
 
 impl Recipe {
@@ -97,7 +115,39 @@ impl Recipe {
 
     /// Has the policy's own [`encode` and `combine`](crate::CustomReduction) reduce a dense bucket.
     pub fn custom(fallback: Fallback) -> Self {
-        Self { custom: Some(fallback), ..Self::default() }
+        Self { custom: true, fallback, ..Self::default() }
+    }
+
+    /// Gives each parameter of `bucket` the program that `write` [records](Program::record) for it.
+    ///
+    /// A parameter for which it returns `None` travels exactly. So do sparse and empty ones, for which it is not called.
+    pub fn programs(
+        bucket: &Bucket,
+        mut write: impl for<'step> FnMut(Parameter, &'step Step) -> Option<Value<'step>>,
+    ) -> Self {
+        let mut recipe = Self::default();
+        for &parameter in bucket.parameters().iter().filter(|parameter| !parameter.is_sparse()) {
+            let mut dimensions = parameter.shape();
+            // The host sees a complex number as two values.
+            if parameter.element_type().starts_with("complex") {
+                dimensions.push(2);
+            }
+            if let Some(program) = Program::record(&dimensions, |step| write(parameter, step)) {
+                recipe = recipe.program(parameter, program.operations);
+            }
+        }
+        recipe
+    }
+
+    /// Gives one dense parameter of the bucket a program, as a plain list.
+    pub fn program(mut self, parameter: Parameter, operations: Vec<Operation>) -> Self {
+        self.programs.push(ParameterProgram { position: parameter.position(), operations });
+        self
+    }
+
+    /// Sets what becomes of a step in which a program fails. By default it is redone as a mean.
+    pub fn fallback(self, fallback: Fallback) -> Self {
+        Self { fallback, ..self }
     }
 
     /// Sets what the ranks' gradients become.
@@ -147,12 +197,14 @@ impl Recipe {
                 SparseStrategy::Dense => "dense",
             });
         }
-        if let Some(fallback) = self.custom {
-            out.set_custom(match fallback {
-                Fallback::Mean => "mean",
-                Fallback::Sum => "sum",
-                Fallback::Raise => "raise",
-            });
+        if self.custom {
+            out.set_custom(self.fallback.name());
+        }
+        for program in &self.programs {
+            out.add_program(program.position, self.fallback.name());
+            for operation in &program.operations {
+                out.add_operation(&operation.name, &operation.inputs, &operation.numbers, &operation.label);
+            }
         }
     }
 }

@@ -8,6 +8,6 @@ from pathlib import Path
 
 KIT = Path(__file__).parent / "kit"
 TEMPLATES = KIT / "templates"
-WIT = KIT / "wit" / "1.0.0"
+WIT = KIT / "wit" / "1.1.0"
 RUST_WORKSPACE = KIT / "guest-policies"
 PYTHON_SDK = KIT / "python" / "bucketline_policy"
