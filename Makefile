@@ -28,6 +28,7 @@ demo: install
 test: install test-tools browser
 	$(call need,g++,on Debian run: sudo apt-get install g++)
 	guest-policies/build --check
+	guest-policies/build --test
 	cd web-ui && npm run --silent check
 	cargo test $(CARGO_SELECTION)
 	"$(BIN)/python" -m pytest $(ARGS)

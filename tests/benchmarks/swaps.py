@@ -17,9 +17,9 @@ from torch import nn
 
 import bucketline
 from dashboard_client import Client, policy
-from ranks import TEST_GUESTS, run_ranks
+from ranks import CUSTOM_TOP_K, TEST_GUESTS, run_ranks
 
-BUILT_IN = TEST_GUESTS.parent
+SIZE_CAP = TEST_GUESTS.parent / "size-cap.wasm"
 QUIET_STEPS = 100
 SWAPS = 10
 
@@ -32,7 +32,7 @@ def unseen(path):
 
 def swap_often(client, role, guest):
     for number in range(SWAPS):
-        client.ok("PUT", "policies/candidate", unseen(BUILT_IN / f"{guest}.wasm"))
+        client.ok("PUT", "policies/candidate", unseen(guest))
         # Each new plan needs buffers of other sizes.
         config = {"cap_mb": [1, 10][number % 2]} if role == "bucketing" else {}
         client.swap(**{role: policy("candidate", **config)})
@@ -69,7 +69,7 @@ def measure(me, role, guest):
 
 
 if __name__ == "__main__":
-    for role, guest in [("bucketing", "size-cap"), ("reduction", "top-k")]:
+    for role, guest in [("bucketing", SIZE_CAP), ("reduction", CUSTOM_TOP_K)]:
         quiet, busy = run_ranks(lambda me, role=role, guest=guest: measure(me, role, guest), size=2)[0]
         usual = statistics.median(quiet)
         print(

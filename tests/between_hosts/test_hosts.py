@@ -10,7 +10,7 @@ from torch import nn
 import bucketline
 from bucketline._backend.carrier import TorchCarrier
 from hosts import make_site, needs_namespaces, run_on_hosts, tcp_sockets
-from ranks import assert_same_on_all_ranks, run_ranks, seeded
+from ranks import CUSTOM_TOP_K, assert_same_on_all_ranks, run_ranks, seeded
 from reference import ONE_EACH, Tagger, Twins, net_loss, small_net, tagger_loss, wide_net
 
 # Unequal, and not in the order of the ranks.
@@ -30,7 +30,8 @@ def test_training_on_uneven_hosts():
     def on_rank(me):
         twins = Twins(me, Tagger()).train(tagger_loss)
         assert [each["rank"] for each in twins.wrapped.timings(last=1)[0]["ranks"]] == list(range(me.size))
-        Twins(me, wide_net(), reduction=bucketline.Policy("top-k", fraction=1.0)).train(net_loss, steps=2)
+        for top_k in ("top-k", CUSTOM_TOP_K):
+            Twins(me, wide_net(), reduction=bucketline.Policy(top_k, fraction=1.0)).train(net_loss, steps=2)
         whole, apart = (gradients(me, torch.bfloat16, bucket_cap_mb=cap) for cap in (25, ONE_EACH))
         assert all(map(torch.equal, whole, apart))
         assert_same_on_all_ranks(whole)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import bucketline
-from ranks import TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks
+from ranks import CUSTOM_TOP_K, TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks
 from reference import (
     ONE_EACH,
     Branches,
@@ -65,7 +65,8 @@ class TestWeights:
         )
 
     def test_a_custom_guest_and_a_hook(me):
-        weighted_steps(Twins(me, small_net(), reduction=bucketline.Policy("top-k", fraction=1)), net_loss)
+        for top_k in ("top-k", CUSTOM_TOP_K):
+            weighted_steps(Twins(me, small_net(), reduction=bucketline.Policy(top_k, fraction=1)), net_loss)
         twins = Twins(me, Tagger())
         twins.wrapped.register_comm_hook(None, allreduce_hook)
         weighted_steps(twins, tagger_loss)

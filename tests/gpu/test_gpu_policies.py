@@ -1,23 +1,34 @@
-"""Custom guests on a device's gradients."""
+"""Custom guests and programs on a device's gradients."""
 
 import math
 
 from bucketline import Policy
 from card import SEVERAL, cases_on_cards
 from given import assert_near, assert_same_bits, dense, exact_mean, reduced, wrap
-from ranks import TEST_GUESTS
+from ranks import CUSTOM_TOP_K, TEST_GUESTS
 
 
 @cases_on_cards(SEVERAL)
 class TestGuests:
     def test_custom_reductions_have_the_bits_of_the_cpu(me):
-        for policy in ["median", Policy("top-k", fraction=0.25)]:
+        for policy in ["median", Policy(CUSTOM_TOP_K, fraction=0.25)]:
             on_device, on_cpu = (wrap(on_cpu=flag, reduction=policy, bucket_cap_mb=0.01) for flag in (False, True))
             for step in range(3):
                 assert_same_bits(reduced(on_device, dense(me.rank, step)), reduced(on_cpu, dense(me.rank, step)))
 
+    def test_programs_have_the_bits_of_the_cpu(me):
+        shapes = [(7,), (0,), (70, 90), (4100,)]
+        for policy in [Policy("quantize", bits=3), Policy("low-rank", rank=4), Policy("top-k", fraction=0.25)]:
+            on_device, on_cpu = (wrap(shapes, on_cpu=flag, reduction=policy) for flag in (False, True))
+            for step in range(3):
+                results, expected = (reduced(each, dense(me.rank, step, shapes)) for each in (on_device, on_cpu))
+                # NCCL adds the parameters that travel exactly in an order of its own.
+                assert_near(results, expected, 1e-6)
+                assert_same_bits(results[2:3], expected[2:3])
+            assert on_device.plan().reduction == on_cpu.plan().reduction != "mean"
+
     def test_an_overflow_bypasses_the_guest_and_leaves_its_state(me):
-        top_k = Policy("top-k", fraction=0.25)
+        top_k = Policy(CUSTOM_TOP_K, fraction=0.25)
         disturbed, calm = (wrap(reduction=top_k, bucket_cap_mb=1e-6) for _ in range(2))
         for step in range(3):
             overflowing = dense(me.rank, 9)

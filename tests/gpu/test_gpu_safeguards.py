@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import bucketline
 from card import SEVERAL, assert_same_on_all_cards, cases_on_cards
 from given import FEW_SHAPES, FLOATS, assert_near, dense, exact_mean, reduced, rows, wrap
+from ranks import CUSTOM_TOP_K
 
 TABLE = (20, 4)
 
@@ -50,6 +51,7 @@ class TestSafeguards:
             (torch.float32, {}),
             (torch.float32, {"gradient_as_bucket_view": True}),
             (torch.float32, {"reduction": bucketline.Policy("top-k", fraction=1)}),
+            (torch.float32, {"reduction": bucketline.Policy(CUSTOM_TOP_K, fraction=1)}),
             (torch.bfloat16, {}),
             (torch.float16, {}),
             (torch.float16, {"gradient_as_bucket_view": True}),

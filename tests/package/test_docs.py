@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 import bucketline
+from known_gradients import Given, gradients, of_all_ranks, reduce
+from python_sdk import import_sdk, run_as_policy_module
 from ranks import TEST_GUESTS, on_ranks
 from reference import batch, small_net
 
@@ -22,14 +24,55 @@ ELSEWHERE = {
 }
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def block_with(page, words, language="python"):
+    (code,) = [code for code in blocks(ROOT / "docs" / page, language) if words in code]
+    return code
+
+
+def wrap_under(policy, shape):
+    """Runs a Python policy's program through a test guest, which saves building a component."""
+    operations = [
+        {"name": each.name, "inputs": each.inputs, "numbers": each.numbers, "label": each.label}
+        for each in import_sdk().record_program(policy, shape).operations
+    ]
+    reduction = bucketline.Policy(TEST_GUESTS / "program.wasm", operations=operations)
+    return bucketline.DistributedDataParallel(Given([shape]), reduction=reduction)
 
 
 def test_the_example_policy_is_the_one_that_a_new_project_gets():
-    (example,) = [code for code in blocks(ROOT / "docs" / "writing-a-policy.md") if "bucketline_policy" in code]
+    example = block_with("writing-a-policy.md", "class ByCount")
     template = Path(bucketline.__file__).parent / "_authoring" / "kit" / "templates" / "bucketing.py"
     assert example[example.index("    count:") :] in template.read_text()
+
+
+def test_the_example_program_in_rust_is_a_test_guest():
+    guest = ROOT / "guest-policies" / "testing" / "majority-sign" / "src" / "lib.rs"
+    assert block_with("programs.md", "MajoritySign", "rust") in guest.read_text()
+
+
+@on_ranks()
+def test_the_example_program_in_python_keeps_a_matrix_of_low_rank(me):
+    wrapped = wrap_under(run_as_policy_module(block_with("programs.md", "class LowRank")).LowRank(), (70, 90))
+    parts = [batch(0, 1, 70, 4) @ batch(rank, 2, 4, 90) for rank in range(me.size)]
+    torch.testing.assert_close(reduce(wrapped, [parts[me.rank]]), [sum(parts) / me.size], rtol=0, atol=1e-2)
+
+
+@on_ranks()
+def test_the_tutorial_compresses_to_signs_with_error_feedback(me):
+    source, unit_test = block_with("writing-a-policy.md", "class Signs"), {}
+    assert len(source.splitlines()) < 30
+    wrapped, residuals = wrap_under(run_as_policy_module(source).Signs(), (16, 256)), 0
+    for step in range(3):
+        wanted = of_all_ranks(me, step, [(16, 256)])[0] + residuals
+        sent = wanted.sign() * wanted.abs().mean(2, keepdim=True).bfloat16()
+        residuals = wanted - sent
+        torch.testing.assert_close(reduce(wrapped, gradients(me.rank, step, [(16, 256)])), [sent.mean(0)])
+    exec(block_with("writing-a-policy.md", "def test_"), unit_test)
+    unit_test["test_only_large_tensors_are_compressed"]()
 
 
 @on_ranks(backend=None)

@@ -1,4 +1,4 @@
-"""What users stored with the first release still opens. Never make these anew. test_view.py opens the run record."""
+"""What users stored with earlier releases still opens. Never make these anew. test_view.py opens the run record."""
 
 from pathlib import Path
 
@@ -25,6 +25,17 @@ def test_a_component_of_each_world_runs(me):
     assert buckets[0].recipe["predivide"] == 4
     twins.wrapped.set_policy(reduction=stored("custom-reduction", fraction=1))
     assert twins.train(net_loss).wrapped.plan().buckets[0].recipe["custom"] == "mean"
+
+
+@on_ranks()
+def test_a_component_with_programs_runs(me):
+    """It is `top-k`, which loses nothing at this fraction."""
+    twins = Twins(me, small_net(), reduction=Policy(FIXTURES / "reduction-1.1.0.wasm", fraction=1))
+    assert twins.train(net_loss).wrapped.plan().reduction == "reduction-1.1.0"
+    twins.wrapped.set_policy(reduction=Policy(FIXTURES / "reduction-1.1.0.wasm", fraction=1e-9))
+    twins.wrapped.zero_grad()
+    net_loss(twins.wrapped, me.rank, 0).backward()
+    assert all(1 <= weight.grad.count_nonzero() <= me.size for weight in twins.wrapped.parameters())
 
 
 def test_a_scalers_state_loads():

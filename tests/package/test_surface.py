@@ -39,7 +39,7 @@ def python():
 
 
 def python_sdk():
-    """From its source, since it can be imported only inside a guest."""
+    """From its source, since it is not on the path."""
     folder = Path(bucketline.__file__).parent / "_authoring" / "kit" / "python" / "bucketline_policy"
     statements = [node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body]
     [names] = [ast.literal_eval(node.value) for node in statements if ast.unparse(node).startswith("__all__")]

@@ -20,6 +20,7 @@ from torch.nn.utils import parameters_to_vector
 
 import bucketline
 from bucketline._cli.main import main
+from known_gradients import Given, gradients, of_all_ranks, reduce
 from ranks import run_ranks, seeded
 
 PROJECTS = [
@@ -41,6 +42,27 @@ MISHAPS = """
         if self.count == 13:
             raise KeyError(model.parameters[0].name)
 """
+# Likewise for the Python reduction project. A size of 7 MiB selects its programs.
+COMPRESSOR = """
+    def program(self, parameter, step):
+        if len(parameter.shape) < 2:
+            return None
+        residual = step.residual()
+        wanted = step.gradient + residual
+        sent = wanted.top_k(1, wanted.shape[1])
+        residual.store(wanted - sent.unpack())
+        step.report("ranks", step.ranks())
+        return (parameter.reported("ranks") or 2) * step.gather(sent).fold("sum")
+
+    def call_again_after(self):
+        return 3
+
+    wire_recipes = recipes
+
+    def recipes(self, model, buckets):
+        return (Reduction.recipes if self.from_mb.bytes == 7 << 20 else HalveLarge.wire_recipes)(self, model, buckets)
+"""
+ADDITIONS = {("python", "bucketing"): MISHAPS, ("python", "reduction"): COMPRESSOR}
 
 
 def policy(*arguments, fails=False):
@@ -72,9 +94,9 @@ def built(tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch:
                 patch.chdir(parent)
                 policy("new", name, "--lang", lang, "--world", world)
-            if (lang, world) == ("python", "bucketing"):
+            if addition := ADDITIONS.get((lang, world)):
                 with (parent / name / "policy.py").open("a") as source:
-                    source.write(MISHAPS)
+                    source.write(addition)
             assert str(component) in policy("build", parent / name)
         return component
 
@@ -161,6 +183,28 @@ def test_a_reduction_project_gives_recipes(built, lang):
     wires = [bucket["recipe"]["wire"] for bucket in buckets]
     assert wires == ["bfloat16" if it["layout"] == "dense" and it["bytes"] >= 2 << 20 else None for it in buckets]
     assert set(wires) == {"bfloat16", None}
+
+
+def test_a_python_policy_gives_programs(built):
+    reduction = bucketline.Policy(built("python", "reduction"), from_mb=7)
+
+    def train(me):
+        shapes = [(6, 9), (5,)]
+        wrapped, residuals = bucketline.DistributedDataParallel(Given(shapes), reduction=reduction), 0
+        for step in range(3):
+            matrices, vectors = of_all_ranks(me, step, shapes)
+            wanted = matrices + residuals
+            sent = wanted * (wanted.abs() == wanted.abs().amax(2, keepdim=True))
+            residuals = wanted - sent
+            results = reduce(wrapped, gradients(me.rank, step, shapes))
+            torch.testing.assert_close(results, [2 * sent.sum(0), vectors.mean(0)])
+        # Once the policy has read its report, that takes the place of the 2.
+        own = [torch.eye(6, 9) * 1e6, torch.zeros(5)]
+        while (factor := round(reduce(wrapped, own)[0][0, 0].item() / me.size / 1e6)) == 2:
+            pass
+        assert factor == me.size
+
+    run_ranks(train)
 
 
 def test_a_python_policy_can_print_and_raise(built):

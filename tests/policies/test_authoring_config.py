@@ -2,25 +2,17 @@
 
 import importlib
 import json
-import sys
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Annotated, Literal
 
 import pytest
 
-from bucketline._authoring.layout import PYTHON_SDK
+from python_sdk import import_sdk
 
 
 @pytest.fixture(scope="module")
 def sdk():
-    # The real package imports the bindings, which exist only inside a component.
-    package = ModuleType("policy_sdk")
-    package.__path__ = [str(PYTHON_SDK)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, package.__name__, package)
-        patch.setattr(sys, "dont_write_bytecode", True)
-        return importlib.import_module("policy_sdk._config")
+    return importlib.import_module("._config", import_sdk().__name__)
 
 
 @dataclass

@@ -9,46 +9,16 @@ from torch.distributed.algorithms import Join
 
 import bucketline
 from bucketline import DistributedDataParallel, Policy
-from ranks import TEST_GUESTS, assert_same_on_all_ranks, on_ranks, seeded
-from reference import Tagger, Twins, batch, tagger_loss
+from known_gradients import ALL_IN_ONE, ONE_EACH, SHAPES, Given, gradients, of_all_ranks, reduce
+from ranks import CUSTOM_TOP_K, TEST_GUESTS, on_ranks, seeded
+from reference import Tagger, Twins, tagger_loss
 
-SHAPES = [(50, 30), (7,), (120, 90)]
-ONE_EACH = Policy("size-cap", cap_mb=0)
-ALL_IN_ONE = Policy("size-cap", cap_mb=100)
-
-
-class Given(nn.Module):
-    """Its gradients are its inputs."""
-
-    def __init__(self, shapes=SHAPES, dtype=torch.float32):
-        super().__init__()
-        self.weights = nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in shapes)
-
-    def forward(self, gradients):
-        return sum((weight * given).sum() for weight, given in zip(self.weights, gradients, strict=True))
-
-
-def gradients(rank, step, shapes=SHAPES):
-    return [batch(rank, 10 * step + at, *shape) for at, shape in enumerate(shapes)]
-
-
-def of_all_ranks(me, step, shapes=SHAPES):
-    """For each parameter, its gradients stacked by rank."""
-    return [
-        torch.stack(parts) for parts in zip(*(gradients(rank, step, shapes) for rank in range(me.size)), strict=True)
-    ]
-
-
-def reduce(wrapped, own):
-    wrapped.zero_grad()
-    wrapped(own).backward()
-    results = [weight.grad for weight in wrapped.module.weights]
-    assert_same_on_all_ranks(results)
-    return results
+# State must behave alike in a program and in a custom guest.
+either_top_k = pytest.mark.parametrize("source", ["top-k", CUSTOM_TOP_K], ids=["program", "custom"])
 
 
 class TopK:
-    """Error feedback on every rank, over groups of parameters laid end to end."""
+    """Error feedback on every rank, over each parameter, or for the custom guest over each bucket."""
 
     def __init__(self, me, fraction):
         self.fraction = fraction
@@ -56,8 +26,8 @@ class TopK:
 
     def step(self, stacked, plan):
         results = [None] * len(stacked)
-        for bucket in plan.buckets:
-            group = [int(name.removeprefix("weights.")) for name in bucket.parameters]
+        buckets = [[int(name.removeprefix("weights.")) for name in bucket.parameters] for bucket in plan.buckets]
+        for group in [[at] for at in range(len(stacked))] if plan.reduction == "top-k" else buckets:
             offered = torch.cat([stacked[at].flatten(1) + self.residuals[at] for at in group], dim=1)
             largest = offered.abs().topk(math.ceil(self.fraction * offered.shape[1])).indices
             sent = torch.zeros_like(offered).scatter(1, largest, offered.gather(1, largest))
@@ -86,10 +56,11 @@ def test_median_is_element_wise_across_chunks(me):
         torch.testing.assert_close(reduce(wrapped, gradients(me.rank, step, shapes)), expected)
 
 
+@either_top_k
 @pytest.mark.parametrize("as_view", [False, True])
 @on_ranks()
-def test_top_k_keeps_its_residual_through_new_layouts(me, as_view):
-    top_k, reference = Policy("top-k", fraction=0.125), TopK(me, 0.125)
+def test_top_k_keeps_its_residual_through_new_layouts(me, source, as_view):
+    top_k, reference = Policy(source, fraction=0.125), TopK(me, 0.125)
     wrapped = DistributedDataParallel(Given(), bucketing=ONE_EACH, reduction=top_k, gradient_as_bucket_view=as_view)
     for step in range(9):
         if step in (3, 6):
@@ -99,10 +70,11 @@ def test_top_k_keeps_its_residual_through_new_layouts(me, as_view):
         torch.testing.assert_close(results, reference.step(of_all_ranks(me, step), wrapped.plan()))
 
 
+@either_top_k
 @on_ranks()
-def test_top_k_follows_the_loss_scale_and_forgets_overflowed_steps(me):
+def test_top_k_follows_the_loss_scale_and_forgets_overflowed_steps(me, source):
     model, private = Given(), nn.Parameter(torch.zeros(1))
-    wrapped = DistributedDataParallel(model, bucketing=ONE_EACH, reduction=Policy("top-k", fraction=0.125))
+    wrapped = DistributedDataParallel(model, bucketing=ONE_EACH, reduction=Policy(source, fraction=0.125))
     optimizer, reference = torch.optim.SGD([*model.parameters(), private], lr=0), TopK(me, 0.125)
     scaler, scales = bucketline.GradScaler("cpu", init_scale=64.0, growth_interval=2), set()
     for step in range(10):
@@ -124,10 +96,11 @@ def test_top_k_follows_the_loss_scale_and_forgets_overflowed_steps(me):
     assert len(scales) > 1
 
 
+@either_top_k
 @on_ranks()
-def test_the_residual_of_a_rank_that_has_joined_comes_out_at_the_others_loss_scale(me):
+def test_the_residual_of_a_rank_that_has_joined_comes_out_at_the_others_loss_scale(me, source):
     def train(scale):
-        wrapped = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.25))
+        wrapped = DistributedDataParallel(Given(), reduction=Policy(source, fraction=0.25))
         optimizer, scaler = torch.optim.SGD(wrapped.parameters(), lr=1), bucketline.GradScaler("cpu", init_scale=scale)
         with Join([wrapped, scaler]):
             for step in range(5 if me.rank else 1):
@@ -140,9 +113,10 @@ def test_the_residual_of_a_rank_that_has_joined_comes_out_at_the_others_loss_sca
     torch.testing.assert_close(train(1024.0), train(1.0))
 
 
+@either_top_k
 @on_ranks()
-def test_one_models_overflow_leaves_another_models_residual_to_move_on(me):
-    steady, spoilt = (DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125)) for _ in range(2))
+def test_one_models_overflow_leaves_another_models_residual_to_move_on(me, source):
+    steady, spoilt = (DistributedDataParallel(Given(), reduction=Policy(source, fraction=0.125)) for _ in range(2))
     optimizers = [torch.optim.SGD(wrapped.parameters(), lr=0) for wrapped in (steady, spoilt)]
     scaler, reference = bucketline.GradScaler("cpu"), TopK(me, 0.125)
     for step in range(3):
@@ -156,10 +130,11 @@ def test_one_models_overflow_leaves_another_models_residual_to_move_on(me):
         torch.testing.assert_close([weight.grad for weight in steady.module.weights], expected)
 
 
+@either_top_k
 @pytest.mark.parametrize("other_scale", [None, 4.0])
 @on_ranks()
-def test_each_model_goes_by_the_scale_of_its_own_loss(me, other_scale):
-    models = [DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125)) for _ in range(2)]
+def test_each_model_goes_by_the_scale_of_its_own_loss(me, source, other_scale):
+    models = [DistributedDataParallel(Given(), reduction=Policy(source, fraction=0.125)) for _ in range(2)]
     optimizers = [torch.optim.SGD(wrapped.parameters(), lr=0) for wrapped in models]
     scalers = [bucketline.GradScaler("cpu"), bucketline.GradScaler("cpu", other_scale or 1, enabled=bool(other_scale))]
     references = [TopK(me, 0.125), TopK(me, 0.125)]
@@ -189,9 +164,10 @@ def test_the_scale_reaches_a_nested_backward_and_ends_with_one_that_raises(me):
     assert [step["loss_scale"] for step in wrapped.timings(2)] == [None, 65536]
 
 
+@either_top_k
 @on_ranks()
-def test_a_model_behind_cached_gradients_follows_the_scaler_that_unscales_it(me):
-    wrapped = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.125))
+def test_a_model_behind_cached_gradients_follows_the_scaler_that_unscales_it(me, source):
+    wrapped = DistributedDataParallel(Given(), reduction=Policy(source, fraction=0.125))
     optimizer, scaler = torch.optim.SGD(wrapped.parameters(), lr=0), bucketline.GradScaler("cpu", growth_interval=1)
     # The first step cannot know its scale, so its residual is dropped.
     for step, reference in enumerate([TopK(me, 0.125)] + [TopK(me, 0.125)] * 3):
@@ -207,9 +183,9 @@ def test_a_model_behind_cached_gradients_follows_the_scaler_that_unscales_it(me)
 
 @on_ranks()
 def test_a_sound_guest_that_overflows_stays(me):
-    wrapped = DistributedDataParallel(Given([(2,)]), reduction=Policy("top-k", fraction=1))
+    wrapped = DistributedDataParallel(Given([(2,)]), reduction=Policy(CUSTOM_TOP_K, fraction=1))
     (result,) = reduce(wrapped, [torch.tensor([3e38 if me.rank else 0, 1])])
-    assert (result.tolist(), wrapped.plan().reduction) == ([math.inf, 1], "top-k")
+    assert (result.tolist(), wrapped.plan().reduction) == ([math.inf, 1], "custom-top-k")
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])
@@ -305,9 +281,10 @@ def test_ranks_that_have_joined_shrink_a_median_but_are_no_zeros_in_it(me, steps
             torch.testing.assert_close([weight.grad for weight in wrapped.module.weights], expected)
 
 
+@either_top_k
 @on_ranks()
-def test_ranks_that_have_joined_are_zeros_to_top_k_and_deliver_their_residuals(me):
-    wrapped, reference = DistributedDataParallel(Given(), reduction=Policy("top-k", fraction=0.5)), TopK(me, 0.5)
+def test_ranks_that_have_joined_are_zeros_to_top_k_and_deliver_their_residuals(me, source):
+    wrapped, reference = DistributedDataParallel(Given(), reduction=Policy(source, fraction=0.5)), TopK(me, 0.5)
     with wrapped.join():
         for step in range(4 if me.rank else 1):
             wrapped.zero_grad()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import bucketline
-from ranks import assert_same_on_all_ranks, cases_on_ranks, on_ranks
+from ranks import CUSTOM_TOP_K, assert_same_on_all_ranks, cases_on_ranks, on_ranks
 from reference import Tagger, net_loss, tagger_loss, wide_net
 
 
@@ -47,8 +47,9 @@ def is_finite(wrapped):
 @cases_on_ranks(3)
 class TestActions:
     def test_raise_names_the_step_the_rank_and_the_first_parameter(me):
+        reductions = [{"reduction": top_k} for top_k in ("top-k", CUSTOM_TOP_K)]
         for step in (0, 3):
-            for options in [{}, {"gradient_as_bucket_view": True}, {"reduction": "top-k"}, None]:
+            for options in [{}, {"gradient_as_bucket_view": True}, *reductions, None]:
                 wrapped = bucketline.DistributedDataParallel(wide_net(), on_nonfinite="raise", **options or {})
                 if options is None:
                     wrapped.register_comm_hook(None, allreduce_hook)
@@ -71,7 +72,7 @@ class TestActions:
             train(me, wrapped, wrapped.module[2], bad_steps, len(numbers), loss)
             return [*wrapped.parameters()]
 
-        for reduction in ("mean", "median", "top-k"):
+        for reduction in ("mean", "median", "top-k", CUSTOM_TOP_K):
             skipped, plain = weights_after(range(5), [1, 2], reduction), weights_after([0, 3, 4], [], reduction)
             assert all(map(torch.equal, skipped, plain))
 

@@ -17,6 +17,7 @@ from rank_processes import RankProcesses
 # Only turns a hang into a failure.
 PATIENCE_S = 120
 TEST_GUESTS = Path(__file__).parents[2] / "guest-policies" / "dist" / "testing"
+CUSTOM_TOP_K = TEST_GUESTS / "custom-top-k.wasm"
 
 
 def free_port():

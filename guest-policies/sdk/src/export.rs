@@ -114,8 +114,13 @@ impl<P: Reduction> reducer::Guest for ReductionExports<P> {
         let model = Model(model);
         let bucket = |index| Bucket(buckets.parameters(index).into_iter().map(|at| model.parameter(at)).collect());
         let buckets: Vec<Bucket> = (0..buckets.count()).map(bucket).collect();
-        with_policy(|policy: &mut P| policy.recipes(&model, &buckets))?.iter().for_each(|recipe| recipe.write(out));
-        Ok(())
+        with_policy(|policy: &mut P| {
+            policy.recipes(&model, &buckets)?.iter().for_each(|recipe| recipe.write(out));
+            if let Some(steps) = policy.call_again_after() {
+                out.call_again_after(steps);
+            }
+            Ok(())
+        })
     }
 }
 

@@ -92,6 +92,12 @@ impl Parameter<'_> {
         self.model.usage(self.position)
     }
 
+    /// The mean of what its program has [reported](crate::Step::report) under `name` on rank 0 since the last call with
+    /// timed steps, if this call has some.
+    pub fn reported(self, name: &str) -> Option<f32> {
+        self.model.reported(self.position, name)
+    }
+
     /// The bucket that held it in the timed steps, if there are any, from 0 in launch order.
     pub fn bucket(self) -> Option<u32> {
         self.model.bucket(self.position)

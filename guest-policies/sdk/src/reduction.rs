@@ -16,6 +16,12 @@ pub trait Reduction: DeserializeOwned + JsonSchema + 'static {
 
     /// One recipe for each of `buckets`, in order. An error is shown to the user.
     fn recipes(&mut self, model: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String>;
+
+    /// Runs after `recipes`. A number asks for one more call of that, with [timings](Model::timed_steps) and
+    /// [reports](Parameter::reported), once the plan has run for so many steps.
+    fn call_again_after(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// A bucket of the plan.

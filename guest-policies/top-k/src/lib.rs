@@ -1,15 +1,11 @@
 //! The `top-k` policy.
 
-mod select;
-
-use bucketline_policy::{
-    Bucket, Chunk, CustomReduction, Encoding, Fallback, Model, Recipe, Reduction, export_custom_reduction,
-};
+use bucketline_policy::{Bucket, Fold, Model, Recipe, Reduction, Step, Value, export_reduction};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// A value that is sent: its index in the chunk, then its bits, both little-endian.
-const ENTRY_BYTES: usize = 8;
+/// The longest block that the host selects from. Short blocks miss the largest values, and slow learning.
+const LONGEST_BLOCK: u64 = 65_536;
 
 /// Each rank sends only its largest values, and adds the rest to its next gradient. It loses precision.
 #[derive(Deserialize, JsonSchema)]
@@ -24,6 +20,18 @@ fn default_fraction() -> f64 {
     0.1
 }
 
+impl TopK {
+    fn program<'step>(&self, step: &'step Step) -> Value<'step> {
+        let block = step.gradient().shape().size().min(LONGEST_BLOCK);
+        let k = (self.fraction * block as f64).ceil() as u64;
+        let residual = step.residual();
+        let wanted = step.gradient() + residual;
+        let sent = wanted.top_k(k, block);
+        residual.store(wanted - sent.unpack());
+        step.gather(sent).fold(Fold::Mean)
+    }
+}
+
 impl Reduction for TopK {
     fn start(&mut self) -> Result<(), String> {
         if self.fraction > 0.0 && self.fraction <= 1.0 {
@@ -34,50 +42,8 @@ impl Reduction for TopK {
     }
 
     fn recipes(&mut self, _: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String> {
-        let recipe = |bucket: &Bucket| if bucket.is_sparse() { Recipe::mean() } else { Recipe::custom(Fallback::Mean) };
-        Ok(buckets.iter().map(recipe).collect())
+        Ok(buckets.iter().map(|bucket| Recipe::programs(bucket, |_, step| Some(self.program(step)))).collect())
     }
 }
 
-impl CustomReduction for TopK {
-    fn encode(&mut self, _: &Chunk, mut encoding: Encoding) -> Result<Vec<u8>, String> {
-        // The residual is kept unscaled, so that it outlasts a change of scale.
-        let scale = encoding.loss_scale().filter(|scale| scale.is_normal()).unwrap_or(1.0);
-        let mut totals = std::mem::take(&mut encoding.values);
-        for (total, residual) in totals.iter_mut().zip(&encoding.state) {
-            *total += residual * scale;
-        }
-
-        let count = ((self.fraction * totals.len() as f64).ceil() as usize).clamp(1, totals.len());
-        let mut entries = Vec::with_capacity(count);
-        let mut overflowed = false;
-        for index in select::largest(&totals, count) {
-            let total = std::mem::take(&mut totals[index]);
-            overflowed |= !total.is_finite();
-            entries.push((index as u64 | (u64::from(total.to_bits()) << 32)).to_le_bytes());
-        }
-
-        // An infinity that stayed behind would spoil every later step.
-        if !overflowed {
-            if scale != 1.0 {
-                totals.iter_mut().for_each(|total| *total /= scale);
-            }
-            encoding.set_state(&totals);
-        }
-        Ok(entries.into_flattened())
-    }
-
-    fn combine(&mut self, chunk: &Chunk, parts: &[Vec<u8>]) -> Result<Vec<f32>, String> {
-        let mut sums = vec![0.0_f32; chunk.value_count()];
-        for &entry in parts.iter().flat_map(|part| part.as_chunks::<ENTRY_BYTES>().0) {
-            let entry = u64::from_le_bytes(entry);
-            let sum = sums.get_mut(entry as u32 as usize).ok_or("a rank sent an index beyond the chunk")?;
-            *sum += f32::from_bits((entry >> 32) as u32);
-        }
-        let ranks = parts.len() as f32;
-        sums.iter_mut().for_each(|sum| *sum /= ranks);
-        Ok(sums)
-    }
-}
-
-export_custom_reduction!(TopK);
+export_reduction!(TopK);

@@ -1,4 +1,4 @@
-//! Prints how fast the built-in codecs run on one core, beside a plain copy.
+//! Prints how fast two custom reductions run on one core, beside a plain copy.
 //!
 //! Run it with `cargo bench --workspace --bench codec_throughput`.
 
@@ -7,9 +7,10 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use bucketline_core::{Chunk, Encoding, Library, MAX_CHUNK_VALUES, Span};
-use bucketline_sandbox::{Options, Sandbox};
+use bucketline_sandbox::{Options, Sandbox, component};
 use serde_json::json;
 
+const CUSTOM_TOP_K: &[u8] = include_bytes!("../../../guest-policies/dist/testing/custom-top-k.wasm");
 const RANKS: usize = 4;
 /// A bucket of 25 MiB, so that the values come from beyond the core's own caches, as in training.
 const CHUNKS: usize = 25;
@@ -50,11 +51,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         results.iter_mut().zip(&gradients[0]).for_each(|(to, from)| black_box(to).copy_from_slice(from));
         Ok([start.elapsed().as_secs_f64()])
     })?;
-    println!("copy    {copy:.2}");
+    println!("copy         {copy:.2}");
 
     let sandbox = Sandbox::new(Options::default());
-    for (name, config) in [("top-k", json!({ "fraction": 0.01 })), ("top-k", json!({})), ("median", json!({}))] {
-        let mut codec = sandbox.codec(&sandbox.find(name, None)?, &config)?;
+    let (top_k, median) = (component("custom-top-k", CUSTOM_TOP_K.into()), sandbox.find("median", None)?);
+    for (guest, config) in [(&top_k, json!({ "fraction": 0.01 })), (&top_k, json!({})), (&median, json!({}))] {
+        let mut codec = sandbox.codec(guest, &config)?;
         let mut states = vec![zeros.clone(); RANKS];
         let [encode, combine, both] = throughput(|| {
             let (mut encode, mut combine) = (0.0, 0.0);
@@ -72,7 +74,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             Ok([encode, combine, encode + combine])
         })?;
-        println!("{name:7} encode {encode:.2}  combine {combine:.2}  both {both:.2}  {config}");
+        println!("{:12} encode {encode:.2}  combine {combine:.2}  both {both:.2}  {config}", guest.name);
     }
     Ok(())
 }

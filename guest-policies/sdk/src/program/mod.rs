@@ -52,7 +52,7 @@ pub struct Operation {
 pub struct Program {
     /// In the order in which they were written.
     pub operations: Vec<Operation>,
-    /// The shape of each operation's value; for `store` and `result`, that of the value which they take.
+    /// The shape of each operation's value; for `store`, `report` and `result`, that of the value which they take.
     pub shapes: Vec<Shape>,
 }
 

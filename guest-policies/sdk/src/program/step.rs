@@ -81,6 +81,11 @@ impl Step {
         self.push("shared-state", &[], &numbers, name, shape)
     }
 
+    /// Hands a 1 × 1 matrix to the policy, which reads its recent mean with [`reported`](crate::Parameter::reported).
+    pub fn report(&self, name: &str, value: Value) {
+        self.push("report", &[value], &[], name, value.shape);
+    }
+
     /// The sum over the ranks. That of a matrix is exact. That of a packed value is taken by owner, and packed alike.
     pub fn sum<T: Summable>(&self, value: T) -> T {
         value.exchange("all-sum")

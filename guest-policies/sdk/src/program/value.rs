@@ -100,7 +100,7 @@ impl<'step> Value<'step> {
         self.step.push("matmul", &[self, other], &[], "", Shape::new(self.shape.rows, other.shape.columns))
     }
 
-    /// Orthonormal columns with the span of its own, which are at most 256. A column that adds nothing becomes zeros.
+    /// Orthonormal columns with the span of its own, which are at most 256. One that adds nothing gets a new direction.
     pub fn orthogonalize(self) -> Self {
         self.apply("orthogonalize", &[])
     }

@@ -3,7 +3,7 @@
 import argparse
 
 from .._support.command import Subparsers, add_command, seconds, whole_number
-from . import build, check, new, push
+from . import build, check, new, push, sdk_path
 from .client import DEFAULT_ADDRESS
 from .samples import SAMPLES
 
@@ -20,7 +20,7 @@ def add_commands(subparsers: Subparsers) -> None:
         run=None,
     )
     commands = policy.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_new, _add_build, _add_check, _add_push, _add_list):
+    for add in (_add_new, _add_build, _add_check, _add_push, _add_list, _add_sdk_path):
         add(commands)
 
 
@@ -85,6 +85,11 @@ def _add_push(commands: Subparsers) -> None:
 
 def _add_list(commands: Subparsers) -> None:
     _add_url(add_command(commands, "list", "list a running job's policies", [f"--url {_URL}"], push.run_list))
+
+
+def _add_sdk_path(commands: Subparsers) -> None:
+    summary = "print the folder that holds the Python SDK, for PYTHONPATH"
+    add_command(commands, "sdk-path", summary, [""], sdk_path.run)
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:

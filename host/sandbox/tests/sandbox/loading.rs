@@ -78,12 +78,12 @@ fn wrong_world() {
 
 #[test]
 fn other_version() {
-    assert_refused(&renamed("@1.0.0", "@2.0.0"), &["@2.0.0", "wit/1.0.0"]);
+    assert_refused(&renamed("@1.1.0", "@2.0.0"), &["@2.0.0", "wit/1.0.0"]);
 }
 
 #[test]
 fn a_later_minor_version_loads_if_it_uses_nothing_new() {
-    load(&renamed("@1.0.0", "@1.7.0"), json!({})).unwrap();
+    load(&renamed("@1.1.0", "@1.7.0"), json!({})).unwrap();
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn mismatch() {
 #[test]
 fn forbidden_import() {
     let import = "wasi:sockets/network@0.2.10";
-    assert_refused(&renamed("bucketline:policy/log@1.0.0", import), &[import, "wasm32-unknown-unknown", "--stub-wasi"]);
+    assert_refused(&renamed("bucketline:policy/log@1.1.0", import), &[import, "wasm32-unknown-unknown", "--stub-wasi"]);
 }
 
 #[test]

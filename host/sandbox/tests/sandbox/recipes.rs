@@ -4,7 +4,9 @@ use bucketline_core::DType::{BF16, F16, F32, F64};
 use bucketline_core::{Component, Fallback, Library, PolicyError, Recipe, SparseStrategy, Total};
 use serde_json::{Value, json};
 
-use crate::support::{RECIPE, ROGUE, SANDBOX, assert_mentions, builtin, dense, faulted, invalid, mine, model, sparse};
+use crate::support::{
+    CUSTOM_TOP_K, RECIPE, ROGUE, SANDBOX, assert_mentions, builtin, dense, faulted, invalid, mine, model, sparse,
+};
 
 /// For a float32, a sparse, a float16 and a float64 bucket.
 fn recipes(component: &Component, config: Value) -> Result<Vec<Recipe>, PolicyError> {
@@ -30,7 +32,7 @@ fn half_narrows_only_wide_dense_buckets() {
 #[test]
 fn codecs_take_the_dense_buckets_and_name_their_fallback() {
     for (component, config, fallback) in [
-        (builtin("top-k"), json!({}), Fallback::Mean),
+        (mine(CUSTOM_TOP_K), json!({}), Fallback::Mean),
         (builtin("median"), json!({}), Fallback::Mean),
         (mine(ROGUE), json!({ "fallback": "sum" }), Fallback::Sum),
         (mine(ROGUE), json!({ "fallback": "raise" }), Fallback::Raise),

@@ -12,6 +12,7 @@ use bucketline_sandbox::{Options, Sandbox, component};
 use serde_json::{Value, json};
 
 pub const MIB: usize = 1 << 20;
+pub const CUSTOM_TOP_K: &[u8] = include_bytes!("../../../../guest-policies/dist/testing/custom-top-k.wasm");
 pub const MISFIT: &[u8] = include_bytes!("../../../../guest-policies/dist/testing/misfit.wasm");
 pub const ONE_EACH: &[u8] = include_bytes!("../../../../guest-policies/dist/testing/one-each.wasm");
 pub const RECIPE: &[u8] = include_bytes!("../../../../guest-policies/dist/testing/recipe.wasm");

@@ -15,6 +15,7 @@ from . import _config
 from ._bucketing import Plan
 from ._model import Model
 from ._reduction import Bucket, Recipe
+from ._step import record
 
 
 class _LogStream(io.TextIOBase):
@@ -94,8 +95,13 @@ def reduction_exports(policy_class: type) -> dict[str, type]:
     def write_all(model: Model, buckets: Any, out: Any) -> None:
         members = (buckets.parameters(bucket) for bucket in range(buckets.count()))
         planned = [Bucket([model.parameters[position] for position in positions]) for positions in members]
-        for recipe in configuration.policy.recipes(model, planned):
+        for index, recipe in enumerate(configuration.policy.recipes(model, planned)):
             _write_recipe(recipe, out)
+            # The host refuses a recipe without a bucket, and says how many it expected.
+            if index < len(planned):
+                _write_programs(recipe, planned[index], out)
+        if (steps := configuration.policy.call_again_after()) is not None:
+            Plan(out).call_again_after(steps)
 
     class Reducer:
         def write_recipes(self, model: Any, buckets: Any, out: Any) -> None:
@@ -115,3 +121,13 @@ def _write_recipe(recipe: Recipe, out: Any) -> None:
         out.set_wire(str(recipe.wire))
     if recipe.sparse is not None:
         out.set_sparse(str(recipe.sparse))
+
+
+def _write_programs(recipe: Recipe, bucket: Bucket, out: Any) -> None:
+    if recipe.program is None:
+        return
+    for parameter in bucket.parameters:
+        if program := record(parameter, recipe.program):
+            out.add_program(parameter.position, str(recipe.fallback))
+            for operation in program.operations:
+                out.add_operation(operation.name, list(operation.inputs), list(operation.numbers), operation.label)

@@ -67,6 +67,14 @@ class Parameter:
         bucket: int | None = self._model.bucket(self.position)
         return bucket
 
+    def reported(self, name: str) -> float | None:
+        """The mean of what its program has reported under `name` on rank 0 since the last call with timed steps.
+
+        It is None unless this call has timed steps.
+        """
+        mean: float | None = self._model.reported(self.position, str(name))
+        return mean
+
     def __repr__(self) -> str:
         return f"<parameter {self.name}>"
 
@@ -104,4 +112,4 @@ class Model:
         self.parameters = [Parameter(model, position) for position in range(model.parameter_count())]
         """In the order in which their gradients arrive."""
         self.timed_steps = [TimedStep(model, step) for step in range(model.timed_steps())]
-        """The latest steps since the last call, oldest first, in a call that `Plan.call_again_after` asked for."""
+        """The latest steps since the last call, oldest first, in a call that `call_again_after` asked for."""

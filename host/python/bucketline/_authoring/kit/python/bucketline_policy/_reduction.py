@@ -1,10 +1,12 @@
 """What a reduction policy implements."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ._model import Model, Parameter
+from ._step import Step
+from ._values import Value
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,26 @@ class Recipe:
     """A dense bucket is divided by this before it travels, and the result multiplied by it."""
     sparse: Literal["all-gather", "by-owner", "dense"] | None = None
     """How a sparse bucket travels. By default the host chooses in each step."""
+    program: Callable[[Parameter, Step], Value | None] | None = None
+    """Writes the program of each dense parameter in the bucket, as `Reduction.program` does."""
+    fallback: Literal["mean", "sum", "raise"] = "mean"
+    """What becomes of a step in which a program fails: it is redone as a mean or a sum, or it raises."""
 
 
-class Reduction(ABC):
-    """Decides how each bucket is reduced."""
+class Reduction:
+    """Decides how each bucket is reduced. Define `program`, or `recipes`, or both."""
 
-    @abstractmethod
+    def program(self, parameter: Parameter, step: Step) -> Value | None:
+        """The result for a dense parameter, made from `step.gradient`, or None to have it travel exactly."""
+        raise ValueError(f"{type(self).__name__} must define `program` or `recipes`")
+
     def recipes(self, model: Model, buckets: list[Bucket]) -> list[Recipe]:
         """One recipe for each of `buckets`, in order. An exception is shown to the user."""
+        return [Recipe(program=self.program) for _ in buckets]
+
+    def call_again_after(self) -> int | None:
+        """Runs after `recipes`. A number asks for one more call of that, once the plan has run for so many steps.
+
+        That call has `model.timed_steps` and `parameter.reported`.
+        """
+        return None

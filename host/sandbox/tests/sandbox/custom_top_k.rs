@@ -1,9 +1,9 @@
-//! `top-k` against a plain sort.
+//! The test guest `custom-top-k` against a plain sort.
 
 use bucketline_core::{Encoding, Library, MAX_CHUNK_VALUES};
 use serde_json::json;
 
-use crate::support::{SANDBOX, assert_mentions, builtin, chunk, invalid, noise, reduce};
+use crate::support::{CUSTOM_TOP_K, SANDBOX, assert_mentions, chunk, invalid, mine, noise, reduce};
 
 /// What is sent, with zeros for the rest. Leaves the rest in `residual`.
 fn reference(fraction: f64, values: &[f32], scale: f32, residual: &mut [f32]) -> Vec<f32> {
@@ -21,7 +21,7 @@ fn reference(fraction: f64, values: &[f32], scale: f32, residual: &mut [f32]) ->
 /// A step for each of `scales`, with a rank for each of `gradients`.
 #[track_caller]
 fn assert_matches(fraction: f64, gradients: &[Vec<f32>], scales: &[Option<f32>]) {
-    let mut codec = SANDBOX.codec(&builtin("top-k"), &json!({ "fraction": fraction })).unwrap();
+    let mut codec = SANDBOX.codec(&mine(CUSTOM_TOP_K), &json!({ "fraction": fraction })).unwrap();
     let len = gradients[0].len();
     let mut states = vec![(vec![0.0; len], vec![0.0; len]); gradients.len()];
     for &loss_scale in scales {
@@ -76,13 +76,13 @@ fn the_largest_chunk_fits_the_fuel_in_any_order() {
 
 #[test]
 fn by_default_a_tenth_is_sent() {
-    let mut codec = SANDBOX.codec(&builtin("top-k"), &json!({})).unwrap();
+    let mut codec = SANDBOX.codec(&mine(CUSTOM_TOP_K), &json!({})).unwrap();
     assert_eq!(reduce(&mut *codec, &[noise(8, 1001)]).unwrap().iter().filter(|&&mean| mean != 0.0).count(), 101);
 }
 
 #[test]
 fn a_sum_that_overflows_is_sent_and_leaves_the_residual_alone() {
-    let mut codec = SANDBOX.codec(&builtin("top-k"), &json!({})).unwrap();
+    let mut codec = SANDBOX.codec(&mine(CUSTOM_TOP_K), &json!({})).unwrap();
     let (mut state, mut result) = ([1e38; 2], [0.0; 2]);
     let part =
         codec.encode(chunk(2), Encoding { rank: 0, values: &[0.0; 2], loss_scale: Some(8.0), state: &mut state });
@@ -93,7 +93,7 @@ fn a_sum_that_overflows_is_sent_and_leaves_the_residual_alone() {
 #[test]
 fn a_fraction_out_of_range_is_refused() {
     for fraction in [0.0, -0.5, 1.01] {
-        let outcome = SANDBOX.codec(&builtin("top-k"), &json!({ "fraction": fraction }));
-        assert_mentions(invalid(outcome), &["`top-k`", "`fraction`", "at most 1"]);
+        let outcome = SANDBOX.codec(&mine(CUSTOM_TOP_K), &json!({ "fraction": fraction }));
+        assert_mentions(invalid(outcome), &["`fraction`", "at most 1"]);
     }
 }
