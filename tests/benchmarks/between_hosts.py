@@ -41,12 +41,12 @@ def sparse(me, rows, lookups, is_skewed):
     return lambda: dist.all_reduce(torch.sparse_coo_tensor(indices, values, (rows, 64), check_invariants=False))
 
 
-def step(me, **options):
+def step(me):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2048, 2048), nn.LayerNorm(2048)) for _ in range(6)))
     if dist.get_backend() == "gloo":
         wrapped = nn.parallel.DistributedDataParallel(model)
     else:
-        wrapped = bucketline.DistributedDataParallel(model, **options)
+        wrapped = bucketline.DistributedDataParallel(model)
     optimizer, inputs = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(32, 2048, generator=seeded(me.rank))
 
     def one_step():
@@ -90,8 +90,6 @@ def main():
                 prepare = functools.partial(sparse, rows=rows, lookups=lookups, is_skewed=is_skewed)
                 compare(site, f"sparse, {title}", layout, prepare)
         compare(site, "step of 25M parameters", PAIR, step)
-        top_k = functools.partial(step, reduction=bucketline.Policy("top-k", fraction=0.01))
-        compare(site, "the same under top-k at 1%", PAIR, top_k)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import logging.handlers
 import os
 import pickle
 import resource
+import subprocess
+import sys
 import time
 
 import pytest
@@ -77,6 +79,15 @@ class TestRecord:
             assert client.get("models")[0]["ended"]
             assert token not in path.read_text()
 
+    def test_the_summary_needs_no_dashboard(me):
+        wrapped = wrap(None)
+        assert wrapped.summary()["steps"] == 0
+        for _ in range(24):
+            time.sleep(0.03 * (me.rank == 2))
+            loss_of(wrapped).backward()
+        if me.rank == 0:
+            assert any(each["text"].startswith("Rank 2 is last") for each in wrapped.summary()["findings"])
+
     def test_no_file_is_overwritten_and_neither_a_copy_nor_a_fork_records(me):
         path = me.folder / "taken" / "run.jsonl"
         if me.rank == 0:
@@ -134,3 +145,15 @@ class TestRecord:
             (model,) = Client(viewer.url).get("models")
             assert not model["ended"]
             assert 0 < model["last_step"] < 60
+
+
+def test_a_script_that_raises_leaves_the_record_of_a_failed_job(tmp_path):
+    script = """
+import torch, bucketline
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model = bucketline.DistributedDataParallel(torch.nn.Linear(2, 2), record="run.jsonl")
+model(torch.ones(2)).sum().backward()
+raise KeyError("labels")
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True).returncode == 1
+    assert '{"failure":{"cause":"Rank 0 raised KeyError: \'labels\'"}}' in (tmp_path / "run.jsonl").read_text()

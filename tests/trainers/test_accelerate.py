@@ -129,6 +129,15 @@ class TestAgainstStock:
         assert first.losses + second.epoch().losses == pytest.approx(whole.losses, rel=1e-5)
         assert steps_of(second) == 3
 
+    def test_a_policys_state_resumes_bit_for_bit(me):
+        with enabled(reduction="top-k"):
+            whole, first = Job().epoch().epoch(), Job().epoch()
+            first.accelerator.save_state("with-state")
+            first.accelerator.wait_for_everyone()
+            second = Job()
+            second.accelerator.load_state("with-state")
+        assert first.losses + second.epoch().losses == whole.losses
+
     def test_bf16_and_unwrapping(me):
         job = compare(lambda: Job(mixed_precision="bf16").epoch())
         assert job.accelerator.unwrap_model(job.model) is job.bare
@@ -216,6 +225,11 @@ class TestAgainstStock:
             resumed = TrainerJob("resumed", resume="whole/checkpoint-3")
         assert resumed.losses == pytest.approx(whole.losses, rel=1e-5)
         assert steps_of(resumed) == 3
+
+    def test_the_trainer_resumes_a_policys_state_bit_for_bit(me):
+        with enabled(reduction="top-k"):
+            whole = TrainerJob("lossy")
+            assert TrainerJob("lossy-resumed", resume="lossy/checkpoint-3").losses == whole.losses
 
     def test_the_trainer_in_bf16_with_reentrant_checkpoints(me):
         options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}

@@ -69,6 +69,18 @@ class TestAgainstStock:
             assert resumed.losses == pytest.approx(whole.losses[6:], rel=1e-5)
             torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
 
+    def test_a_policys_state_resumes_bit_for_bit(me):
+        def fit(**options):
+            return models().fit(models().Regression(), ours(reduction="top-k"), **options)
+
+        for name, strategy in [("with", ours(reduction="top-k")), ("without", ours())]:
+            trainer = models().trainer(strategy, max_epochs=1)
+            trainer.fit(models().Regression(), models().batches())
+            trainer.save_checkpoint(f"{name}-state.ckpt")
+        assert fit(ckpt_path="with-state.ckpt").losses == fit().losses[6:]
+        with pytest.warns(UserWarning, match="no state of the reduction policy. The policy starts afresh"):
+            fit(ckpt_path="without-state.ckpt")
+
     def test_bf16(me):
         for precision in ("bf16-mixed", "bf16-true"):
             compare(models().Regression, precision=precision, accumulate_grad_batches=2)

@@ -16,7 +16,7 @@ pub use bucketline_runtime::{
     rehearse,
 };
 pub use bucketline_sandbox::{compiler_main, did_you_mean};
-pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_parameters};
+pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_parameters, summary_json};
 
 pub use crate::dashboards::{start_dashboard, view_record};
 pub use crate::model::{Model, Outlets};

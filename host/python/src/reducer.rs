@@ -280,6 +280,19 @@ impl Reducer {
             .map_err(|error| PyRuntimeError::new_err(error.to_string()))
     }
 
+    fn summary_json(&self, py: Python<'_>) -> String {
+        py.detach(|| adapter::summary_json(self.model.monitor()))
+    }
+
+    /// Tells the dashboard and the record that the job cannot go on.
+    fn note_failure(&self, cause: String) {
+        let health = self.model.monitor().health();
+        // A lost rank is the deeper cause.
+        if health.failure().is_none() {
+            health.fail(cause);
+        }
+    }
+
     #[getter]
     fn record_path(&self) -> Option<&Path> {
         self.model.record_path()

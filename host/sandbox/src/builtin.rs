@@ -11,7 +11,7 @@ macro_rules! builtins {
 }
 
 static BUILTINS: &[(&str, &[u8])] =
-    builtins!["auto", "size-cap", "fine-grained", "by-name", "mean", "half", "quantize", "low-rank", "top-k", "median"];
+    builtins!["auto", "size-cap", "fine-grained", "by-name", "mean", "half", "adaptive", "quantize", "low-rank", "top-k", "median"];
 
 /// Their names.
 pub fn names() -> impl Iterator<Item = &'static str> {

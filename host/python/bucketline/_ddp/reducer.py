@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import functools
 import json
+import sys
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +27,7 @@ from .settings import Settings
 from .steps import Steps
 from .unreduced import Tracker
 
+_LONGEST_CAUSE = 2000
 _REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 
 
@@ -35,6 +37,19 @@ def _close_communicators() -> None:
         if reducer.devices and reducer._native is not None:
             reducer._native.shut_down()
     _native.close_spare_communicators()
+
+
+@atexit.register
+def _note_uncaught_exception() -> None:
+    """Runs before the models are shut down, so that their records do not read like those of a finished job."""
+    error = getattr(sys, "last_value", None)
+    # At a prompt, the session went on after the exception.
+    if error is None or hasattr(sys, "ps1"):
+        return
+    cause = f"{type(error).__name__}: {error}".encode(errors="replace").decode()[:_LONGEST_CAUSE]
+    for reducer in list(_REDUCERS.values()):
+        if reducer._native is not None:
+            reducer._native.note_failure(f"Rank 0 raised {cause}")
 
 
 @functools.cache

@@ -163,6 +163,14 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         steps: list[dict[str, Any]] = json.loads(self.reducer.native.steps_json(min(last, sys.maxsize)))
         return steps
 
+    def summary(self) -> dict[str, Any]:
+        """The dashboard's figures and findings, as its `summary` route gives them, with the `status` route's answer.
+
+        Call it on rank 0, which alone has every rank's buckets. It is not a collective call.
+        """
+        summary: dict[str, Any] = json.loads(self.reducer.native.summary_json())
+        return summary
+
     @property
     def dashboard_url(self) -> str | None:
         """The dashboard's address with its token, on rank 0 if the dashboard is on; else None."""
