@@ -22,7 +22,7 @@ def test_the_package_runs_as_a_module_and_tells_its_version():
     assert done.stdout == f"bucketline {bucketline.__version__}\n"
 
 
-POLICY_COMMANDS = [f"policy {name}" for name in ("new", "build", "check", "push", "list", "sdk-path")]
+POLICY_COMMANDS = [f"policy {name}" for name in ("new", "build", "check", "try", "push", "list", "sdk-path")]
 
 
 @pytest.mark.parametrize("command", ["", "demo", "bench", "doctor", "view", "policy", *POLICY_COMMANDS])

@@ -80,7 +80,7 @@ class TestRecord:
             assert token not in path.read_text()
 
     def test_the_summary_needs_no_dashboard(me):
-        wrapped = wrap(None)
+        wrapped = wrap(None, bucketing="size-cap")
         assert wrapped.summary()["steps"] == 0
         for _ in range(24):
             time.sleep(0.03 * (me.rank == 2))

@@ -192,9 +192,33 @@ class TestCompressors:
             dist.broadcast_object_list(lines, 0)
         assert lines[0][0].endswith("weights.0 reported total = 6")
 
+    def test_a_bucket_reports_its_error_and_the_bytes_that_it_saves(me):
+        shapes = [(300, 400)]
+        wrapped = wrap(Policy("quantize", bits=4), shapes)
+        for step in range(17):
+            (result,) = reduce(wrapped, gradients(me.rank, step, shapes))
+        true_error = relative_error(result, of_all_ranks(me, step, shapes)[0].mean(0))
+        errors = [each["ranks"][me.rank]["buckets"][0]["error"] for each in wrapped.timings(3)]
+        assert errors == [None, None, pytest.approx(true_error, rel=0.2)]
+        if me.rank == 0:
+            (bucket,) = wrapped.summary()["buckets"]
+            assert bucket["error"] == pytest.approx(true_error, rel=0.2)
+            assert 0.8 < bucket["bytes_saved"] / (4 / 3 * 4 * 300 * 400) < 7 / 8
+
+    def test_adaptive_is_exact_on_one_host(me):
+        adaptive, mean = wrap("adaptive"), wrap("mean")
+        for step in range(12):
+            results = (reduce(each, gradients(me.rank, step, SHAPES)) for each in (adaptive, mean))
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    def test_a_recipe_whose_exact_parameters_would_depend_on_their_bucket_is_refused(me):
+        with pytest.raises(RuntimeError, match="must both be the sum"):
+            wrap(Policy(TEST_GUESTS / "program.wasm", operations=[], fallback="sum"))
+
     def test_a_config_out_of_range_is_refused(me):
         wrapped = wrap("mean")
         for name, key, values in [
+            ("adaptive", "error_budget", (-1,)),
             ("quantize", "bits", (1, 9)),
             ("low-rank", "rank", (0, 257)),
             ("low-rank", "bits", (1, 9)),

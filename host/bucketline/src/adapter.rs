@@ -21,6 +21,7 @@ pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_p
 pub use crate::dashboards::{start_dashboard, view_record};
 pub use crate::model::{Model, Outlets};
 pub use crate::policy::{library, select, set_compiler};
+pub use crate::trial::{Trial, try_reduction};
 
 /// Groups of ranks, and collectives on main memory.
 pub mod collectives {

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::element::dtype_of;
 use crate::launch::{Launch, is_on_one_host};
-use crate::store::{Address, Client, Server};
+use crate::store::{Address, Client, Server, Table};
 use crate::{Element, Error, compiler};
 
 /// This process's handle on the ranks of a job. Each rank must be a process of its own. Dropping it leaves the group.
@@ -66,6 +66,12 @@ impl Group {
         // The ranks keep their connections. None returns before the port is free, or its next group could meet there.
         drop(server);
         group.gather("forming the group", &()).map(|_| group)
+    }
+
+    /// For ranks that are threads of this process, and that all stay until the last has ended.
+    pub(crate) fn of_threads(store: Table, rank: usize, size: usize) -> Result<Self, Error> {
+        let (member, network) = (Membership { rank, size, timeout: Duration::from_secs(600) }, Network::default());
+        Ok(Self { queue: open_queue(&network, &store, "group", member)?, member, network, store: Box::new(store) })
     }
 
     /// This process's rank, from 0.

@@ -35,6 +35,7 @@ mod model;
 mod policy;
 mod reducer;
 mod store;
+mod trial;
 
 pub use compiler::isolate_compiler;
 pub use element::Element;

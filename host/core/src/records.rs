@@ -109,4 +109,7 @@ pub struct BucketTiming {
     pub rows: Option<u64>,
     /// In a sparse bucket, how they travelled.
     pub strategy: Option<SparseStrategy>,
+    /// Under programs or a custom guest, in every eighth step: the result's distance from the true mean, as a share of
+    /// that mean's norm, from a sample.
+    pub error: Option<f32>,
 }

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,8 @@ __all__ = ["enable"]
 
 _stock_prepare_model = Accelerator.prepare_model
 _StockWrapper = nn.parallel.DistributedDataParallel
+# By the id of the module that each wraps, and so keeps alive.
+_WRAPPERS: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = weakref.WeakValueDictionary()
 
 
 def enable(**options: Any) -> None:
@@ -61,14 +64,23 @@ def _check_names(options: dict[str, Any]) -> None:
             raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, [*names])}")
 
 
+def _wrappers_of(models: list[nn.Module]) -> list[nn.Module | None]:
+    """Accelerate keeps each model as it was given."""
+    return [_WRAPPERS.get(id(model)) for model in models]
+
+
 def _save_policy_state(models: list[nn.Module], _weights: object, folder: str) -> None:
-    trainer_checkpoints.save_files(models, folder)
+    trainer_checkpoints.save_files(_wrappers_of(models), folder)
+
+
+def _load_policy_state(models: list[nn.Module], folder: str) -> None:
+    trainer_checkpoints.load_files(_wrappers_of(models), folder)
 
 
 def _keep_policy_state_in_checkpoints(accelerator: Accelerator) -> None:
     if _save_policy_state not in accelerator._save_model_state_pre_hook.values():
         accelerator.register_save_state_pre_hook(_save_policy_state)
-        accelerator.register_load_state_pre_hook(trainer_checkpoints.load_files)
+        accelerator.register_load_state_pre_hook(_load_policy_state)
 
 
 @functools.cache
@@ -98,7 +110,8 @@ def _replace_next_wrapper(options: dict[str, Any]) -> None:
     def wrap(module: nn.Module, **theirs: Any) -> DistributedDataParallel:
         # What Accelerate does next, such as compiling, may ask for the real class.
         _restore_wrapper()
-        return DistributedDataParallel(module, **{**theirs, **options})
+        _WRAPPERS[id(module)] = wrapper = DistributedDataParallel(module, **{**theirs, **options})
+        return wrapper
 
     nn.parallel.DistributedDataParallel = wrap  # type: ignore[assignment, misc]
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use bucketline::adapter::collectives::{MAX_RANKS, Pending};
 use bucketline::adapter::{self, library, select};
-use bucketline::adapter::{DType, Device, Layout, Parameter, Selection, World, rehearse};
+use bucketline::adapter::{DType, Device, Layout, Parameter, Selection, World, rehearse, try_reduction};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -90,9 +90,12 @@ fn check(policy: &Policy, parameters_json: &str, ranks: usize) -> Result<String,
     let (bucketing, reduction) =
         if info.world == World::Bucketing { (chosen, default("mean")?) } else { (default("size-cap")?, chosen) };
     let selection = Selection { bucketing: Some(bucketing), reduction: Some(reduction) };
-    let monitor = rehearse(&*library, selection, sample.into_iter().map(declare).collect(), ranks);
-    let monitor = monitor.map_err(|refusal| refusal.to_string())?;
-    Ok(json!({ "policy": info, "plan": monitor.plan(), "log": monitor.log() }).to_string())
+    let model: Vec<_> = sample.into_iter().map(declare).collect();
+    let monitor = rehearse(&*library, selection, model.clone(), ranks).map_err(|refusal| refusal.to_string())?;
+    let config = serde_json::from_str(&policy.config).map_err(|error| error.to_string())?;
+    let trial =
+        if info.world == World::Bucketing { None } else { try_reduction(&policy.source, &config, &model, ranks)? };
+    Ok(json!({ "policy": info, "plan": monitor.plan(), "log": monitor.log(), "trial": trial }).to_string())
 }
 
 /// A remark to put after `given` in an error; empty if no name is close.

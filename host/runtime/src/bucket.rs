@@ -42,6 +42,7 @@ struct Collective<'a> {
     context: &'a Context,
     /// When this rank noticed that all had come.
     met_us: u64,
+    error: Option<f32>,
 }
 
 impl FilledBucket {
@@ -125,7 +126,7 @@ impl FilledBucket {
         let header = BucketHeader { statuses, weight, loss_scale: context.options.loss_scale, came_us };
         let checks = context.checks_results || context.custom.is_some();
 
-        let mut collective = Collective { channel, name: &name, bucket: &bucket, context, met_us: 0 };
+        let mut collective = Collective { channel, name: &name, bucket: &bucket, context, met_us: 0, error: None };
         let (agreement, results) = match contents {
             Contents::Dense(mut buffer) => {
                 let (agreement, after) = collective.reduce_dense(&mut *buffer, header)?;
@@ -143,7 +144,7 @@ impl FilledBucket {
                 (agreement, results)
             }
         };
-        timing.met_us = collective.met_us;
+        (timing.met_us, timing.error) = (collective.met_us, collective.error);
         // A rank that is short of cores notices late, which is no fault of the others'.
         if channel.hosts() == 1 {
             timing.met_us =
@@ -205,7 +206,8 @@ impl Collective<'_> {
         };
         let (call, loss_scale) = (Call::named(self.name), self.context.options.loss_scale.or(agreement.loss_scale));
         buffer.edit_on_host(&mut |values| {
-            custom.reduce(self.channel, call, self.bucket, &agreement.positions, values, loss_scale)
+            let outcome = custom.reduce(self.channel, call, self.bucket, &agreement.positions, values, loss_scale)?;
+            Ok(outcome.map(|outcome| self.error = outcome.error).is_some())
         })
     }
 }

@@ -10,8 +10,19 @@ macro_rules! builtins {
     };
 }
 
-static BUILTINS: &[(&str, &[u8])] =
-    builtins!["auto", "size-cap", "fine-grained", "by-name", "mean", "half", "adaptive", "quantize", "low-rank", "top-k", "median"];
+static BUILTINS: &[(&str, &[u8])] = builtins![
+    "auto",
+    "size-cap",
+    "fine-grained",
+    "by-name",
+    "mean",
+    "half",
+    "adaptive",
+    "quantize",
+    "low-rank",
+    "top-k",
+    "median"
+];
 
 /// Their names.
 pub fn names() -> impl Iterator<Item = &'static str> {

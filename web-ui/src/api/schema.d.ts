@@ -316,7 +316,9 @@ export interface components {
         BucketSummary: {
             bucket: number;
             bytes_per_second: number | null;
+            bytes_saved: number | null;
             bytes_sent: number;
+            error: number | null;
             exposed_us: number;
             last_parameter: string | null;
             rows: number | null;
@@ -330,6 +332,11 @@ export interface components {
             bytes_sent: number;
             /** @description When its result was complete. */
             end_us: number;
+            /**
+             * @description Under programs or a custom guest, in every eighth step: the result's distance from the true mean, as a share of
+             *     that mean's norm, from a sample.
+             */
+            error: number | null;
             /** @description When its first gradient was in. */
             first_us: number;
             /** @description The position in the bucket of the parameter whose gradient came last. */

@@ -17,7 +17,7 @@ pub use self::plan::{Bucket, Plan};
 pub use self::policy::Policy;
 pub use self::step::Step;
 use crate::Error;
-use crate::adapter::{Model, Selection, Steps};
+use crate::adapter::{Model, Monitor, Selection, Steps};
 
 /// Averages one model's gradients over the ranks. It has a connection of its own, so it neither collides with other
 /// reducers nor needs the [`Group`](crate::Group) to stay.
@@ -62,6 +62,10 @@ impl Reducer {
     /// this is a numbered one beside it.
     pub fn record_path(&self) -> Option<&Path> {
         self.model.record_path()
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        self.model.monitor()
     }
 }
 

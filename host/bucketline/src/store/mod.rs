@@ -10,4 +10,4 @@ mod wire;
 
 pub use address::Address;
 pub use client::Client;
-pub use server::Server;
+pub use server::{Server, Table};

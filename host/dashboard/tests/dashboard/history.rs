@@ -22,6 +22,7 @@ fn two_rank_step(step: u64, plan_version: u64) -> Event {
             last_parameter: Some(0),
             rows: Some(70),
             strategy: Some(SparseStrategy::ByOwner),
+            error: None,
         };
         let (interval_us, exposed_us) = (Some(20_000), bucket.end_us - 4000);
         RankTiming { rank, interval_us, backward_us: 4000, exposed_us, buckets: vec![bucket], ..Default::default() }

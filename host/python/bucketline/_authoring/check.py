@@ -32,11 +32,21 @@ def run(arguments: argparse.Namespace) -> int:
     job = f"{counted(len(parameters), 'parameter')} on {counted(arguments.ranks, 'rank')}"
     say(f"\nPlan for {arguments.model} ({job}): {counted(len(buckets), 'bucket')}")
     rows = [
-        (number, size(bucket["bytes"]), bucket["dtype"], bucket["layout"], _recipe(bucket), _names(bucket))
+        (number, size(bucket["bytes"]), bucket["dtype"], bucket["layout"], _recipe(bucket, policy), _names(bucket))
         for number, bucket in enumerate(buckets)
     ]
     say_table([("bucket", "size", "type", "layout", "recipe", "parameters"), *rows], indent="  ")
+    if report["trial"]:
+        _say_trial(report["trial"])
     return 0
+
+
+def _say_trial(trial: dict[str, Any]) -> None:
+    job = f"{counted(trial['parameters'], 'parameter')} on {counted(trial['ranks'], 'rank')}"
+    say(f"\nSeeded gradients ({job}, {trial['steps']} steps)")
+    sent = f"{size(trial['bytes_sent'])}, where the mean sends {size(trial['bytes_sent_under_mean'])}"
+    errors = f"{trial['last_step_error']:.2%} in the last step, {trial['summed_error']:.2%} in the sum of all"
+    say_table([("a rank sends", sent), ("relative error", errors)], indent="  ")
 
 
 def _say_schema(schema: dict[str, Any], config: dict[str, Any]) -> None:
@@ -62,10 +72,10 @@ def _type(facts: dict[str, Any]) -> str:
     return " or ".join(map(str, names if isinstance(names, list) else [names]))
 
 
-def _recipe(bucket: dict[str, Any]) -> str:
+def _recipe(bucket: dict[str, Any], policy: dict[str, Any]) -> str:
     recipe = bucket["recipe"]
     if recipe["custom"]:
-        return f"custom, else {recipe['custom']}"
+        return f"{'programs' if policy['world'] == 'reduction' else 'custom'}, else {recipe['custom']}"
     parts = [recipe["total"]]
     if recipe["wire"]:
         parts.append(f"{recipe['wire']} on the wire")

@@ -2,8 +2,10 @@
 
 import argparse
 
+from .._demo import MAX_STEPS
+from .._launch import MAX_RANKS
 from .._support.command import Subparsers, add_command, seconds, whole_number
-from . import build, check, new, push, sdk_path
+from . import build, check, new, push, sdk_path, trial
 from .client import DEFAULT_ADDRESS
 from .samples import SAMPLES
 
@@ -20,7 +22,7 @@ def add_commands(subparsers: Subparsers) -> None:
         run=None,
     )
     commands = policy.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_new, _add_build, _add_check, _add_push, _add_list, _add_sdk_path):
+    for add in (_add_new, _add_build, _add_check, _add_try, _add_push, _add_list, _add_sdk_path):
         add(commands)
 
 
@@ -61,6 +63,19 @@ def _add_check(commands: Subparsers) -> None:
         "--ranks", metavar="N", type=whole_number(1, _MOST_RANKS), default=4, help="the job's size (default: 4)"
     )
     parser.add_argument("--json", action="store_true", help="print the whole schema, log and plan as JSON")
+
+
+def _add_try(commands: Subparsers) -> None:
+    summary = "train the demo under a reduction policy and under the mean, and compare them"
+    parser = add_command(commands, "try", summary, ["mine/mine.wasm", "quantize --set bits=4"], trial.run)
+    parser.add_argument("file", metavar="FILE", help="a component, or the name of a built-in policy")
+    _add_config(parser)
+    parser.add_argument(
+        "--ranks", metavar="N", type=whole_number(2, MAX_RANKS), default=3, help="processes (default: 3)"
+    )
+    parser.add_argument(
+        "--steps", metavar="N", type=whole_number(1, MAX_STEPS), default=400, help="of each run (default: 400)"
+    )
 
 
 def _add_push(commands: Subparsers) -> None:

@@ -16,8 +16,10 @@ class WrapsWithBucketline:
     lightning_module: Any
     determine_ddp_device_ids: Callable[[], list[int] | None]
     _ddp_kwargs: dict[str, Any]
+    _state_after_fit: dict[str, Any] | None = None
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        self._state_after_fit = None
         return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
 
     def pre_backward(self, closure_loss: Tensor) -> None:
@@ -30,10 +32,19 @@ class WrapsWithBucketline:
             # reaches no parameter would miss the step.
             self.model.reducer.prepare_for_backward(closure_loss)
 
+    def _policy_state(self) -> dict[str, Any] | None:
+        wrappers = trainer_checkpoints.with_state([self.model])
+        return wrappers[0].policy_state_dict() if wrappers else self._state_after_fit
+
+    def teardown(self) -> None:
+        # Lightning unwraps the model here, and a checkpoint may still follow.
+        self._state_after_fit = self._policy_state()
+        super().teardown()  # type: ignore[misc]
+
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # One with the weights alone is not resumed from.
-        for wrapper in trainer_checkpoints.with_state([self.model]) if "optimizer_states" in checkpoint else ():
-            checkpoint = {**checkpoint, _POLICY_STATE: trainer_checkpoints.gather(wrapper)}
+        if "optimizer_states" in checkpoint and (own := self._policy_state()):
+            checkpoint = {**checkpoint, _POLICY_STATE: trainer_checkpoints.gather(own)}
         super().save_checkpoint(checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -18,11 +18,10 @@ def with_state(models: Iterable[object]) -> list[DistributedDataParallel]:
     return [each for each in ours if each.reducer.native.has_policy_state()]
 
 
-def gather(wrapper: DistributedDataParallel) -> dict[str, Any]:
+def gather(own: dict[str, Any]) -> dict[str, Any]:
     """A collective call. Rank 0 gets all ranks' states in one dict, from which each rank can load its own."""
-    group = wrapper.process_group
-    states: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
-    dist.gather_object(wrapper.policy_state_dict(), states, dist.get_global_rank(group, 0), group)
+    states: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(own, states)
     return {key: value for state in states or () for key, value in state.items()}
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from .._launch import MAX_RANKS, Task, cores_for_each, launch
+from .._policy import Policy
 from .._support.command import Subparsers, add_command, whole_number
 from . import text
 from .job import Job
@@ -62,3 +63,15 @@ def _run(arguments: argparse.Namespace) -> int:
     print(f"Starting {ranks} rank{'s' * (ranks > 1)} through torchrun; Ctrl-C stops the demo", flush=True)
     task = Task("bucketline", f"{__name__}.train:train", job)
     return launch("demo", task, ranks, min(cores_for_each(ranks), _MAX_THREADS))
+
+
+def compare(reduction: Policy, ranks: int, steps: int) -> int:
+    """Trains under `reduction` and under the mean, and prints both. Returns the exit status."""
+    corpus = text.python_topics()
+    print(f"Training the demo's model twice, for {steps} steps on {ranks} ranks", flush=True)
+    task = Task(
+        "bucketline",
+        f"{__name__}.comparison:compare",
+        Job(steps, None, reduction, corpus.words, corpus.vocabulary_size),
+    )
+    return launch("policy try", task, ranks, min(cores_for_each(ranks), _MAX_THREADS))

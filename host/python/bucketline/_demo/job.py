@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from .._policy import PolicyLike
+
 
 @dataclass(frozen=True)
 class Job:
     steps: int
     bucketing: str | None
-    reduction: str | None
+    reduction: PolicyLike | None
     words: list[int]
     vocabulary_size: int
     record: str | None = None

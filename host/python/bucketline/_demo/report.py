@@ -22,7 +22,7 @@ def _say(line: str) -> None:
         print(line, flush=True)
 
 
-def _mean_over_ranks(values: list[float]) -> float:
+def mean_over_ranks(values: list[float]) -> float:
     total = torch.tensor(fmean(values), dtype=torch.float64)
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
@@ -51,7 +51,7 @@ class Report:
             self._show_progress()
 
     def _show_progress(self) -> None:
-        loss = _mean_over_ranks(self._unreported_losses)
+        loss = mean_over_ranks(self._unreported_losses)
         self._unreported_losses.clear()
         if not math.isfinite(loss):
             raise UserError(f"the loss became {loss} by step {self._done}; try --reduction mean")
@@ -61,8 +61,8 @@ class Report:
     def summarise(self, model: DistributedDataParallel) -> None:
         """To be called once the replicas have been found equal."""
         ranks, plan = dist.get_world_size(), model.plan()
-        first, final = _mean_over_ranks(self._first_losses), _mean_over_ranks(list(self._final_losses))
-        step_ms = _mean_over_ranks([median(self._seconds)]) * 1000
+        first, final = mean_over_ranks(self._first_losses), mean_over_ranks(list(self._final_losses))
+        step_ms = mean_over_ranks([median(self._seconds)]) * 1000
         if dist.get_rank() != 0:
             return
         exposed_us = [fmean(rank["exposed_us"] for rank in step["ranks"]) for step in model.timings(_TIMED_STEPS)]

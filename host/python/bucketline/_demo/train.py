@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from .model import NextWord, batches, schedules
 from .report import Report
 
 
-def train(job: Job) -> None:
+def wrap(job: Job) -> DistributedDataParallel:
     torch.manual_seed(0)
     # That is the default, but PyTorch 2.11 warns unless it is chosen.
     torch.sparse.check_sparse_tensor_invariants.disable()
@@ -25,10 +26,12 @@ def train(job: Job) -> None:
     bucketing = Policy("size-cap", cap_mb=1) if job.bucketing is None else job.bucketing
     # The wrapper announces the dashboard on stderr, but here that line belongs to the output.
     with contextlib.redirect_stderr(sys.stdout):
-        model = DistributedDataParallel(module, bucketing=bucketing, reduction=job.reduction, record=job.record)
-    rates = schedules(module, job.steps)
-    report = Report(job)
+        return DistributedDataParallel(module, bucketing=bucketing, reduction=job.reduction, record=job.record)
 
+
+def take_steps(model: DistributedDataParallel, job: Job) -> Iterator[tuple[float, float]]:
+    """Gives each step's loss and seconds."""
+    rates = schedules(model.module, job.steps)
     for _, (contexts, following) in zip(range(job.steps), batches(job.words, dist.get_rank()), strict=False):
         began = time.perf_counter()
         model.zero_grad()
@@ -37,10 +40,16 @@ def train(job: Job) -> None:
         for rate in rates:
             rate.optimizer.step()
             rate.step()
-        gradient = module.embedding.weight.grad
-        report.add_step(loss.item(), time.perf_counter() - began, 0 if gradient is None else gradient._nnz())
+        yield loss.item(), time.perf_counter() - began
 
-    check_replicas(module)
+
+def train(job: Job) -> None:
+    model, report = wrap(job), Report(job)
+    for loss, seconds in take_steps(model, job):
+        gradient = model.module.embedding.weight.grad
+        report.add_step(loss, seconds, 0 if gradient is None else gradient._nnz())
+
+    check_replicas(model.module)
     report.summarise(model)
     # No rank leaves while rank 0 may still need it.
     dist.barrier()

@@ -3,6 +3,7 @@
 mod by_programs;
 mod chunks;
 mod codec;
+mod error_sample;
 mod policy;
 mod progress;
 mod step;

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::plan::{Bucket, Reports};
-use bucketline_core::{DType, FaultRecord, GuestFault, StepOptions};
+use bucketline_core::{DType, Fallback, FaultRecord, GuestFault, StepOptions};
 use bucketline_kernels::all_finite;
 use bucketline_kernels::compress::mix;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::error_sample::ErrorSample;
 use super::policy::RankPolicy;
 use super::progress::{CustomReport, Progress, Work};
 use super::{by_programs, codec};
@@ -31,6 +32,13 @@ struct Readiness {
     counts: bool,
     /// Of the members' shared states.
     lineage: u64,
+    sample: Vec<f32>,
+}
+
+/// Of a bucket that the policy has reduced.
+pub struct Outcome {
+    /// If it was sampled in this step.
+    pub error: Option<f32>,
 }
 
 impl CustomStep {
@@ -71,7 +79,7 @@ impl CustomStep {
     /// Replaces the members at `positions` in `buffer` by the policy's result. If it fails on any rank, they hold nothing
     /// useful, and the reports will say so.
     ///
-    /// Returns false, and leaves them alone, if any rank's are not finite. An overflow thus reaches the loss scaler
+    /// Returns `None`, and leaves them alone, if any rank's are not finite. An overflow thus reaches the loss scaler
     /// whatever the policy would do.
     pub fn reduce(
         &self,
@@ -81,18 +89,20 @@ impl CustomStep {
         positions: &[usize],
         buffer: &mut [u8],
         loss_scale: Option<f32>,
-    ) -> Result<bool> {
+    ) -> Result<Option<Outcome>> {
         let (dtype, fallback) = (bucket.dtype, bucket.recipe.custom);
         let members: Vec<_> = positions.iter().map(|&position| &bucket.members[position]).collect();
         let lineages = members.iter().map(|member| self.before.get(&member.parameter).map_or(0, |state| state.lineage));
+        let sample = ErrorSample::new(self.step, dtype, &members);
         let own = Readiness {
             is_finite: members.iter().all(|member| is_finite_as_f32(dtype, &buffer[member.range.clone()])),
             counts: self.options.weight() > 0.0,
             lineage: lineages.fold(0, mix),
+            sample: sample.read(buffer),
         };
         let all = channel.gather_messages(call, &own)?;
         if all.iter().any(|each| !each.is_finite) {
-            return Ok(false);
+            return Ok(None);
         }
         let progress = &mut *self.progress.lock();
         progress.taken.extend(members.iter().map(|member| member.parameter));
@@ -104,7 +114,7 @@ impl CustomStep {
             dtype,
             fallback,
             members,
-            buffer,
+            buffer: &mut *buffer,
             loss_scale,
             counts,
             before: &self.before,
@@ -118,7 +128,9 @@ impl CustomStep {
                 by_programs::reduce(&self.policy, work, self.step, all.iter().all(|each| each.lineage == own.lineage))?
             }
         }
-        Ok(true)
+        let samples: Vec<_> = all.iter().filter(|each| each.counts).map(|each| &each.sample[..]).collect();
+        let divisor = if fallback == Some(Fallback::Sum) { 1 } else { samples.len() };
+        Ok(Some(Outcome { error: sample.error(buffer, &samples, divisor) }))
     }
 
     pub fn report(&self) -> CustomReport {

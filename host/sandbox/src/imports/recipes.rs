@@ -19,8 +19,14 @@ const FALLBACKS: [(&str, Fallback); 3] = [("mean", Fallback::Mean), ("sum", Fall
 impl Recipes {
     /// None yet, for a policy that has `encode` and `combine` or not.
     pub fn new(buckets: &[Vec<usize>], has_codec: bool) -> Self {
-        let buckets = buckets.iter().map(|bucket| bucket.iter().map(|&position| position as u32).collect()).collect();
-        Self { buckets, has_codec, ..Self::default() }
+        let buckets: Vec<Vec<_>> =
+            buckets.iter().map(|bucket| bucket.iter().map(|&position| position as u32).collect()).collect();
+        let bucket_of = buckets
+            .iter()
+            .enumerate()
+            .flat_map(|(number, bucket)| bucket.iter().map(move |&at| (at, number)))
+            .collect();
+        Self { buckets, bucket_of, has_codec, ..Self::default() }
     }
 }
 
@@ -108,10 +114,18 @@ impl recipes::HostRecipeBuilder for Call {
     }
 
     fn add_program(&mut self, _: Resource<RecipeBuilder>, parameter: u32, fallback: String) -> Result<()> {
-        self.last_recipe()?.custom = Some(choose("fallback", &fallback, &FALLBACKS)?);
-        let Recipes { buckets, written, programs, .. } = &mut self.recipes;
+        let (fallback, recipe) = (choose("fallback", &fallback, &FALLBACKS)?, self.last_recipe()?);
+        // Or else a parameter without a program would get another result in a bucket where no other has one.
+        ensure!(
+            recipe.wire.is_none()
+                && recipe.predivide == 1.0
+                && (recipe.total == Total::Sum) == (fallback == Fallback::Sum),
+            "a recipe with programs takes no wire type or pre-divide factor, and its total and its fallback must both be the sum, or neither"
+        );
+        recipe.custom = Some(fallback);
+        let Recipes { bucket_of, written, programs, .. } = &mut self.recipes;
         let bucket = written.len() - 1;
-        let is_member = buckets.get(bucket).is_some_and(|members| members.contains(&parameter));
+        let is_member = bucket_of.get(&parameter) == Some(&bucket);
         ensure!(is_member, "it gave a program for parameter {parameter}, which is not in bucket {bucket}");
         ensure!(programs.len() < MAX_OPERATIONS, "it gave over {MAX_OPERATIONS} programs");
         programs.push((parameter as usize, Vec::new()));

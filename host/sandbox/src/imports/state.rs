@@ -1,5 +1,7 @@
 //! What the host keeps for an instance, which its imports read and write.
 
+use std::collections::HashMap;
+
 use bucketline_core::program::Instruction;
 use bucketline_core::{ParameterFacts, Recipe, StepFacts};
 use wasmtime::Result;
@@ -65,6 +67,8 @@ pub struct Plan {
 #[derive(Default)]
 pub struct Recipes {
     pub(super) buckets: Vec<Vec<u32>>,
+    /// Each position's bucket.
+    pub(super) bucket_of: HashMap<u32, usize>,
     pub(super) has_codec: bool,
     /// In the order of the buckets.
     pub written: Vec<Recipe>,

@@ -78,7 +78,7 @@ fn wrong_world() {
 
 #[test]
 fn other_version() {
-    assert_refused(&renamed("@1.1.0", "@2.0.0"), &["@2.0.0", "wit/1.0.0"]);
+    assert_refused(&renamed("@1.1.0", "@2.0.0"), &["@2.0.0", "wit/1.1.0"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{BucketRecord, BucketTiming, PlanRecord, RankTiming, SparseStrategy, StepRecord};
+use bucketline_core::{BucketRecord, BucketTiming, Layout, PlanRecord, RankTiming, SparseStrategy, StepRecord};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -22,6 +22,8 @@ pub(super) struct BucketRow {
     pub(super) last_parameter: Option<String>,
     rows: Option<f64>,
     strategy: Option<SparseStrategy>,
+    bytes_saved: Option<f64>,
+    error: Option<f64>,
     #[serde(skip)]
     pub(super) ready_us: f64,
 }
@@ -45,6 +47,9 @@ fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Optio
     let last_position = commonest(timings().filter_map(|timing| timing.last_parameter));
     let strategies = || timings().filter_map(|timing| timing.strategy);
     let strategy = commonest(strategies().map(|strategy| strategy as u8));
+    let is_lossy = bucket.layout == Layout::Dense && (bucket.recipe.custom.is_some() || bucket.recipe.wire.is_some());
+    let ranks = steps.first()?.ranks.len() as f64;
+    let exact_bytes = 2.0 * (ranks - 1.0) / ranks * bucket.bytes as f64;
     Some(BucketRow {
         bucket: number,
         transfer_us,
@@ -55,6 +60,8 @@ fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Optio
         last_parameter: last_position.and_then(|position| bucket.parameters.get(position as usize)).cloned(),
         rows: median(timings().filter_map(|timing| Some(timing.rows? as f64))),
         strategy: strategy.and_then(|commonest| strategies().find(|&strategy| strategy as u8 == commonest)),
+        bytes_saved: is_lossy.then(|| (exact_bytes - bytes_sent).round()),
+        error: median(timings().filter_map(|timing| timing.error.map(f64::from))),
         ready_us: spread(|timing| timing.ready_us)?.p50,
     })
 }

@@ -11,9 +11,20 @@ pub(super) struct Row(pub(super) BucketTiming);
 
 impl Serialize for Row {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let BucketTiming { first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy } =
-            self.0;
-        (first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy).serialize(serializer)
+        let BucketTiming {
+            first_us,
+            ready_us,
+            start_us,
+            met_us,
+            end_us,
+            bytes_sent,
+            last_parameter,
+            rows,
+            strategy,
+            error,
+        } = self.0;
+        (first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy, error)
+            .serialize(serializer)
     }
 }
 
@@ -43,6 +54,7 @@ impl<'de> Visitor<'de> for Columns {
             last_parameter: column(&mut list, 6)?,
             rows: column(&mut list, 7)?,
             strategy: column(&mut list, 8)?,
+            error: list.next_element()?.flatten(),
         };
         while list.next_element::<IgnoredAny>()?.is_some() {}
         Ok(Row(timing))

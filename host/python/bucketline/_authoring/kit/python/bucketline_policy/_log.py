@@ -4,9 +4,7 @@ import logging
 from types import SimpleNamespace
 
 try:
-    from wit_world.imports import log  # type: ignore[import-not-found]
+    from wit_world.imports import log as log  # type: ignore[import-not-found]
 except ModuleNotFoundError:
     _logger = logging.getLogger("bucketline_policy")
     log = SimpleNamespace(debug=_logger.debug, info=_logger.info, warn=_logger.warning, error=_logger.error)
-
-__all__ = ["log"]
