@@ -4,7 +4,12 @@ import os
 from collections import Counter
 
 STAGES = ["kernels", "one rank", "several ranks", "policies", "faults"]
-BY_FILE = {"test_gpu_kernels": "kernels", "test_gpu_policies": "policies", "test_gpu_faults": "faults"}
+BY_FILE = {
+    "test_gpu_kernels": "kernels",
+    "test_gpu_programs": "policies",
+    "test_gpu_policies": "policies",
+    "test_gpu_faults": "faults",
+}
 
 stage_of, outcomes = {}, {}
 

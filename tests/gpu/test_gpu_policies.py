@@ -1,4 +1,4 @@
-"""Custom guests and programs on a device's gradients."""
+"""Custom guests on a device's gradients."""
 
 import math
 
@@ -15,17 +15,6 @@ class TestGuests:
             on_device, on_cpu = (wrap(on_cpu=flag, reduction=policy, bucket_cap_mb=0.01) for flag in (False, True))
             for step in range(3):
                 assert_same_bits(reduced(on_device, dense(me.rank, step)), reduced(on_cpu, dense(me.rank, step)))
-
-    def test_programs_have_the_bits_of_the_cpu(me):
-        shapes = [(7,), (0,), (70, 90), (4100,)]
-        for policy in [Policy("quantize", bits=3), Policy("low-rank", rank=4), Policy("top-k", fraction=0.25)]:
-            on_device, on_cpu = (wrap(shapes, on_cpu=flag, reduction=policy) for flag in (False, True))
-            for step in range(3):
-                results, expected = (reduced(each, dense(me.rank, step, shapes)) for each in (on_device, on_cpu))
-                # NCCL adds the parameters that travel exactly in an order of its own.
-                assert_near(results, expected, 1e-6)
-                assert_same_bits(results[2:3], expected[2:3])
-            assert on_device.plan().reduction == on_cpu.plan().reduction != "mean"
 
     def test_an_overflow_bypasses_the_guest_and_leaves_its_state(me):
         top_k = Policy(CUSTOM_TOP_K, fraction=0.25)

@@ -78,7 +78,7 @@ def test_the_driver_is_preferred_to_a_toolkits_stub(tmp_path):
 @on_ranks(1, backend=None)
 def test_every_kernel_compiles_without_spills_and_packing_moves_16_bytes_at_a_time(me, architecture):
     """In a process of its own, as NVRTC starts the driver."""
-    source = b"".join(path.read_bytes() for path in [KERNELS / "common.cuh", *sorted(KERNELS.glob("*.cu"))])
+    source = b"".join(path.read_bytes() for path in [*sorted(KERNELS.glob("*.cuh")), *sorted(KERNELS.glob("*.cu"))])
     listing = subprocess.check_output(["g++", "-E", "-x", "c++", "-DKERNEL(name,_)=@name", "-"], input=source)
     names = re.findall(rb"@(\w+)", listing)
     assert {b"move_f64_bf16", b"sort_by_digit", b"count_below"} <= {*names}
@@ -97,9 +97,11 @@ def test_every_kernel_compiles_without_spills_and_packing_moves_16_bytes_at_a_ti
     entries = dict(entry.split("(", 1) for entry in text.value.decode().split(".entry ")[1:])
     assert sorted(entries) == sorted(name.decode() for name in names)
     for name, body in entries.items():
-        if name.startswith(("move_", "sum_parts_")):
+        if name.startswith(("move_", "sum_parts_", "store_chain")):
             for access in ("ld", "st"):
-                assert re.search(rf"{access}\.global\.(v[48]\.\w32|v[24]\.\w64)", body), f"{name} has no wide {access}"
+                assert re.search(rf"{access}(\.global)?\.(v[48]\.\w32|v[24]\.\w64)", body), (
+                    f"{name} has no wide {access}"
+                )
 
 
 @on_ranks(1, backend=None)

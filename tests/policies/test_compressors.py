@@ -173,6 +173,23 @@ class TestCompressors:
             assert_same_on_all_ranks([table.weight.grad])
             torch.testing.assert_close(table.weight.grad.to_dense(), of_all_ranks(me, 0, [(200, 100)])[0].mean(0))
 
+    def test_a_sparse_gradients_values_travel_cast_or_quantised_if_asked(me):
+        parts = of_all_ranks(me, 0, [(200, 96)])[0]
+        for reduction, sent in [
+            (Policy("half", sparse=True), parts.bfloat16().float()),
+            (Policy("quantize", bits=4, sparse=True), quantized(parts.flatten(1), 4, 64).view_as(parts)),
+        ]:
+            table = nn.Embedding(300, 96, sparse=True)
+            wrapped = DistributedDataParallel(table, reduction=reduction)
+            for poison in (math.inf, 0):
+                wrapped.zero_grad()
+                (wrapped(torch.arange(200)) * (parts[me.rank] + (poison if me.rank == 1 else 0))).sum().backward()
+                assert table.weight.grad.to_dense().isfinite().all() == (poison == 0)
+            assert_same_on_all_ranks([table.weight.grad])
+            assert relative_error(table.weight.grad.to_dense()[:200], sent.mean(0)) < 1e-3
+            bytes_sent = wrapped.timings(1)[0]["ranks"][me.rank]["buckets"][0]["bytes_sent"]
+            assert bytes_sent < 0.55 * (me.size - 1) * parts[0].nbytes
+
     def test_a_policy_reads_what_its_program_reported(me):
         operations = [
             {"name": "gradient", "numbers": [1]},

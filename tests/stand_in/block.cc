@@ -14,7 +14,7 @@ constexpr size_t MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
 struct Warp {
   std::vector<unsigned> waiting;
   // By the parity of the exchange, as one lane may give its next value before another has read the last.
-  std::array<unsigned, LANES> values[2];
+  std::array<unsigned long, LANES> values[2];
   unsigned exchanges = 0, barriers = 0;
 };
 
@@ -89,13 +89,14 @@ void stand_in::sync_warp() {
   meet(warp.waiting, LANES, warp.barriers);
 }
 
-unsigned stand_in::exchange_in_warp(Exchange kind, unsigned value, unsigned distance) {
+unsigned long stand_in::exchange_bits(Exchange kind, unsigned long value, unsigned distance) {
   Warp &warp = block.warps[block.running / LANES];
   auto &values = warp.values[warp.exchanges % 2];
   const unsigned lane = block.running % LANES;
   values[lane] = value;
   meet(warp.waiting, LANES, warp.exchanges);
   if (kind == Exchange::shuffle_up) return lane >= distance ? values[lane - distance] : value;
+  if (kind == Exchange::shuffle_xor) return values[lane ^ distance];
   unsigned lanes = 0;
   for (unsigned other = 0; other < LANES; ++other)
     lanes |= unsigned(kind == Exchange::ballot ? values[other] != 0 : values[other] == value) << other;

@@ -20,9 +20,15 @@ struct Place {
 
 void sync_block();
 void sync_warp();
-enum class Exchange { shuffle_up, ballot, match };
+enum class Exchange { shuffle_up, shuffle_xor, ballot, match };
 // All 32 lanes take part, whatever a call's mask says.
-unsigned exchange_in_warp(Exchange kind, unsigned value, unsigned distance = 0);
+unsigned long exchange_bits(Exchange kind, unsigned long value, unsigned distance);
+inline unsigned exchange_in_warp(Exchange kind, unsigned value, unsigned distance = 0) {
+  return exchange_bits(kind, value, distance);
+}
+inline double exchange_in_warp(Exchange kind, double value, unsigned distance) {
+  return __builtin_bit_cast(double, exchange_bits(kind, __builtin_bit_cast(unsigned long, value), distance));
+}
 unsigned add_atomically(unsigned *target, unsigned amount);
 
 }  // namespace stand_in
@@ -37,9 +43,12 @@ unsigned add_atomically(unsigned *target, unsigned amount);
 #define __syncthreads stand_in::sync_block
 #define __syncwarp stand_in::sync_warp
 #define __shfl_up_sync(_, value, distance) stand_in::exchange_in_warp(stand_in::Exchange::shuffle_up, value, distance)
-#define __ballot_sync(_, value) stand_in::exchange_in_warp(stand_in::Exchange::ballot, value)
+#define __shfl_xor_sync(_, value, distance) stand_in::exchange_in_warp(stand_in::Exchange::shuffle_xor, value, distance)
+#define __ballot_sync(_, value) stand_in::exchange_in_warp(stand_in::Exchange::ballot, unsigned(value))
 #define __match_any_sync(_, value) stand_in::exchange_in_warp(stand_in::Exchange::match, value)
 #define __popc __builtin_popcount
+#define __fsqrt_rn __builtin_sqrtf
+#define __dsqrt_rn __builtin_sqrt
 #define atomicAdd stand_in::add_atomically
 
 // Always inlined, because the compiler does not watch a struct that is passed to a call straight from memory.

@@ -82,16 +82,6 @@ impl Adaptive {
             Level::FourBits | Level::LowRank => quantize(step, 4),
         }
     }
-
-    fn recipe(&self, bucket: &Bucket) -> Recipe {
-        let is_wide = !bucket.is_sparse() && matches!(&*bucket.element_type(), "float32" | "float64");
-        match &*bucket.parameters()[0].device() {
-            "cpu" => Recipe::programs(bucket, |parameter, step| self.program(parameter, step)),
-            // A program would take the bucket to main memory and back.
-            _ if is_wide && self.tuner.level != Level::Exact => Recipe::mean().wire("bfloat16"),
-            _ => Recipe::mean(),
-        }
-    }
 }
 
 impl Reduction for Adaptive {
@@ -107,7 +97,8 @@ impl Reduction for Adaptive {
         if model.timed_steps().len() > 0 {
             self.learn(model);
         }
-        Ok(buckets.iter().map(|bucket| self.recipe(bucket)).collect())
+        let recipe = |bucket| Recipe::programs(bucket, |parameter, step| self.program(parameter, step));
+        Ok(buckets.iter().map(recipe).collect())
     }
 
     fn call_again_after(&self) -> Option<u32> {

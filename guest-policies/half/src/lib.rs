@@ -10,6 +10,9 @@ struct Half {
     /// The type on the wire.
     #[serde(default)]
     dtype: Wire,
+    /// Whether the rows of sparse gradients are sent so too.
+    #[serde(default)]
+    sparse: bool,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -21,13 +24,22 @@ enum Wire {
 }
 
 impl Reduction for Half {
-    fn recipes(&mut self, _: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String> {
+    fn recipes(&mut self, model: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String> {
         let wire = match self.dtype {
             Wire::Bfloat16 => "bfloat16",
             Wire::Float16 => "float16",
         };
+        let mut dense = Recipe::mean().wire(wire);
+        // The sum of a host's ranks would else cross the link as float32.
+        if (2..model.ranks()).contains(&model.hosts()) {
+            dense = dense.accumulate_f32(false);
+            if matches!(self.dtype, Wire::Float16) {
+                dense = dense.predivide(model.ranks().into());
+            }
+        }
         let recipe = |bucket: &Bucket| match bucket.element_type().as_str() {
-            "float32" | "float64" if !bucket.is_sparse() => Recipe::mean().wire(wire),
+            "float32" | "float64" if !bucket.is_sparse() => dense.clone(),
+            "float32" | "float64" if self.sparse => Recipe::mean().wire(wire),
             _ => Recipe::mean(),
         };
         Ok(buckets.iter().map(recipe).collect())

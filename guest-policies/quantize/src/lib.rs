@@ -12,6 +12,9 @@ struct Quantize {
     #[serde(default = "default_bits")]
     #[schemars(range(min = 2, max = 8))]
     bits: u32,
+    /// Whether the rows of sparse gradients are quantised too.
+    #[serde(default)]
+    sparse: bool,
 }
 
 fn default_bits() -> u32 {
@@ -24,7 +27,11 @@ impl Reduction for Quantize {
     }
 
     fn recipes(&mut self, _: &Model, buckets: &[Bucket]) -> Result<Vec<Recipe>, String> {
-        Ok(buckets.iter().map(|bucket| Recipe::programs(bucket, |_, step| quantize(step, self.bits))).collect())
+        let recipe = |bucket: &Bucket| match bucket.is_sparse() && self.sparse {
+            true => Recipe::mean().sparse_bits(self.bits),
+            false => Recipe::programs(bucket, |_, step| quantize(step, self.bits)),
+        };
+        Ok(buckets.iter().map(recipe).collect())
     }
 }
 

@@ -102,6 +102,7 @@ pub struct Recipe {
     accumulate_f32: Option<bool>,
     predivide: Option<f64>,
     sparse: Option<SparseStrategy>,
+    sparse_bits: Option<u32>,
     custom: bool,
     programs: Vec<ParameterProgram>,
     fallback: Fallback,
@@ -161,7 +162,7 @@ impl Recipe {
         Self { total, ..self }
     }
 
-    /// Sets the float type that a dense bucket travels in, as PyTorch names it, such as `bfloat16`.
+    /// Sets the float type that the values travel in, as PyTorch names it, such as `bfloat16`.
     pub fn wire(self, element_type: &str) -> Self {
         Self { wire: Some(element_type.into()), ..self }
     }
@@ -179,6 +180,11 @@ impl Recipe {
     /// Sets how a sparse bucket travels. By default the host chooses in each step.
     pub fn sparse(self, strategy: SparseStrategy) -> Self {
         Self { sparse: Some(strategy), ..self }
+    }
+
+    /// Has a sparse bucket's values quantised to that many `bits`, from 2 to 8.
+    pub fn sparse_bits(self, bits: u32) -> Self {
+        Self { sparse_bits: Some(bits), ..self }
     }
 
     pub(crate) fn write(&self, out: &RecipeBuilder) {
@@ -202,6 +208,9 @@ impl Recipe {
                 SparseStrategy::ByOwner => "by-owner",
                 SparseStrategy::Dense => "dense",
             });
+        }
+        if let Some(bits) = self.sparse_bits {
+            out.set_sparse_bits(bits);
         }
         if self.custom {
             out.set_custom(self.fallback.name());

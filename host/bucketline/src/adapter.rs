@@ -39,5 +39,5 @@ pub mod cuda {
         Collective, DeviceCoo, DeviceRows, DeviceSlice, DeviceTable, Event, Gpu, Portion, Shutdown, StreamId,
         close_spare_communicators, diagnose, on_out_of_memory,
     };
-    pub use bucketline_runtime::sparse::all_reduce_on_device;
+    pub use bucketline_runtime::sparse::{Travel, all_reduce_on_device};
 }

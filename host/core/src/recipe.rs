@@ -1,5 +1,6 @@
 //! How one bucket is reduced.
 
+use bucketline_kernels::compress::{GROUP, Packing, Rounding};
 use bucketline_kernels::{DType, Op};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -46,7 +47,7 @@ pub enum SparseStrategy {
 pub struct Recipe {
     /// Mean or sum.
     pub total: Total,
-    /// The float type that a dense bucket travels in, if not its own.
+    /// The float type that the values travel in, if not its own.
     #[schemars(with = "Option<String>")]
     pub wire: Option<DType>,
     /// Whether 16-bit values are summed in f32 and rounded once, and not after each rank. If a policy does not say,
@@ -57,13 +58,24 @@ pub struct Recipe {
     pub predivide: f64,
     /// How a sparse bucket travels; if none is given, it is chosen in each step.
     pub sparse: Option<SparseStrategy>,
+    /// The bits that each value of a sparse bucket travels in, if it is quantised.
+    #[serde(default)]
+    pub sparse_bits: Option<u32>,
     /// If given, the guest's `encode` and `combine` reduce this dense bucket, and the fields above are ignored.
     pub custom: Option<Fallback>,
 }
 
 impl Default for Recipe {
     fn default() -> Self {
-        Self { total: Total::Mean, wire: None, accumulate_f32: None, predivide: 1.0, sparse: None, custom: None }
+        Self {
+            total: Total::Mean,
+            wire: None,
+            accumulate_f32: None,
+            predivide: 1.0,
+            sparse: None,
+            sparse_bits: None,
+            custom: None,
+        }
     }
 }
 
@@ -78,6 +90,12 @@ impl Recipe {
     /// Whether values travel as they are, and need no guest.
     pub fn is_plain(self) -> bool {
         self.wire.is_none() && self.predivide == 1.0 && self.custom.is_none()
+    }
+
+    /// The form that a sparse bucket's values travel in, unless they do so as they are.
+    pub fn row_packing(self) -> Option<Packing> {
+        let quantized = |bits| Packing::Quantize { bits: bits as usize, block: GROUP, rounding: Rounding::Nearest };
+        self.sparse_bits.map(quantized).or(self.wire.map(Packing::Cast))
     }
 
     /// The nearest recipe that loses nothing and needs no guest.
@@ -106,10 +124,8 @@ impl Recipe {
     /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
     pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
         let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
-        if layout == Layout::Sparse && !self.is_plain() {
-            Err("a sparse bucket can have neither a wire type, nor a pre-divide factor, nor a custom reduction".into())
-        } else if layout == Layout::Sparse {
-            Ok(Self { accumulate_f32: None, ..self })
+        if layout == Layout::Sparse {
+            self.checked_for_rows(dtype)
         } else if self.custom.is_some() {
             Ok(Self { custom: self.custom, ..self.lossless() })
         } else if let Some(wire) = self.wire.filter(|&wire| !is_float_type(wire)) {
@@ -117,7 +133,24 @@ impl Recipe {
         } else if !(self.predivide as f32).is_normal() || self.predivide < 0.0 {
             Err(format!("the pre-divide factor must be a positive float32, not {}", self.predivide))
         } else {
-            Ok(Self { wire: self.wire.filter(|&wire| wire != dtype.real()), sparse: None, ..self })
+            Ok(Self { wire: self.wire.filter(|&wire| wire != dtype.real()), sparse: None, sparse_bits: None, ..self })
+        }
+    }
+
+    fn checked_for_rows(self, dtype: DType) -> Result<Self, String> {
+        // A rank's summed rows are at least float32.
+        let wire = self.wire.filter(|wire| wire.size() < dtype.real().accumulator().size());
+        let recipe = Self { wire, accumulate_f32: None, ..self };
+        if self.predivide != 1.0 || self.custom.is_some() {
+            Err("a sparse bucket can have neither a pre-divide factor nor a custom reduction".into())
+        } else if wire.is_some_and(|wire| !wire.is_float() || self.sparse_bits.is_some()) {
+            Err("a sparse bucket's values travel either in a float type or in some bits".into())
+        } else if let Some(bits) = self.sparse_bits.filter(|bits| !(2..=8).contains(bits)) {
+            Err(format!("a sparse bucket's values travel in 2 to 8 bits, not {bits}"))
+        } else if recipe.row_packing().is_some() && self.sparse.is_some_and(|way| way != SparseStrategy::AllGather) {
+            Err("a sparse bucket whose values are cast or quantised travels by all-gather".into())
+        } else {
+            Ok(recipe)
         }
     }
 }

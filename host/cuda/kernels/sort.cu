@@ -14,27 +14,6 @@ DEVICE u64 position_of_item(u32 item) {
 
 DEVICE u32 count_lower_lanes(u32 lanes) { return __popc(lanes & ((1u << lane_number()) - 1)); }
 
-struct Sums { u32 before, total; };
-
-// The sums of `value` over the threads before this one, and over the whole block. All threads must call it.
-DEVICE Sums sum_over_block(u32 value) {
-    __shared__ u32 warp_totals[WARPS];
-    u32 through = value;
-    UNROLL for (u32 distance = 1; distance < LANES; distance *= 2) {
-        const u32 lower = __shfl_up_sync(ALL_LANES, through, distance);
-        if (lane_number() >= distance) through += lower;
-    }
-    if (lane_number() == LANES - 1) warp_totals[warp_number()] = through;
-    __syncthreads();
-    Sums sums = {through - value, 0};
-    UNROLL for (u32 warp = 0; warp < WARPS; warp++) {
-        sums.total += warp_totals[warp];
-        if (warp < warp_number()) sums.before += warp_totals[warp];
-    }
-    __syncthreads();
-    return sums;
-}
-
 // `order` gives each key's first position; 0 stands for 0, 1, 2 and so on. `tile_counts` has the count of each digit in
 // each tile, and `run_counts` in each run of `run_tiles` tiles, so that a block need not add up all tiles before it.
 struct SortArgs { u64 keys, order, sorted_keys, sorted_order, count, shift, tile_counts, run_counts, run_tiles; };

@@ -190,12 +190,24 @@ impl PackedBucket {
         Ok(())
     }
 
-    /// Waits for the device, and shows the bucket to `edit`, which says whether it has changed it.
-    pub fn edit_on_host(&mut self, gpu: &Gpu, edit: impl FnOnce(&mut [u8]) -> Result<bool>) -> Result<bool> {
-        let (start, mut is_changed) = (gpu.stream.timed_mark()?, false);
-        gpu.on_host(&gpu.stream, self.buffer.span(), |values| edit(values).inspect(|&changed| is_changed = changed))?;
-        self.interval = Interval { start, end: gpu.stream.timed_mark()? };
-        Ok(is_changed)
+    /// Its bytes, for a policy's own reduction.
+    pub fn span(&self) -> Span<'_> {
+        self.buffer.span()
+    }
+
+    /// Waits for the device, and shows the bucket to `edit`.
+    pub fn edit_on_host(&self, gpu: &Gpu, edit: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        gpu.on_host(&gpu.stream, self.span(), |values| edit(values).map(|()| true))
+    }
+
+    /// A policy's own reduction begins with the work that is queued from now on.
+    pub fn mark_start(&mut self, gpu: &Gpu) -> Result<()> {
+        gpu.stream.timed_mark().map(|start| self.interval.start = start)
+    }
+
+    /// It ends with the work that has been queued.
+    pub fn mark_end(&mut self, gpu: &Gpu) -> Result<()> {
+        gpu.stream.timed_mark().map(|end| self.interval.end = end)
     }
 
     /// The results for `ranges` of the bucket, which are scaled as they are unpacked.

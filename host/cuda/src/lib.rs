@@ -16,13 +16,14 @@ mod inspect;
 mod kernels;
 mod library;
 mod nccl;
+mod programs;
 mod sparse;
 mod watchdog;
 
 pub use backend::{CallSignature, Collective};
 pub use dense::{PackedBucket, Packing, Part, Portion};
 pub use diagnosis::diagnose;
-pub use driver::{DeviceSlice, Event, Flag, StreamId, Words, on_out_of_memory};
+pub use driver::{DeviceSlice, Event, Flag, Memory, Span, StreamId, Words, on_out_of_memory};
 pub use gpu::{Gpu, Interval, Shutdown};
 pub use inspect::Sketches;
 pub use kernels::sparse::KeyedRows;

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use bucketline_kernels::compress::{Floats, Packing, Rounding, fill_with_noise};
+use bucketline_kernels::compress::{Dither, Floats, Packing, Rounding, fill_with_noise};
 use bucketline_kernels::{Buffer, Coo, DType, Op, Reduction, RowFormat, all_finite, scale_and_check};
 use criterion::{Criterion, Throughput};
 
@@ -39,7 +39,7 @@ fn at_length(criterion: &mut Criterion, title: &str, len: usize) {
     for (title, packing) in [top_k, quantize(8, 256), quantize(4, 64), quantize(3, 64)] {
         let (mut packed, mut unpacked) = (Buffer::zeroed(packing.bytes(values.len())), Floats::zeroed(values.len()));
         group.bench_function(format!("pack, {title}"), |bencher| {
-            bencher.iter(|| packing.pack(black_box(&values), 0, 0, &mut packed))
+            bencher.iter(|| packing.pack(black_box(&values), Dither::default(), &mut packed))
         });
         group.bench_function(format!("unpack, {title}"), |bencher| {
             bencher.iter(|| packing.unpack(black_box(&packed), &mut unpacked))

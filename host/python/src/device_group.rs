@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketline::adapter::collectives::{Channel, ChannelQueue};
-use bucketline::adapter::cuda::{Collective, DeviceTable, Gpu, Shutdown, all_reduce_on_device};
+use bucketline::adapter::cuda::{Collective, DeviceTable, Gpu, Shutdown, Travel, all_reduce_on_device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -91,7 +91,7 @@ impl DeviceGroup {
         COLLECTIVES.fetch_add(1, Relaxed);
         let job = request.job(|channel, call| {
             let own = DeviceTable { name: "the tensor", entries: &table, weight: 1.0, overflow: None };
-            all_reduce_on_device(&self.gpu, channel, call, op, None, &[own])
+            all_reduce_on_device(&self.gpu, channel, call, op, Travel::Chosen, &[own])
         })?;
         let mut results = blocking(py, || self.queue.run(job))?.tables;
         self.device.sparse_tensor(py, results.remove(0), table.dtype, &table.shape)

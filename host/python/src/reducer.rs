@@ -216,7 +216,7 @@ impl Reducer {
     }
 
     fn policy_state<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<String, Saved<Bound<'py, PyAny>>>> {
-        let saved = self.shared.state()?.reducer.policy_state();
+        let saved = self.shared.blocking(py, |reducer| reducer.policy_state())?;
         saved.into_iter().map(|(name, state)| Ok((name, policy_state::to_tensors(py, state)?))).collect()
     }
 

@@ -11,6 +11,7 @@ use crate::backend::{
     Backends, BucketTimes, DenseBuffer, Later, Purpose, Results, SparseBuffer, SparseResults, SparseSum,
 };
 use crate::context::Context;
+use crate::sparse::Travel;
 use crate::{Gradient, Reduced, Result};
 
 enum Contents {
@@ -136,8 +137,9 @@ impl FilledBucket {
             Contents::Sparse(buffer) => {
                 let agreement = collective.agree(&header)?;
                 let (positions, factor) = (&agreement.positions[..], agreement.shares.factor(weight));
-                let (op, strategy) = (bucket.recipe.total.over(agreement.shares.ranks), bucket.recipe.sparse);
-                let sum = SparseSum { positions, factor, op, strategy, checks };
+                let op = bucket.recipe.total.over(agreement.shares.ranks);
+                let travel = bucket.recipe.row_packing().map_or(bucket.recipe.sparse.into(), Travel::Packed);
+                let sum = SparseSum { positions, factor, op, travel, checks };
                 let SparseResults { results, rows, strategy } =
                     buffer.reduce(collective.channel, Call::named(&name), sum)?;
                 (timing.rows, timing.strategy) = (Some(rows), strategy);
@@ -205,10 +207,9 @@ impl Collective<'_> {
             return Ok(false);
         };
         let (call, loss_scale) = (Call::named(self.name), self.context.options.loss_scale.or(agreement.loss_scale));
-        buffer.edit_on_host(&mut |values| {
-            let outcome = custom.reduce(self.channel, call, self.bucket, &agreement.positions, values, loss_scale)?;
-            Ok(outcome.map(|outcome| self.error = outcome.error).is_some())
-        })
+        let backend = &mut *buffer.for_policy()?;
+        let outcome = custom.reduce(self.channel, call, self.bucket, &agreement.positions, backend, loss_scale)?;
+        Ok(outcome.map(|outcome| self.error = outcome.error).is_some())
     }
 }
 

@@ -11,6 +11,7 @@ mod custom;
 mod error;
 mod exchange;
 mod executor;
+mod memory;
 mod planning;
 mod policy_log;
 mod policy_state;

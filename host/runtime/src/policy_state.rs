@@ -1,15 +1,16 @@
 //! A policy's state as it is saved, and the delivery of residuals whose programs have gone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use bucketline_collectives::{self as collectives, Call, Channel};
 use bucketline_core::Parameter;
 use bucketline_core::program::{Slot, SlotKind};
-use bucketline_kernels::compress::Floats;
+use bucketline_kernels::compress::{Chain, Dither, Floats, Packing, is_within};
 use bucketline_kernels::{Buffer, DType, Op, Reduction, write_from_f32};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::state::{ParameterState, Slots, State, StateStore, added, is_within, seed_of};
+use crate::memory::Memory;
+use crate::state::{ParameterState, Slots, State, StateStore, seed_of, start_of};
 
 /// One parameter's state on one rank.
 #[derive(Default)]
@@ -38,21 +39,38 @@ pub enum StateMisfit {
     NotFinite(String),
 }
 
+/// It is as long as `a`.
+fn added(mut a: Floats, b: Floats) -> Floats {
+    a.iter_mut().zip(b.iter()).for_each(|(sum, b)| *sum += b);
+    a
+}
+
+fn total_of(parts: &[Memory]) -> collectives::Result<Option<Floats>> {
+    Ok(parts.iter().map(Memory::to_floats).collect::<collectives::Result<Vec<_>>>()?.into_iter().reduce(added))
+}
+
 /// By the parameters' names. A state that has not been stored yet is given with its starting value.
-pub fn save(state: &State, slots: &Slots, parameters: &[Parameter]) -> BTreeMap<String, SavedState> {
+pub fn save(
+    state: &State,
+    slots: &Slots,
+    parameters: &[Parameter],
+) -> collectives::Result<BTreeMap<String, SavedState>> {
     let save = |(&at, slots): (&usize, &Vec<Slot>)| {
         let (name, state) = (&parameters[at].name, state.get(&at).cloned().unwrap_or_default());
-        let values =
-            slots.iter().map(|slot| (slot.name.clone(), Floats::copy_of(&state.load(slot, seed_of(name))))).collect();
-        (
-            name.clone(),
-            SavedState {
-                runs: state.runs,
-                values,
-                residual: slots.iter().find(|slot| slot.kind == SlotKind::Residual).map(|slot| slot.name.clone()),
-                undelivered: state.undelivered.map(|values| Floats::copy_of(&values)),
-            },
-        )
+        let named = |slot: &Slot| {
+            let start = Chain::<&[u8]>::new(slot.len, start_of(slot, seed_of(name)));
+            let fill =
+                |values: &mut [f32]| start.pack(Packing::F32, Dither::default(), bytemuck::cast_slice_mut(values));
+            let values = state.get(slot).map_or_else(|| Ok(Floats::filled(slot.len, fill)), Memory::to_floats)?;
+            Ok((slot.name.clone(), values))
+        };
+        let saved = SavedState {
+            runs: state.runs,
+            values: slots.iter().map(named).collect::<collectives::Result<_>>()?,
+            residual: slots.iter().find(|slot| slot.kind == SlotKind::Residual).map(|slot| slot.name.clone()),
+            undelivered: total_of(&state.undelivered)?,
+        };
+        Ok((name.clone(), saved))
     };
     slots.iter().map(save).collect()
 }
@@ -70,7 +88,7 @@ pub fn load(
         // A policy that follows the timings may have had a program for it then, and have none now.
         if slots.is_empty() {
             let residual = residual.and_then(|name| std::mem::take(&mut values).remove(&name));
-            undelivered = undelivered.into_iter().chain(residual).reduce(|a, b| added(&a, &b));
+            undelivered = undelivered.into_iter().chain(residual).reduce(added);
         }
         let mut found: Vec<_> = values.iter().map(|(name, values)| (name.clone(), values.len())).collect();
         let mut wanted: Vec<_> = slots.iter().map(|slot| (slot.name.clone(), slot.len)).collect();
@@ -89,11 +107,19 @@ pub fn load(
         if !residuals.chain(&undelivered).all(|values| is_within(values, f32::MAX)) {
             return Err(StateMisfit::NotFinite(name));
         }
-        let mut state = ParameterState { runs, undelivered: undelivered.map(Arc::new), ..ParameterState::default() };
-        slots.iter().for_each(|slot| {
-            values.remove(&slot.name).into_iter().for_each(|values| state.store(slot, Arc::new(values)))
-        });
-        state.start_lineage();
+        let undelivered = Vec::from_iter(undelivered.map(Memory::from));
+        let mut state = ParameterState { runs, lineage: runs, undelivered, ..ParameterState::default() };
+        for (slot, values) in slots.iter().filter_map(|slot| Some((slot, values.remove(&slot.name)?))) {
+            match slot.kind {
+                SlotKind::Shared { .. } => {
+                    state.lineage = xxh3_64_with_seed(bytemuck::cast_slice(&values), state.lineage)
+                }
+                // It is what a rank saves that another sends for, and needs neither memory nor delivery.
+                _ if values.iter().all(|value| value.to_bits() == 0) => continue,
+                _ => {}
+            }
+            state.store(slot, values.into());
+        }
         Ok((at, state))
     };
     saved.into_iter().map(load).collect()
@@ -101,7 +127,7 @@ pub fn load(
 
 /// The parameters for which this rank has undelivered gradient.
 pub fn undelivered(state: &State) -> Vec<usize> {
-    state.iter().filter(|(_, state)| state.undelivered.is_some()).map(|(&parameter, _)| parameter).collect()
+    state.iter().filter(|(_, state)| !state.undelivered.is_empty()).map(|(&parameter, _)| parameter).collect()
 }
 
 /// A collective call. For each of `due`, the mean over the ranks of what is undelivered, as a gradient under `loss_scale`.
@@ -116,9 +142,9 @@ pub fn deliver(
     let deliver = |&at: &usize| {
         let mut state = store.current.get(&at).cloned().unwrap_or_default();
         // A policy that was taken out may have left anything.
-        let own = state.undelivered.take().filter(|values| is_within(values, f32::MAX));
+        let own = total_of(&std::mem::take(&mut state.undelivered))?.filter(|values| is_within(values, f32::MAX));
         store.commit([(at, state)].into());
-        let mut mean = own.map_or_else(|| Floats::zeroed(parameters[at].values()), |values| Floats::copy_of(&values));
+        let mut mean = own.unwrap_or_else(|| Floats::zeroed(parameters[at].values()));
         mean.iter_mut().for_each(|value| *value *= loss_scale);
         let reduction = Reduction::new(Op::mean_of(channel.size()), DType::F32)?;
         channel.all_reduce(Call::named(name), reduction, bytemuck::cast_slice_mut(&mut mean))?;

@@ -189,9 +189,9 @@ impl Reducer {
     }
 
     /// This rank's state of the reduction policy, by the parameters' names.
-    pub fn policy_state(&mut self) -> BTreeMap<String, SavedState> {
+    pub fn policy_state(&mut self) -> Result<BTreeMap<String, SavedState>> {
         let (planner, parameters) = (&mut self.executor.planner, &self.machine.known().parameters);
-        policy_state::save(&Arc::clone(&planner.state().current), &planner.policy.slots, parameters)
+        Ok(policy_state::save(&Arc::clone(&planner.state().current), &planner.policy.slots, parameters)?)
     }
 
     /// Replaces that state. If `saved` does not fit the policy, nothing changes.

@@ -1,4 +1,5 @@
-//! What a reduction policy keeps from step to step. It is kept by parameter and name, and without the loss scale.
+//! What a reduction policy keeps from step to step. It is kept by parameter and name, without the loss scale, and on
+//! the device that made it.
 //!
 //! Values never change once they are stored, so an earlier state costs only the values that have been replaced since.
 
@@ -6,8 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_core::program::{Slot, SlotKind};
-use bucketline_kernels::compress::{Floats, fill_with_noise, mix};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use bucketline_kernels::compress::{Operand, mix};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::memory::Memory;
 
 /// One parameter's state. What is absent has its starting value, and takes no memory.
 #[derive(Clone, Default)]
@@ -17,10 +20,10 @@ pub struct ParameterState {
     /// Equal on ranks whose shared states are.
     pub lineage: u64,
     /// Each with whether it is shared.
-    pub named: BTreeMap<String, (Arc<Floats>, bool)>,
-    pub residual: Option<Arc<Floats>>,
-    /// The residual of a program that has gone. It is added to the next result.
-    pub undelivered: Option<Arc<Floats>>,
+    pub named: BTreeMap<String, (Memory, bool)>,
+    pub residual: Option<Memory>,
+    /// The residuals of programs that have gone. They are added to the next result.
+    pub undelivered: Vec<Memory>,
 }
 
 /// By parameter.
@@ -41,20 +44,16 @@ pub fn seed_of(name: &str) -> u64 {
     xxh3_64(name.as_bytes())
 }
 
-/// Whether no magnitude exceeds `limit`, and none is NaN. It does not stop early, so that it is vectorised.
-pub fn is_within(values: &[f32], limit: f32) -> bool {
-    values.iter().fold(true, |all, value| all & (value.abs() <= limit))
-}
-
-/// It is as long as `a`.
-pub fn added(a: &[f32], b: &[f32]) -> Floats {
-    let mut sums = Floats::copy_of(a);
-    sums.iter_mut().zip(b).for_each(|(sum, b)| *sum += b);
-    sums
+/// What `slot` holds before anything is stored, for the parameter with that `seed`.
+pub fn start_of<B>(slot: &Slot, seed: u64) -> Operand<B> {
+    match slot.kind {
+        SlotKind::Shared { starts_as_noise: true } => Operand::Noise(mix(seed, seed_of(&slot.name))),
+        _ => Operand::Constant(0.0),
+    }
 }
 
 impl ParameterState {
-    pub fn get(&self, slot: &Slot) -> Option<&Arc<Floats>> {
+    pub fn get(&self, slot: &Slot) -> Option<&Memory> {
         let kept = match slot.kind {
             SlotKind::Residual => self.residual.as_ref(),
             kind => self
@@ -63,31 +62,19 @@ impl ParameterState {
                 .filter(|(_, is_shared)| *is_shared == (kind != SlotKind::Local))
                 .map(|(values, _)| values),
         };
-        kept.filter(|values| values.len() == slot.len)
+        kept.filter(|values| values.len() == slot.len * size_of::<f32>())
     }
 
-    /// What is stored, or else the starting value.
-    pub fn load(&self, slot: &Slot, seed: u64) -> Arc<Floats> {
-        self.get(slot).cloned().unwrap_or_else(|| match slot.kind {
-            SlotKind::Shared { starts_as_noise: true } => {
-                Arc::new(Floats::filled(slot.len, |values| fill_with_noise(mix(seed, seed_of(&slot.name)), values)))
-            }
-            _ => Arc::new(Floats::zeroed(slot.len)),
-        })
-    }
-
-    pub fn store(&mut self, slot: &Slot, values: Arc<Floats>) {
+    pub fn store(&mut self, slot: &Slot, values: Memory) {
         match slot.kind {
             SlotKind::Residual => self.residual = Some(values),
             kind => drop(self.named.insert(slot.name.clone(), (values, kind != SlotKind::Local))),
         }
     }
 
-    /// For a state that has come from outside.
-    pub fn start_lineage(&mut self) {
-        let shared = self.named.values().filter(|(_, is_shared)| *is_shared);
-        self.lineage =
-            shared.fold(self.runs, |lineage, (values, _)| xxh3_64_with_seed(bytemuck::cast_slice(values), lineage));
+    /// No program on this rank will send it.
+    pub fn give_up_residual(&mut self) {
+        self.undelivered.extend(self.residual.take());
     }
 
     /// Starts again with what must be the same on all ranks.
@@ -98,9 +85,8 @@ impl ParameterState {
 
     fn fit(&mut self, slots: &[Slot]) {
         self.named.retain(|name, _| slots.iter().any(|slot| slot.name == *name && slot.kind != SlotKind::Residual));
-        if let Some(residual) = self.residual.take_if(|_| slots.iter().all(|slot| slot.kind != SlotKind::Residual)) {
-            let earlier = self.undelivered.take();
-            self.undelivered = Some(earlier.map_or(Arc::clone(&residual), |earlier| added(&earlier, &residual).into()));
+        if slots.iter().all(|slot| slot.kind != SlotKind::Residual) {
+            self.give_up_residual();
         }
     }
 }

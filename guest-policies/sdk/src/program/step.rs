@@ -50,12 +50,18 @@ impl Step {
         Value { step: self, place: 0, shape: self.shape }
     }
 
+    /// Has every rank run the program on its own gradient. Otherwise the ranks of each of several hosts first take
+    /// their mean, and the program runs between the hosts.
+    pub fn between_ranks(&self) {
+        self.push("between-ranks", &[], &[], "", Shape::SCALAR);
+    }
+
     /// A 1 × 1 matrix. The operators also take plain numbers.
     pub fn constant(&self, value: f64) -> Value<'_> {
         self.push("constant", &[], &[value], "", Shape::SCALAR)
     }
 
-    /// The number of ranks that count in this step, as a 1 × 1 matrix.
+    /// The number of ranks, or hosts, that the program runs between in this step, as a 1 × 1 matrix.
     pub fn ranks(&self) -> Value<'_> {
         self.push("ranks", &[], &[], "", Shape::SCALAR)
     }

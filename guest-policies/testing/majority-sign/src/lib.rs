@@ -7,6 +7,7 @@ use bucketline_policy::{Bucket, Model, Recipe, Reduction, Rounding, Step, Value,
 struct MajoritySign {}
 
 fn vote(step: &Step) -> Value<'_> {
+    step.between_ranks();
     let signs = step.gradient().sign().quantize(1, 1024, Rounding::Nearest);
     step.sum(signs).unpack().sign()
 }

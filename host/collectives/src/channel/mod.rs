@@ -58,6 +58,11 @@ impl Channel {
         self.end.header().topology.hosts()
     }
 
+    /// The ranks of that `host`, in ascending order.
+    pub fn ranks_of(&self, host: usize) -> &[usize] {
+        self.end.header().topology.ranks_of(host)
+    }
+
     /// The ranks of this host in ascending order. The first is its leader.
     pub fn local_ranks(&self) -> &[usize] {
         self.end.header().local_ranks()

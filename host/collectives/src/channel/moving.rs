@@ -49,8 +49,23 @@ impl Channel {
     pub fn all_to_all(&mut self, call: Call<'_>, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
         self.check_one_each("input", inputs.len())?;
         self.check_one_each("output", outputs.len())?;
-        let sent: Vec<usize> = inputs.iter().map(|input| input.len()).collect();
-        let expected: Vec<usize> = outputs.iter().map(|output| output.len()).collect();
+        let sources = inputs.iter().map(|&input| Source::new([input])).collect();
+        let sinks = outputs.iter_mut().map(|output| Sink::new([&mut **output])).collect();
+        self.all_to_all_of_any_lengths(call, sources, sinks)?;
+        outputs[self.rank()].copy_from_slice(inputs[self.rank()]);
+        Ok(())
+    }
+
+    /// The same for streams, of which there is one for each rank. A rank's own source and sink are equally long, and
+    /// are left alone.
+    pub fn all_to_all_of_any_lengths(
+        &mut self,
+        call: Call<'_>,
+        sources: Vec<Source<'_>>,
+        sinks: Vec<Sink<'_>>,
+    ) -> Result<()> {
+        let sent: Vec<usize> = sources.iter().map(Source::len).collect();
+        let expected: Vec<usize> = sinks.iter().map(Sink::len).collect();
         // No one rank knows all the lengths, so they are shared first, and all ranks find the same fault.
         let lengths = self.gather_messages(call, &(sent, expected))?;
         for (from, (sent, _)) in lengths.iter().enumerate() {
@@ -63,10 +78,6 @@ impl Channel {
                 }
             }
         }
-        let rank = self.rank();
-        outputs[rank].copy_from_slice(inputs[rank]);
-        let sources = inputs.iter().map(|&input| Source::new([input])).collect();
-        let sinks = outputs.iter_mut().map(|output| Sink::new([&mut **output])).collect();
         self.all_to_all_streams(&|from, to| lengths[from].0[to], sources, sinks)
     }
 

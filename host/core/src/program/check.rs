@@ -54,6 +54,7 @@ impl Program {
             checker.program.operations.push(operation);
         }
         require(checker.count(|kind| kind == Kind::Result) == 1, || "it has no result".into())?;
+        checker.program.is_between_ranks = checker.count(|kind| matches!(kind, Kind::BetweenRanks | Kind::Part(_))) > 0;
         checker.find_last_uses();
         checker.check_memory().map(|()| checker.program)
     }
@@ -82,7 +83,7 @@ fn checked_name(label: &str) -> Checked<String> {
 
 fn form_of(operation: &Operation) -> Form {
     match (operation.kind, operation.packing) {
-        (Kind::Store(_) | Kind::Report(_) | Kind::Result, _) => Form::Nothing,
+        (Kind::Store(_) | Kind::Report(_) | Kind::Result | Kind::BetweenRanks, _) => Form::Nothing,
         (Kind::Gather, _) => Form::Gathered,
         (_, Some(_)) => Form::Packed,
         (_, None) => Form::Matrix,
@@ -93,7 +94,7 @@ fn form_of(operation: &Operation) -> Form {
 fn signature(name: &str, first: Option<Form>, numbers: usize) -> Option<(&'static [Form], usize)> {
     use Form::{Gathered, Matrix, Packed};
     Some(match name {
-        "ranks" => (&[], 0),
+        "ranks" | "between-ranks" => (&[], 0),
         "gradient" | "constant" | "residual" => (&[], 1),
         "noise" | "state" => (&[], 2),
         "shared-state" => (&[], 3),
@@ -193,6 +194,7 @@ impl Checker {
                 (Kind::Constant(numbers[0] as f32), Shape::SCALAR)
             }
             "ranks" => (Kind::Ranks, Shape::SCALAR),
+            "between-ranks" => (Kind::BetweenRanks, Shape::SCALAR),
             "noise" => (Kind::Noise, given_shape()?),
             "state" => self.add_slot(label, SlotKind::Local, given_shape()?)?,
             "residual" => self.add_slot(label, SlotKind::Residual, gradient_shape()?)?,

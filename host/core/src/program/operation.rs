@@ -59,6 +59,7 @@ pub enum Kind {
     /// Under the name at this position among the program's reports.
     Report(usize),
     Result,
+    BetweenRanks,
 }
 
 /// An operation whose inputs are known to fit it.
@@ -110,6 +111,8 @@ pub struct Program {
     pub slots: Vec<Slot>,
     /// The names of the scalars that it reports.
     pub reports: Vec<String>,
+    /// Whether it must see each rank's own gradient, and not the sum of a host's.
+    pub is_between_ranks: bool,
 }
 
 impl Kind {

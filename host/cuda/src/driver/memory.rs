@@ -23,14 +23,16 @@ pub struct Span<'a> {
 }
 
 impl Span<'_> {
-    pub fn address(self) -> u64 {
+    pub(crate) fn address(self) -> u64 {
         self.address
     }
 
+    /// In bytes.
     pub fn len(self) -> usize {
         self.len
     }
 
+    /// Whether it has no bytes.
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
@@ -50,7 +52,7 @@ impl Span<'_> {
         lengths.scan(0, next).collect()
     }
 
-    pub fn overlaps(self, other: Span<'_>) -> bool {
+    pub(crate) fn overlaps(self, other: Span<'_>) -> bool {
         self.address.max(other.address) < (self.address + self.len as u64).min(other.address + other.len as u64)
     }
 
@@ -103,7 +105,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(stream: &Stream, len: usize) -> Result<Self> {
+    pub(crate) fn new(stream: &Stream, len: usize) -> Result<Self> {
         let (context, mut address) = (stream.context, 0);
         if len > 0 {
             let mut allocate = || {
@@ -122,7 +124,7 @@ impl Memory {
         Ok(Self { address, len, stream: stream.clone() })
     }
 
-    pub fn zeroed(stream: &Stream, len: usize) -> Result<Self> {
+    pub(crate) fn zeroed(stream: &Stream, len: usize) -> Result<Self> {
         let memory = Self::new(stream, len)?;
         if len > 0 {
             // SAFETY: it was just allocated on this stream.
@@ -137,16 +139,16 @@ impl Memory {
         Span { address: self.address, len: self.len, owner: PhantomData }
     }
 
-    pub fn address(&self) -> u64 {
+    pub(crate) fn address(&self) -> u64 {
         self.address
     }
 
-    pub fn stream(&self) -> &Stream {
+    pub(crate) fn stream(&self) -> &Stream {
         &self.stream
     }
 
     /// Hands it to `stream`, once `last_use` has come.
-    pub fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
+    pub(crate) fn move_to(&mut self, stream: &Stream, last_use: &Event) -> Result<()> {
         stream.wait_for(last_use)?;
         self.stream = stream.clone();
         Ok(())

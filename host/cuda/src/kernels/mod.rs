@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 pub mod abort;
+pub mod chain;
 pub mod dense;
+pub mod matrix;
 mod nvrtc;
 pub mod sketch;
 pub mod sort;
@@ -17,8 +19,13 @@ use crate::driver::{Context, Flag, Function, Stream, THREADS};
 
 const SOURCE: &str = concat!(
     include_str!("../../kernels/common.cuh"),
+    include_str!("../../kernels/scan.cuh"),
+    include_str!("../../kernels/values.cuh"),
     include_str!("../../kernels/abort.cu"),
+    include_str!("../../kernels/chain.cu"),
     include_str!("../../kernels/dense.cu"),
+    include_str!("../../kernels/largest.cu"),
+    include_str!("../../kernels/matrix.cu"),
     include_str!("../../kernels/sketch.cu"),
     include_str!("../../kernels/sort.cu"),
     include_str!("../../kernels/sparse.cu"),

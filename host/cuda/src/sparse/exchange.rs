@@ -4,11 +4,13 @@
 
 use bucketline_collectives::{Error, Result};
 use bucketline_core::sparse::AgreedTable;
+use bucketline_kernels::compress::{Chain, Dither, Operand, Packing};
 use bucketline_kernels::{DType, Op};
 
 use super::tensors::DeviceRows;
 use crate::driver::{Event, Memory, Span};
 use crate::gpu::{Gpu, Interval, NcclScope};
+use crate::kernels::chain;
 use crate::kernels::sort::{KEY, MAX_ENTRIES, POSITION, choose};
 use crate::kernels::sparse::{KeyedRows, Lookup, RowSum, look_up, scatter_rows, sum_rows};
 use crate::nccl::Arithmetic;
@@ -67,6 +69,29 @@ impl<'a> RowExchange<'a> {
             })
         })?;
         self.bytes_sent += (own.count() * (KEY + row_bytes) * (self.gpu.size - 1)) as u64;
+        Ok(all)
+    }
+
+    /// The same with the values packed on the way. This rank's own are unpacked too, so that all have the same.
+    pub fn all_gather_packed(&mut self, own: KeyedRows, table: &AgreedTable, packing: Packing) -> Result<KeyedRows> {
+        let (stream, row_bytes) = (&self.gpu.stream, table.format.wide_row_bytes());
+        let wide = table.format.dtype.real().accumulator();
+        let lengths = table.counts.iter().map(|count| count * row_bytes / wide.size());
+        let chain = Chain::stored(own.values.span(), wide, own.values.span().len() / wide.size());
+        let sent = chain::pack(stream, &chain, packing, Dither::default())?;
+        let received = Memory::new(stream, lengths.clone().map(|len| packing.bytes(len)).sum())?;
+        let parts = received.span().cut(lengths.clone().map(|len| packing.bytes(len)));
+        let all = KeyedRows::new(stream, table.counts.iter().sum(), row_bytes)?;
+        let [keys, values] = cut(&all, &table.counts, row_bytes);
+        self.collective(|scope| {
+            scope.group(|calls| {
+                calls.all_gather(own.keys.span(), &keys).and_then(|()| calls.all_gather(sent.span(), &parts))
+            })
+        })?;
+        for ((part, values), len) in parts.into_iter().zip(values).zip(lengths) {
+            chain::store(stream, &Chain::new(len, Operand::packed(part, packing)), Some((wide, values)), None)?;
+        }
+        self.bytes_sent += ((own.keys.span().len() + sent.span().len()) * (self.gpu.size - 1)) as u64;
         Ok(all)
     }
 

@@ -50,7 +50,8 @@ fn the_plan_is_the_one_that_holds_now() {
     let (_dashboard, monitor, client) = serve_one_model();
     monitor.publish(Event::Plan(Arc::new(plan(1))));
     let recipe = json!({
-        "total": "mean", "wire": null, "accumulate_f32": true, "predivide": 1.0, "sparse": null, "custom": null
+        "total": "mean", "wire": null, "accumulate_f32": true, "predivide": 1.0, "sparse": null,
+        "sparse_bits": null, "custom": null
     });
     let bucket = json!({
         "parameters": ["embedding.weight"], "bytes": 4096, "dtype": "float32", "layout": "sparse", "tail": false,

@@ -1,6 +1,5 @@
 //! Operations on each element, and sums and maxima of runs.
 
-use super::matrix::Shape;
 use super::simd::vectorised;
 
 const LANES: usize = 16;
@@ -56,35 +55,20 @@ macro_rules! with_operation {
 }
 
 impl Binary {
-    /// Fills `out`, which has that `shape`. Each operand has that shape too, or 1 for a dimension that is repeated.
-    pub fn apply(self, a: (&[f32], Shape), b: (&[f32], Shape), out: &mut [f32], shape: Shape) {
-        let is_flat = [a.1, b.1].iter().all(|own| *own == shape || own.len() == 1);
-        let width = if is_flat { shape.len() } else { shape.columns };
-        let row_of = |(values, own): (&[f32], Shape), row: usize| match (is_flat, own.rows) {
-            (true, _) | (_, 1) => 0..values.len(),
-            _ => row * own.columns..(row + 1) * own.columns,
-        };
-        with_operation!(self, operation => for (row, out) in out.chunks_mut(width).enumerate() {
-            match (&a.0[row_of(a, row)], &b.0[row_of(b, row)]) {
-                (&[a], b) => for (out, &b) in out.iter_mut().zip(b) { *out = operation(a, b) },
-                (a, &[b]) => for (out, &a) in out.iter_mut().zip(a) { *out = operation(a, b) },
-                (a, b) => for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) { *out = operation(a, b) },
-            }
-        });
-    }
-
-    /// The same into the first operand. The second is as long, or one value.
-    pub fn apply_in_place(self, values: &mut [f32], other: &[f32]) {
-        with_operation!(self, operation => match other {
-            &[b] => for a in values { *a = operation(*a, b) },
-            _ => for (a, &b) in values.iter_mut().zip(other) { *a = operation(*a, b) },
+    /// Replaces each of `values`, which are the left operands unless it `is_reversed`. `other` is as long, or one value.
+    pub(super) fn apply(self, values: &mut [f32], other: &[f32], is_reversed: bool) {
+        with_operation!(self, operation => match (other, is_reversed) {
+            (&[b], false) => for a in values { *a = operation(*a, b) },
+            (&[b], true) => for a in values { *a = operation(b, *a) },
+            (_, false) => for (a, &b) in values.iter_mut().zip(other) { *a = operation(*a, b) },
+            (_, true) => for (a, &b) in values.iter_mut().zip(other) { *a = operation(b, *a) },
         });
     }
 }
 
 impl Unary {
     /// Replaces each of `values`.
-    pub fn apply_in_place(self, values: &mut [f32]) {
+    pub(super) fn apply(self, values: &mut [f32]) {
         #[inline(always)]
         fn each(values: &mut [f32], operation: impl Fn(f32) -> f32) {
             for value in values {
@@ -105,7 +89,7 @@ impl Unary {
 
 impl Fold {
     /// Gives `out` one value for each `block` of `values`.
-    pub fn apply(self, values: &[f32], block: usize, out: &mut [f32]) {
+    pub(super) fn apply(self, values: &[f32], block: usize, out: &mut [f32]) {
         vectorised(
             #[inline(always)]
             || {

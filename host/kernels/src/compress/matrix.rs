@@ -42,31 +42,29 @@ impl std::fmt::Display for Shape {
 
 /// One side of a product.
 #[derive(Clone, Copy)]
-pub struct Factor<'a> {
+pub struct Factor<V> {
     /// Its values.
-    pub values: &'a [f32],
+    pub values: V,
     /// Its shape in the product.
     pub shape: Shape,
     /// Whether the values are those of its transpose.
     pub is_transposed: bool,
 }
 
-impl Factor<'_> {
+impl<V> Factor<V> {
     /// From one row to the next, and from one column to the next.
-    fn strides(self) -> (usize, usize) {
+    pub fn strides(&self) -> (usize, usize) {
         if self.is_transposed { (1, self.shape.rows) } else { (self.shape.columns, 1) }
     }
-}
 
-/// `values` have that `shape`.
-pub fn transpose(values: &[f32], shape: Shape, out: &mut [f32]) {
-    for (row, values) in values.chunks(shape.columns).enumerate() {
-        values.iter().enumerate().for_each(|(column, &value)| out[column * shape.rows + row] = value);
+    /// The same with another handle on its values.
+    pub fn with<W>(&self, values: W) -> Factor<W> {
+        Factor { values, shape: self.shape, is_transposed: self.is_transposed }
     }
 }
 
 /// Each value of `out` is summed in the order of the inner dimension.
-pub fn matmul(a: Factor<'_>, b: Factor<'_>, out: &mut [f32]) {
+pub fn matmul(a: Factor<&[f32]>, b: Factor<&[f32]>, out: &mut [f32]) {
     let (Shape { rows, columns: inner }, columns) = (a.shape, b.shape.columns);
     let ((a_row, a_column), (b_row, b_column)) = (a.strides(), b.strides());
     // `b` in strips of a tile's width, and a few rows of `a` side by side, so that a tile reads both in order.

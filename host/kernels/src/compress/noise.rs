@@ -26,13 +26,18 @@ pub fn uniform(seed: u64, position: u32) -> f32 {
 
 /// With mean 0 and variance 1: each value is the scaled sum of four uniform ones.
 pub fn fill_with_noise(seed: u64, values: &mut [f32]) {
+    fill_with_noise_from(seed, 0, values);
+}
+
+/// The same from position `first` on.
+pub fn fill_with_noise_from(seed: u64, first: usize, values: &mut [f32]) {
     let seeds = [0, 1, 2, 3].map(|draw| mix(seed, draw));
     vectorised(
         #[inline(always)]
         || {
             for (position, value) in values.iter_mut().enumerate() {
                 let [a, b, c, d] = seeds;
-                let at = position as u32;
+                let at = (first + position) as u32;
                 *value = (uniform(a, at) + uniform(b, at) + uniform(c, at) + uniform(d, at)) * 3_f32.sqrt();
             }
         },

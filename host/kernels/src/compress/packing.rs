@@ -13,6 +13,15 @@ pub enum Rounding {
     Stochastic,
 }
 
+/// What stochastic rounding draws its noise from.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dither {
+    /// The seed.
+    pub seed: u64,
+    /// The position of the first value among all that the seed is for.
+    pub first: usize,
+}
+
 /// A form of f32 values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -37,6 +46,9 @@ macro_rules! with_bits {
 }
 
 impl Packing {
+    /// The values as they are.
+    pub const F32: Self = Self::Cast(DType::F32);
+
     /// The number of values in a whole block.
     pub fn block(self) -> usize {
         match self {
@@ -56,8 +68,8 @@ impl Packing {
         len / self.block() * of_block(self.block()) + of_block(len % self.block())
     }
 
-    /// `values` start a block, at position `first` of all that `seed` is for. `out` has their [`bytes`](Self::bytes).
-    pub fn pack(self, values: &[f32], seed: u64, first: usize, out: &mut [u8]) {
+    /// `values` start a block. `out` has their [`bytes`](Self::bytes).
+    pub fn pack(self, values: &[f32], Dither { seed, first }: Dither, out: &mut [u8]) {
         let (block, block_bytes) = (self.block(), self.bytes(self.block()));
         match self {
             Self::Cast(dtype) => write_from_f32(dtype, values, out),

@@ -1,4 +1,4 @@
-use bucketline_kernels::compress::{Packing, Rounding, fill_with_noise};
+use bucketline_kernels::compress::{Dither, Packing, Rounding, fill_with_noise};
 use proptest::prelude::*;
 
 use crate::seeded;
@@ -11,7 +11,7 @@ fn noise(seed: u64, len: usize) -> Vec<f32> {
 
 fn round_trip(packing: Packing, values: &[f32], seed: u64) -> Vec<f32> {
     let (mut packed, mut unpacked) = (vec![0; packing.bytes(values.len())], vec![f32::NAN; values.len()]);
-    packing.pack(values, seed, 0, &mut packed);
+    packing.pack(values, Dither { seed, first: 0 }, &mut packed);
     packing.unpack(&packed, &mut unpacked);
     unpacked
 }

@@ -83,6 +83,8 @@ def _recipe(bucket: dict[str, Any], policy: dict[str, Any]) -> str:
         parts.append("no f32 accumulation")
     if recipe["predivide"] != 1:
         parts.append(f"pre-divided by {recipe['predivide']:g}")
+    if recipe["sparse_bits"]:
+        parts.append(f"{recipe['sparse_bits']} bits a value")
     if recipe["sparse"]:
         parts.append(recipe["sparse"])
     return ", ".join(parts)

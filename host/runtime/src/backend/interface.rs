@@ -9,6 +9,8 @@ use bucketline_core::{BucketHeader, DType, Device, Parameter, Scaling, SparseStr
 use bucketline_cuda::DeviceSlice;
 use bucketline_kernels::{Op, Sketch};
 
+use super::for_policy::PolicyBackend;
+use crate::sparse::Travel;
 use crate::{Gradient, Reduced, Result, Trainer};
 
 /// What a device may still be working out. The host runs ahead of it, and asks again in a later step.
@@ -126,10 +128,7 @@ pub struct Results {
 /// Given all ranks' headers, the sum to make and the bytes to make it of.
 pub type Decide<'a> = dyn FnMut(&[BucketHeader]) -> (Sum, Vec<Range<usize>>) + 'a;
 
-/// Is shown a bucket's bytes, and says whether it has replaced them by the result.
-pub type Edit<'a> = dyn FnMut(&mut [u8]) -> collectives::Result<bool> + 'a;
-
-/// A dense bucket goes through `encode`, then `sum` or `edit_on_host`, then `decode`. A backend fuses what it can.
+/// A dense bucket goes through `encode`, then `sum` or a policy's own reduction, then `decode`. A backend fuses what it can.
 pub trait DenseBuffer: Buffer {
     /// The place of the member at `position`, if a tensor in main memory can be a view of it.
     fn lease(&self, _position: usize) -> Option<Lease> {
@@ -154,8 +153,8 @@ pub trait DenseBuffer: Buffer {
         decide: &mut Decide<'_>,
     ) -> collectives::Result<Vec<BucketHeader>>;
 
-    /// Shows the bucket to `edit` in main memory, and returns its answer.
-    fn edit_on_host(&mut self, edit: &mut Edit<'_>) -> collectives::Result<bool>;
+    /// What a policy reduces the encoded bucket with.
+    fn for_policy(&mut self) -> collectives::Result<Box<dyn PolicyBackend + '_>>;
 
     /// Converts the members at `positions` back, and scales them.
     fn decode(self: Box<Self>, positions: &[usize], scaling: Scaling, checks: bool) -> collectives::Result<Results>;
@@ -168,7 +167,7 @@ pub struct SparseSum<'a> {
     /// This rank's rows are multiplied by this.
     pub factor: f64,
     pub op: Op,
-    pub strategy: Option<SparseStrategy>,
+    pub travel: Travel,
     /// Whether to look for results that are not finite.
     pub checks: bool,
 }

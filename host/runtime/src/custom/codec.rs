@@ -1,11 +1,10 @@
 //! Reduction by a guest: chunk by chunk, each rank encodes, all gather the bytes, and each combines them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::{Chunk, Codec, Encoding, Fallback, Parameter, PolicyError};
-use bucketline_kernels::compress::Floats;
+use bucketline_kernels::compress::{Floats, is_within};
 use bucketline_kernels::{read_as_f32, write_from_f32};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -13,7 +12,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::chunks;
 use super::policy::guest_slot;
 use super::progress::Work;
-use crate::state::is_within;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Part {
@@ -26,13 +24,16 @@ enum Part {
 }
 
 /// A rank that `is_idle` has run out of input or skips its batch, so the zeros in its bucket are no gradient.
-pub fn reduce(codec: &mut dyn Codec, work: Work<'_>, step: u64, is_idle: bool) -> Result<()> {
+pub fn reduce(codec: &mut dyn Codec, buffer: &mut [u8], work: &mut Work<'_>, step: u64, is_idle: bool) -> Result<()> {
     let limit = work.limit();
-    let Work { channel, call, dtype, fallback, members, buffer, loss_scale, counts, before, progress } = work;
+    let Work { call, dtype, fallback, loss_scale, before, .. } = *work;
+    let Work { channel, members, are_huge, counts, progress, .. } = work;
     let (rank, size) = (channel.rank(), dtype.real().size());
     let (counts, report) = (counts[rank], &mut progress.report);
     let slot_of = |member: usize| guest_slot(members[member].range.len() / size);
-    let state_of = |member: usize| before.get(&members[member].parameter)?.get(&slot_of(member));
+    let stored = |member: usize| Some(before.get(&members[member].parameter)?.get(&slot_of(member))?.on_host());
+    let stored: Vec<_> = (0..members.len()).map(|member| stored(member).transpose()).collect::<Result<_>>()?;
+    let state_of = |member: usize| stored[member].as_ref().map(|bytes| bytemuck::cast_slice::<_, f32>(bytes));
     let (mut values, mut kept, mut changed) = (Vec::new(), Vec::new(), BTreeMap::new());
     let lengths = members.iter().map(|member| (&*member.name, member.range.len() / size));
     for cut in chunks::cut(lengths, channel.size()) {
@@ -102,18 +103,14 @@ pub fn reduce(codec: &mut dyn Codec, work: Work<'_>, step: u64, is_idle: bool) -
         for (member, range, place) in cut.pieces() {
             let (result, own) = (&values[place.clone()], &mut buffer[start_of(member, range.start)..]);
             if !is_within(result, limit) {
-                read_as_f32(dtype, own, &mut kept[place.clone()]);
-                report.note_not_finite(
-                    members[member],
-                    kept[place].iter().fold(0.0, |largest, value| value.abs().max(largest)),
-                );
+                report.note_not_finite(members[member], are_huge[member]);
             }
             write_from_f32(dtype, result, own);
         }
     }
     for (member, values) in changed {
         let mut state = before.get(&members[member].parameter).cloned().unwrap_or_default();
-        state.store(&slot_of(member), Arc::new(values));
+        state.store(&slot_of(member), values.into());
         progress.changed.insert(members[member].parameter, state);
     }
     Ok(())

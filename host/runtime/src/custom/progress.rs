@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use bucketline_collectives::{Call, Channel};
 use bucketline_core::plan::Member;
 use bucketline_core::{DType, Fallback, LogLine};
+use bucketline_kernels::compress::Chain;
 use serde::{Deserialize, Serialize};
 
+use crate::memory::Bytes;
 use crate::state::State;
 
 /// Sums of squares of such values leave f32's range, which a loss scale that keeps growing must be able to find.
-const NEAR_OVERFLOW: f32 = 1e16;
+pub const NEAR_OVERFLOW: f32 = 1e16;
 const F16_MAX: f32 = 65504.0;
 
 /// What a rank tells the others.
@@ -23,6 +25,8 @@ pub struct CustomReport {
     pub overflowed: bool,
     not_finite: Option<NotFinite>,
     pub log: Vec<LogLine>,
+    /// What the programs of the parameters that it is the first sender of have reported.
+    pub scalars: Vec<(usize, String, f32)>,
 }
 
 /// The first result that is not finite in the gradient's type.
@@ -42,8 +46,8 @@ pub struct Progress {
     pub taken: BTreeSet<usize>,
     /// The states that the step leaves, if it succeeds.
     pub changed: State,
-    /// What each parameter's program has reported.
-    pub reports: Vec<(usize, String, f32)>,
+    /// What each parameter's program has reported, on any rank.
+    pub scalars: Vec<(usize, String, f32)>,
 }
 
 /// The used members of a bucket, whose gradients are finite on all ranks.
@@ -53,7 +57,10 @@ pub struct Work<'a> {
     pub dtype: DType,
     pub fallback: Option<Fallback>,
     pub members: Vec<&'a Member>,
-    pub buffer: &'a mut [u8],
+    /// Theirs in the bucket.
+    pub positions: &'a [usize],
+    /// For each, whether this rank's values are so large that a sound policy may overflow.
+    pub are_huge: Vec<bool>,
     pub loss_scale: Option<f32>,
     /// For each rank, whether it has a weight.
     pub counts: Vec<bool>,
@@ -61,7 +68,17 @@ pub struct Work<'a> {
     pub progress: &'a mut Progress,
 }
 
+/// The values of `member`, in a bucket of that `dtype`.
+pub fn values_of(member: &Member, dtype: DType) -> Chain<Bytes> {
+    Chain::stored(Bytes::in_bucket(member.range.clone()), dtype.real(), member.range.len() / dtype.real().size())
+}
+
 impl Work<'_> {
+    /// The ranks that have a weight.
+    pub fn counting(&self) -> Vec<usize> {
+        (0..self.counts.len()).filter(|&rank| self.counts[rank]).collect()
+    }
+
     /// The greatest magnitude that a result may have. Beyond f16's range a loss scaler skips the step, but without one
     /// the weights would be ruined.
     pub fn limit(&self) -> f32 {
@@ -70,10 +87,9 @@ impl Work<'_> {
 }
 
 impl CustomReport {
-    /// The result of `member` is not finite, and this rank's gradient for it has that `largest` magnitude.
-    pub fn note_not_finite(&mut self, member: &Member, largest: f32) {
-        self.not_finite
-            .get_or_insert_with(|| NotFinite { parameter: member.name.clone(), is_explained: largest > NEAR_OVERFLOW });
+    /// The result of `member` is not finite.
+    pub fn note_not_finite(&mut self, member: &Member, is_explained: bool) {
+        self.not_finite.get_or_insert_with(|| NotFinite { parameter: member.name.clone(), is_explained });
     }
 
     /// The first rank on which the policy has failed, and how.

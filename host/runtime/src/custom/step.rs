@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::plan::{Bucket, Reports};
-use bucketline_core::{DType, Fallback, FaultRecord, GuestFault, StepOptions};
-use bucketline_kernels::all_finite;
+use bucketline_core::{Fallback, FaultRecord, GuestFault, StepOptions};
 use bucketline_kernels::compress::mix;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::error_sample::ErrorSample;
+use super::error_sample::{ErrorSample, relative_error};
 use super::policy::RankPolicy;
-use super::progress::{CustomReport, Progress, Work};
+use super::progress::{CustomReport, NEAR_OVERFLOW, Progress, Work, values_of};
 use super::{by_programs, codec};
+use crate::backend::PolicyBackend;
 use crate::policy_log::PolicyLog;
 use crate::state::{State, StateStore};
 
@@ -73,10 +73,10 @@ impl CustomStep {
             return store.undo();
         }
         store.commit(std::mem::take(&mut progress.changed));
-        progress.reports.drain(..).for_each(|(parameter, name, value)| reports.add(parameter, name, value));
+        progress.scalars.drain(..).for_each(|(parameter, name, value)| reports.add(parameter, name, value));
     }
 
-    /// Replaces the members at `positions` in `buffer` by the policy's result. If it fails on any rank, they hold nothing
+    /// Replaces the members at `positions` by the policy's result. If it fails on any rank, they hold nothing
     /// useful, and the reports will say so.
     ///
     /// Returns `None`, and leaves them alone, if any rank's are not finite. An overflow thus reaches the loss scaler
@@ -87,18 +87,20 @@ impl CustomStep {
         call: Call<'_>,
         bucket: &Bucket,
         positions: &[usize],
-        buffer: &mut [u8],
+        backend: &mut dyn PolicyBackend,
         loss_scale: Option<f32>,
     ) -> Result<Option<Outcome>> {
         let (dtype, fallback) = (bucket.dtype, bucket.recipe.custom);
         let members: Vec<_> = positions.iter().map(|&position| &bucket.members[position]).collect();
         let lineages = members.iter().map(|member| self.before.get(&member.parameter).map_or(0, |state| state.lineage));
         let sample = ErrorSample::new(self.step, dtype, &members);
+        let values: Vec<_> = members.iter().map(|member| values_of(member, dtype)).collect();
+        let are_huge = backend.exceed(&values, NEAR_OVERFLOW)?;
         let own = Readiness {
-            is_finite: members.iter().all(|member| is_finite_as_f32(dtype, &buffer[member.range.clone()])),
+            is_finite: !are_huge.contains(&true) || !backend.exceed(&values, f32::MAX)?.contains(&true),
             counts: self.options.weight() > 0.0,
             lineage: lineages.fold(0, mix),
-            sample: sample.read(buffer),
+            sample: sample.read(backend)?,
         };
         let all = channel.gather_messages(call, &own)?;
         if all.iter().any(|each| !each.is_finite) {
@@ -108,29 +110,35 @@ impl CustomStep {
         progress.taken.extend(members.iter().map(|member| member.parameter));
         let has_programs = members.iter().any(|member| self.policy.programs.contains_key(&member.parameter));
         let counts = all.iter().map(|each| each.counts).collect();
-        let work = Work {
+        let work = &mut Work {
             channel,
             call,
             dtype,
             fallback,
             members,
-            buffer: &mut *buffer,
+            positions,
+            are_huge,
             loss_scale,
             counts,
             before: &self.before,
             progress,
         };
         match &self.policy.guest {
-            Some(guest) if !has_programs => {
-                codec::reduce(&mut **guest.lock(), work, self.step, self.options.is_idle())?
-            }
+            Some(guest) if !has_programs => backend.edit_on_host(&mut |buffer| {
+                codec::reduce(&mut **guest.lock(), buffer, work, self.step, self.options.is_idle())
+            })?,
             _ => {
-                by_programs::reduce(&self.policy, work, self.step, all.iter().all(|each| each.lineage == own.lineage))?
+                let are_alike = all.iter().all(|each| each.lineage == own.lineage);
+                by_programs::reduce(&self.policy, backend, work, self.step, are_alike)?;
             }
+        }
+        let exceeded = backend.finish(call)?;
+        for at in (0..positions.len()).filter(|&at| exceeded.contains(&positions[at])) {
+            work.progress.report.note_not_finite(work.members[at], work.are_huge[at]);
         }
         let samples: Vec<_> = all.iter().filter(|each| each.counts).map(|each| &each.sample[..]).collect();
         let divisor = if fallback == Some(Fallback::Sum) { 1 } else { samples.len() };
-        Ok(Some(Outcome { error: sample.error(buffer, &samples, divisor) }))
+        Ok(Some(Outcome { error: relative_error(&sample.read(backend)?, &samples, divisor) }))
     }
 
     pub fn report(&self) -> CustomReport {
@@ -144,7 +152,9 @@ impl CustomStep {
     pub fn verdict(&self, reports: Vec<CustomReport>, log: Option<&PolicyLog>) -> Option<GuestFault> {
         let (mut progress, fault) = (self.progress.lock(), CustomReport::first_fault(&reports));
         progress.report.overflowed |= reports.iter().any(|report| report.overflowed);
+        progress.scalars.clear();
         for (rank, report) in reports.into_iter().enumerate() {
+            progress.scalars.extend(report.scalars);
             log.inspect(|log| log.write(self.step, rank, &self.policy.name, report.log));
         }
         let record = fault.map(|(rank, error)| FaultRecord {
@@ -154,12 +164,5 @@ impl CustomStep {
             error,
         })?;
         Some(GuestFault { record, parameters: progress.taken.iter().copied().collect() })
-    }
-}
-
-fn is_finite_as_f32(dtype: DType, values: &[u8]) -> bool {
-    match dtype.real() {
-        DType::F64 => values.as_chunks().0.iter().all(|&bytes| (f64::from_ne_bytes(bytes) as f32).is_finite()),
-        _ => all_finite(dtype, values),
     }
 }

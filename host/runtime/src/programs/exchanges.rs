@@ -1,185 +1,185 @@
-//! The exchanges of programs: an exact sum, a sum of packed values by owner, and a gather.
+//! What the runs of a bucket do together: an exact sum, a sum of packed values by owner, a gather, and orthogonalising,
+//! which fills a device only if it has many matrices.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::program::{Kind, Operation};
-use bucketline_kernels::compress::{Binary, Floats, Packing};
-use bucketline_kernels::{Buffer, DType, Op, Reduction};
+use bucketline_kernels::DType;
+use bucketline_kernels::compress::{Binary, Chain, Dither, Operand, Packing};
 
-use super::run::{Run, TILE, Value, fold_parts};
+use super::run::{Run, Value};
+use crate::backend::{Arrivals, ExactSum, PolicyBackend};
+use crate::memory::Bytes;
 
 /// The ranks of one bucket's collective.
 pub struct Peers<'a> {
     pub channel: &'a mut Channel,
     pub call: Call<'a>,
-    /// For each rank, whether it has a weight in this step. What the others send is left out.
-    pub counts: &'a [bool],
+    pub backend: &'a mut dyn PolicyBackend,
 }
 
+/// A run, and the operation that it has come to.
+type Waiting<'a, 'b> = (&'a mut Run<'b>, &'b Operation);
+
 /// A packed value that is summed by owner.
-struct Shared {
+struct Owned {
     packing: Packing,
     len: usize,
-    divisor: f32,
     /// Small values would all go to one rank, so each starts at another.
     first_owner: usize,
+    ranks: usize,
 }
 
 /// Takes `runs` to their ends, together with the same on every other rank.
 pub fn finish(runs: &mut [Run<'_>], peers: &mut Peers<'_>) -> Result<()> {
     loop {
-        runs.iter_mut().for_each(Run::advance);
-        let (mut exact, mut by_owner, mut gathered) = (Vec::new(), Vec::new(), Vec::new());
-        for run in runs.iter_mut() {
-            match run.exchange() {
-                None => {}
-                Some(Operation { kind: Kind::Gather, .. }) => gathered.push(run),
-                Some(Operation { packing: Some(_), .. }) => by_owner.push(run),
-                Some(_) => exact.push(run),
-            }
+        runs.iter_mut().try_for_each(|run| run.advance(peers.backend))?;
+        let mut stages: [Vec<Waiting<'_, '_>>; 4] = Default::default();
+        for (operation, run) in runs.iter_mut().filter_map(|run| Some((run.waiting_at()?, run))) {
+            let stage = match (operation.kind, operation.packing) {
+                (Kind::Orthogonalize, _) => 0,
+                (Kind::Gather, _) => 1,
+                (_, Some(_)) => 2,
+                (_, None) => 3,
+            };
+            stages[stage].push((run, operation));
         }
-        if exact.is_empty() && by_owner.is_empty() && gathered.is_empty() {
-            return Ok(());
-        }
-        for (runs, exchange) in [
-            (exact, Peers::sum_exactly as fn(&mut _, _) -> _),
-            (by_owner, Peers::sum_by_owner),
-            (gathered, Peers::gather),
-        ] {
-            if !runs.is_empty() {
-                exchange(peers, runs)?;
+        match stages {
+            // Only senders orthogonalise a local value, so no exchange may go ahead of it.
+            [matrices, ..] if !matrices.is_empty() => peers.orthogonalize(matrices)?,
+            [_, gathered, by_owner, exact] if gathered.len() + by_owner.len() + exact.len() > 0 => {
+                peers.sum_exactly(exact)?;
+                peers.sum_by_owner(by_owner)?;
+                peers.gather(gathered)?;
             }
+            _ => return Ok(()),
         }
     }
 }
 
-/// `parts` end to end.
-pub fn joined<'a>(parts: impl Iterator<Item = &'a [u8]> + Clone) -> Buffer {
-    let mut all = Buffer::scratch(parts.clone().map(<[u8]>::len).sum());
-    let mut rest = &mut all[..];
-    parts.for_each(|part| take_mut(&mut rest, part.len()).copy_from_slice(part));
-    all
+/// The values of `share` among `shares`, which are whole blocks.
+pub fn share_of(len: usize, block: usize, share: usize, shares: usize) -> Range<usize> {
+    let start = |share: usize| (len.div_ceil(block) * share / shares * block).min(len);
+    start(share)..start(share + 1)
 }
 
-fn take<'a>(bytes: &mut &'a [u8], len: usize) -> &'a [u8] {
-    bytes.split_off(..len).unwrap_or_default()
+fn divisor((run, operation): &Waiting<'_, '_>) -> f32 {
+    if operation.kind == (Kind::AllSum { is_mean: true }) { run.start.senders.len().max(1) as f32 } else { 1.0 }
 }
 
-fn take_mut<'a>(bytes: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
-    bytes.split_off_mut(..len).unwrap_or_default()
-}
-
-fn views(buffers: &[Buffer]) -> Vec<&[u8]> {
-    buffers.iter().map(|buffer| &buffer[..]).collect()
-}
-
-fn views_mut(buffers: &mut [Buffer]) -> Vec<&mut [u8]> {
-    buffers.iter_mut().map(|buffer| &mut buffer[..]).collect()
-}
-
-impl Shared {
+impl Owned {
     /// The values that `rank` sums. Who owns a block changes no bit of it.
-    fn owned_by(&self, rank: usize, ranks: usize) -> Range<usize> {
-        let (block, share) = (self.packing.block(), (rank + self.first_owner) % ranks);
-        let start = |share: usize| (self.len.div_ceil(block) * share / ranks * block).min(self.len);
-        start(share)..start(share + 1)
+    fn values_of(&self, rank: usize) -> Range<usize> {
+        share_of(self.len, self.packing.block(), (rank + self.first_owner) % self.ranks, self.ranks)
     }
 
-    fn bytes_of(&self, rank: usize, ranks: usize) -> Range<usize> {
-        let values = self.owned_by(rank, ranks);
+    fn bytes_of(&self, rank: usize) -> Range<usize> {
+        let values = self.values_of(rank);
         self.packing.bytes(values.start)..self.packing.bytes(values.end)
+    }
+
+    /// In the order of their values.
+    fn owners(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks).map(|share| (share + self.ranks - self.first_owner % self.ranks) % self.ranks)
     }
 }
 
 impl Peers<'_> {
-    fn own_counts(&self) -> bool {
-        self.counts[self.channel.rank()]
+    fn orthogonalize(&mut self, mut runs: Vec<Waiting<'_, '_>>) -> Result<()> {
+        let matrices = runs.iter_mut().map(|(run, operation)| Ok((run.input(self.backend)?, operation.shape)));
+        let matrices: Vec<_> = matrices.collect::<Result<_>>()?;
+        let results = self.backend.orthogonalize(&matrices)?;
+        runs.into_iter().zip(results).for_each(|((run, _), result)| run.complete(Value::matrix(result)));
+        Ok(())
     }
 
-    fn divisor(&self, run: &Run<'_>) -> f32 {
-        let is_mean = run.exchange().is_some_and(|operation| operation.kind == Kind::AllSum { is_mean: true });
-        if is_mean { self.counts.iter().filter(|&&counts| counts).count().max(1) as f32 } else { 1.0 }
-    }
-
-    fn sum_exactly(&mut self, runs: Vec<&mut Run<'_>>) -> Result<()> {
-        let mut all = joined(runs.iter().map(|run| run.sent()));
-        if !self.own_counts() {
-            all.fill(0);
+    fn sum_exactly(&mut self, mut runs: Vec<Waiting<'_, '_>>) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
         }
-        self.channel.all_reduce(self.call, Reduction::new(Op::Sum, DType::F32)?, &mut all)?;
-        let mut rest = &all[..];
-        for run in runs {
-            let mut total = Floats::copy_of(bytemuck::cast_slice(take(&mut rest, run.sent().len())));
-            Binary::Divide.apply_in_place(&mut total, &[self.divisor(run)]);
-            run.complete(Value::Matrix(Arc::new(total)));
+        let (mut layout, mut places, mut pieces) = (Arrivals::default(), Vec::new(), Vec::new());
+        for (run, operation) in &mut runs {
+            let (place, _) = layout.expect_each(&[0], Packing::F32.bytes(operation.shape.len()));
+            if run.is_sender() {
+                pieces.push((run.input(self.backend)?, place.start));
+            }
+            places.push(place);
+        }
+        let sum = ExactSum { pieces, len: layout.len, dtype: DType::F32, divisor: 1 };
+        let all = Bytes::from(self.backend.sum(self.channel, self.call, &sum)?);
+        for (waiting, place) in runs.into_iter().zip(places) {
+            let total = Chain::stored(all.part(place), DType::F32, waiting.1.shape.len());
+            let total = total.scaled(Binary::Divide, divisor(&waiting));
+            waiting.0.complete(Value::Matrix(total));
         }
         Ok(())
     }
 
-    fn gather(&mut self, runs: Vec<&mut Run<'_>>) -> Result<()> {
-        let own = joined(runs.iter().map(|run| run.sent()));
-        let mut all: Vec<_> =
-            self.counts.iter().map(|&counts| Buffer::scratch(if counts { own.len() } else { 0 })).collect();
-        self.channel.all_gather(self.call, if self.own_counts() { &own } else { &[] }, &mut views_mut(&mut all))?;
-        let mut rests = views(&all);
-        for run in runs {
-            let part = |(rest, &counts): (_, &bool)| counts.then(|| joined([take(rest, run.sent().len())].into_iter()));
-            let parts = rests.iter_mut().zip(self.counts).map(part).collect();
-            run.complete(Value::Gathered(Arc::new(parts)));
+    fn gather(&mut self, mut runs: Vec<Waiting<'_, '_>>) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let (mut arrivals, mut places, mut own) = (Arrivals::default(), Vec::new(), Vec::new());
+        for (run, operation) in &mut runs {
+            let bytes = operation.packing.unwrap_or(Packing::F32).bytes(operation.shape.len());
+            places.push(arrivals.expect_each(&run.start.senders, bytes));
+            own.extend(run.is_sender().then(|| run.input(self.backend)).transpose()?);
+        }
+        let all = Bytes::from(self.backend.all_gather(self.channel, self.call, &own, &arrivals)?);
+        for ((run, _), (place, stride)) in runs.into_iter().zip(places) {
+            run.complete(Value::Gathered(all.part(place), stride));
         }
         Ok(())
     }
 
     /// Every rank, the owner too, unpacks the same final bytes.
-    fn sum_by_owner(&mut self, runs: Vec<&mut Run<'_>>) -> Result<()> {
-        let (rank, ranks) = (self.channel.rank(), self.channel.size());
-        let describe = |(first_owner, run): (usize, &&mut Run<'_>)| {
-            let Operation { packing, shape, .. } = run.exchange()?;
-            Some(Shared { packing: (*packing)?, len: shape.len(), divisor: self.divisor(run), first_owner })
-        };
-        let values: Vec<Shared> = runs.iter().enumerate().filter_map(describe).collect();
-        let share_bytes = |owner: usize| values.iter().map(|value| value.bytes_of(owner, ranks).len()).sum::<usize>();
-
-        let for_owner = |owner: usize| {
-            let sent = runs.iter().zip(&values).filter(|_| self.counts[rank]);
-            joined(sent.map(|(run, value)| &run.sent()[value.bytes_of(owner, ranks)]))
-        };
-        let sent: Vec<_> = (0..ranks).map(for_owner).collect();
-        let mut received: Vec<_> =
-            self.counts.iter().map(|&counts| Buffer::scratch(if counts { share_bytes(rank) } else { 0 })).collect();
-        self.channel.all_to_all(self.call, &views(&sent), &mut views_mut(&mut received))?;
-        drop(sent);
-
-        let mut summed = Buffer::scratch(share_bytes(rank));
-        let (mut out, mut totals) = (&mut summed[..], Vec::new());
-        let mut parts: Vec<&[u8]> =
-            received.iter().zip(self.counts).filter(|(_, counts)| **counts).map(|(part, _)| &part[..]).collect();
-        for (run, value) in runs.iter().zip(&values) {
-            let (owned, packing) = (value.owned_by(rank, ranks), value.packing);
-            let tile = TILE.next_multiple_of(packing.block());
-            for first in owned.clone().step_by(tile) {
-                totals.resize(tile.min(owned.end - first), 0.0);
-                let bytes = packing.bytes(totals.len());
-                fold_parts(packing, parts.iter_mut().map(|part| take(part, bytes)), Binary::Add, &mut totals);
-                Binary::Divide.apply_in_place(&mut totals, &[value.divisor]);
-                packing.pack(&totals, run.seed(), first, take_mut(&mut out, bytes));
-            }
+    fn sum_by_owner(&mut self, mut runs: Vec<Waiting<'_, '_>>) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
         }
-        drop(received);
+        let ranks = self.channel.size();
+        let describe = |(first_owner, (_, operation)): (usize, &Waiting<'_, '_>)| Owned {
+            packing: operation.packing.unwrap_or(Packing::F32),
+            len: operation.shape.len(),
+            first_owner,
+            ranks,
+        };
+        let values: Vec<Owned> = runs.iter().enumerate().map(describe).collect();
+        let totals = self.sum_own_shares(&mut runs, &values)?;
 
-        let mut shares: Vec<_> = (0..ranks).map(|owner| Buffer::scratch(share_bytes(owner))).collect();
-        self.channel.all_gather(self.call, &summed, &mut views_mut(&mut shares))?;
-        let mut rests = views(&shares);
-        for (run, value) in runs.into_iter().zip(&values) {
-            let mut whole = Buffer::scratch(value.packing.bytes(value.len));
-            for (owner, rest) in rests.iter_mut().enumerate() {
-                let bytes = value.bytes_of(owner, ranks);
-                whole[bytes.clone()].copy_from_slice(take(rest, bytes.len()));
-            }
-            run.complete(Value::Packed(Arc::new(whole)));
+        let (mut arrivals, mut places) = (Arrivals::default(), Vec::new());
+        for value in &values {
+            let start = arrivals.start_value();
+            value.owners().for_each(|owner| arrivals.expect(owner, value.bytes_of(owner).len()));
+            places.push(start..arrivals.len);
         }
+        let all = Bytes::from(self.backend.all_gather(self.channel, self.call, &totals, &arrivals)?);
+        runs.into_iter().zip(places).for_each(|((run, _), place)| run.complete(Value::Packed(all.part(place))));
         Ok(())
+    }
+
+    /// For each of `values`, the packed total of the share that this rank owns.
+    fn sum_own_shares(&mut self, runs: &mut [Waiting<'_, '_>], values: &[Owned]) -> Result<Vec<Bytes>> {
+        let (rank, mut sent) = (self.channel.rank(), vec![Vec::new(); self.channel.size()]);
+        let (mut arrivals, mut places) = (Arrivals::default(), Vec::new());
+        for ((run, _), value) in runs.iter_mut().zip(values) {
+            places.push(arrivals.expect_each(&run.start.senders, value.bytes_of(rank).len()));
+            if run.is_sender() {
+                let packed = run.input(self.backend)?;
+                sent.iter_mut().enumerate().for_each(|(owner, sent)| sent.push(packed.part(value.bytes_of(owner))));
+            }
+        }
+        let all = Bytes::from(self.backend.all_to_all(self.channel, self.call, &sent, &arrivals)?);
+        let total = |((waiting, value), (place, stride)): ((&Waiting<'_, '_>, &Owned), _)| {
+            let (packing, owned, parts) = (value.packing, value.values_of(rank), waiting.0.start.senders.len());
+            let sum = match parts {
+                0 => Operand::Constant(0.0),
+                _ => Operand::Packed { bytes: all.part(place), packing, parts, stride, fold: Binary::Add },
+            };
+            let total = Chain::new(owned.len(), sum).scaled(Binary::Divide, divisor(waiting));
+            self.backend.pack(&total, packing, Dither { seed: waiting.0.seed(), first: owned.start }).map(Bytes::from)
+        };
+        runs.iter().zip(values).zip(places).map(total).collect()
     }
 }

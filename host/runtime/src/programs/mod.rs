@@ -1,7 +1,9 @@
-//! Runs the programs of a bucket's parameters in main memory. The same stage of all of them shares one exchange.
+//! Runs the programs of a bucket's parameters, on any backend. The same stage of all of them shares one exchange.
 
 mod exchanges;
+mod host_sum;
 mod run;
 
-pub use exchanges::{Peers, finish, joined};
+pub use exchanges::{Peers, finish};
+pub use host_sum::{Hosts, sum_on_hosts};
 pub use run::{Run, Start};

@@ -1,107 +1,123 @@
-//! One parameter's program on one rank, between its exchanges.
+//! One parameter's program on one rank, between its exchanges. An element-wise operation only lengthens a chain, which
+//! the backend works out as part of the operation that needs its values.
 
-use std::sync::Arc;
-
+use bucketline_collectives::{Error, Result};
 use bucketline_core::program::{Kind, Operation, Program, RankFold, SlotKind};
-use bucketline_kernels::compress::{self, Binary, Factor, Floats, Packing, fill_with_noise, mix};
-use bucketline_kernels::{Buffer, DType, read_as_f32, write_from_f32};
+use bucketline_kernels::DType;
+use bucketline_kernels::compress::{Binary, Chain, Dither, Factor, Link, MAX_LINKS, Operand, Packing, Shape, mix};
 
-use crate::state::{ParameterState, is_within};
-
-/// Gathered values are folded in runs of about this many, which stay in the cache.
-pub const TILE: usize = 8192;
+use crate::backend::PolicyBackend;
+use crate::memory::{Bytes, Memory};
+use crate::state::{ParameterState, start_of};
 
 #[derive(Clone, Default)]
 pub enum Value {
     #[default]
     Gone,
-    /// The gradient, which is read where it lies.
-    InBucket,
-    Matrix(Arc<Floats>),
-    Packed(Arc<Buffer>),
-    /// The packed value of each rank that counts.
-    Gathered(Arc<Vec<Option<Buffer>>>),
+    Matrix(Chain<Bytes>),
+    Packed(Bytes),
+    /// The packed value of each sender, and how far apart those start.
+    Gathered(Bytes, usize),
 }
 
 /// What a run is started with.
 pub struct Start<'a> {
     pub program: &'a Program,
-    /// The parameter's place in its bucket, which has the gradient and then the result.
-    pub bytes: &'a mut [u8],
-    pub dtype: DType,
+    /// The parameter's position in its bucket.
+    pub position: usize,
+    /// The ranks that work out local values and send them, in ascending order.
+    pub senders: Vec<usize>,
+    /// Without its loss scale. Only a sender has it.
+    pub gradient: Option<Chain<Bytes>>,
     pub state: ParameterState,
     /// Follows from the parameter's name.
     pub seed: u64,
     pub loss_scale: f32,
+    /// A residual is kept multiplied by this, so that its mean over all ranks is what the results still lack.
+    pub residual_unit: f32,
     /// The greatest magnitude that a result may have.
     pub limit: f32,
     pub rank: usize,
-    /// How many ranks count in this step.
-    pub ranks: usize,
 }
 
 pub struct Run<'a> {
-    start: Start<'a>,
+    pub start: Start<'a>,
+    /// The state that it leaves.
+    pub state: ParameterState,
+    /// The first sender has them.
+    pub reports: Vec<(&'a str, Bytes)>,
     values: Vec<Value>,
     next: usize,
-    stored: Vec<(usize, Arc<Floats>)>,
-    reports: Vec<(String, f32)>,
-    result: Value,
+    result: Option<Chain<Bytes>>,
 }
 
-/// What a run has come to.
-pub struct Ending {
-    pub state: ParameterState,
-    pub reports: Vec<(String, f32)>,
-    /// If its result is not finite, the greatest magnitude in its gradient.
-    pub not_finite_from: Option<f32>,
+fn misfit() -> Error {
+    Error::Internal("an operation of a program lacks its input".into())
 }
 
-/// Fills `out` with the fold of `parts`, each of which is packed alike. With none it is zeros.
-pub fn fold_parts<'a>(packing: Packing, parts: impl Iterator<Item = &'a [u8]>, fold: Binary, out: &mut [f32]) {
-    let (mut parts, mut other) = (parts, vec![0.0; out.len()]);
-    match parts.next() {
-        Some(first) => packing.unpack(first, out),
-        None => out.fill(0.0),
+/// `chain` as f32 in memory.
+fn stored(backend: &mut dyn PolicyBackend, chain: &Chain<Bytes>) -> Result<Bytes> {
+    match chain.bytes_as(Packing::F32) {
+        Some(bytes) => Ok(bytes.clone()),
+        None => backend.pack(chain, Packing::F32, Dither::default()).map(Bytes::from),
     }
-    for part in parts {
-        packing.unpack(part, &mut other);
-        fold.apply_in_place(out, &other);
+}
+
+/// `chain`, or else its stored values, so that it has room for one more link.
+fn with_room(backend: &mut dyn PolicyBackend, chain: Chain<Bytes>) -> Result<Chain<Bytes>> {
+    if chain.links.len() < MAX_LINKS {
+        Ok(chain)
+    } else {
+        Ok(Chain::stored(stored(backend, &chain)?, DType::F32, chain.len))
+    }
+}
+
+impl Value {
+    pub fn matrix(bytes: impl Into<Bytes>) -> Self {
+        let bytes = bytes.into();
+        let len = bytes.range.len() / size_of::<f32>();
+        Self::Matrix(Chain::stored(bytes, DType::F32, len))
     }
 }
 
 impl<'a> Run<'a> {
     pub fn new(start: Start<'a>) -> Self {
-        let values = vec![Value::Gone; start.program.operations.len()];
-        Self { start, values, next: 0, stored: Vec::new(), reports: Vec::new(), result: Value::Gone }
+        let (values, mut state) = (vec![Value::Gone; start.program.operations.len()], start.state.clone());
+        state.runs += 1;
+        Self { start, state, reports: Vec::new(), values, next: 0, result: None }
     }
 
-    /// Runs up to the next exchange, or to the end.
-    pub fn advance(&mut self) {
-        while let Some(operation) = self.start.program.operations.get(self.next) {
-            match operation.last_use {
-                None => self.next += 1,
-                Some(_) if operation.kind.is_exchange() => return,
-                Some(_) => {
-                    let value = self.compute(operation);
-                    self.complete(value);
-                }
+    pub fn is_sender(&self) -> bool {
+        self.start.senders.contains(&self.start.rank)
+    }
+
+    /// Runs up to an operation that it makes together with other runs, or to the end.
+    pub fn advance(&mut self, backend: &mut dyn PolicyBackend) -> Result<()> {
+        while let Some(operation) = self.waiting_at() {
+            if operation.last_use.is_none() || !(operation.is_shared || self.is_sender()) {
+                self.complete(Value::Gone);
+            } else if operation.kind.is_exchange() || operation.kind == Kind::Orthogonalize {
+                return Ok(());
+            } else {
+                let value = self.compute(backend, operation)?;
+                self.complete(value);
             }
         }
+        // Operations after the result may still have read the gradient, which it replaces.
+        let Some(result) = self.result.take() else { return Ok(()) };
+        let scaled = with_room(backend, result)?.scaled(Binary::Multiply, self.start.loss_scale);
+        backend.put_result(self.start.position, &scaled, self.start.limit)
     }
 
-    /// The exchange that it has come to.
-    pub fn exchange(&self) -> Option<&'a Operation> {
+    /// The operation that it has come to.
+    pub fn waiting_at(&self) -> Option<&'a Operation> {
         self.start.program.operations.get(self.next)
     }
 
-    /// The bytes of that exchange's input.
-    pub fn sent(&self) -> &[u8] {
-        match self.exchange().map(|operation| &self.values[operation.inputs[0]]) {
-            Some(Value::Packed(bytes)) => bytes,
-            Some(value) => bytemuck::cast_slice(self.floats_of(value)),
-            None => &[],
-        }
+    /// The bytes of that operation's input.
+    pub fn input(&mut self, backend: &mut dyn PolicyBackend) -> Result<Bytes> {
+        let at = self.waiting_at().ok_or_else(misfit)?.inputs[0];
+        if let Value::Packed(bytes) = &self.values[at] { Ok(bytes.clone()) } else { self.in_memory(backend, at) }
     }
 
     /// Gives the present operation its value, and frees those that nothing reads any more.
@@ -123,150 +139,151 @@ impl<'a> Run<'a> {
         if program.operations[self.next].is_shared { seed } else { mix(seed, *rank as u64) }
     }
 
-    /// Writes the result over the gradient. Only a rank that `counts` changes its own states.
-    pub fn end(mut self, counts: bool) -> Ending {
-        let result = std::mem::take(&mut self.result);
-        let mut result = self.own(result);
-        let Start { program, bytes, dtype, mut state, loss_scale, limit, .. } = self.start;
-        if loss_scale != 1.0 {
-            Binary::Multiply.apply_in_place(&mut result, &[loss_scale]);
-        }
-        let not_finite_from = (!is_within(&result, limit)).then(|| {
-            let gradient = Floats::filled(result.len(), |values| read_as_f32(dtype, bytes, values));
-            gradient.iter().fold(0.0, |largest, value| value.abs().max(largest))
-        });
-        write_from_f32(dtype, &result, bytes);
-        for (slot, values) in self.stored.into_iter().map(|(slot, values)| (&program.slots[slot], values)) {
-            if counts || matches!(slot.kind, SlotKind::Shared { .. }) {
-                state.store(slot, values);
-            }
-        }
-        state.runs += 1;
-        Ending { state, reports: self.reports, not_finite_from }
+    fn chain(&self, at: usize) -> Result<Chain<Bytes>> {
+        if let Value::Matrix(chain) = &self.values[at] { Ok(chain.clone()) } else { Err(misfit()) }
     }
 
-    fn floats_of<'b>(&'b self, value: &'b Value) -> &'b [f32] {
-        match value {
-            Value::InBucket => bytemuck::cast_slice(self.start.bytes),
-            Value::Matrix(values) => values,
-            _ => &[],
+    /// Later readers of that value get it from there too.
+    fn in_memory(&mut self, backend: &mut dyn PolicyBackend, at: usize) -> Result<Bytes> {
+        let bytes = stored(backend, &self.chain(at)?)?;
+        self.values[at] = Value::matrix(bytes.clone());
+        Ok(bytes)
+    }
+
+    /// The value `at`, repeated to fill that `shape`.
+    fn operand(&mut self, backend: &mut dyn PolicyBackend, at: usize, shape: Shape) -> Result<Operand<Bytes>> {
+        let (chain, own) = (self.chain(at)?, self.start.program.operations[at].shape);
+        if chain.links.is_empty() && (own == shape || matches!(chain.first, Operand::Constant(_))) {
+            return Ok(chain.first);
         }
+        let (bytes, strides) =
+            (self.in_memory(backend, at)?, [usize::from(own.rows > 1) * own.columns, (own.columns > 1).into()]);
+        Ok(match own == shape {
+            true => Operand::packed(bytes, Packing::F32),
+            false => Operand::Strided { bytes, columns: shape.columns, strides },
+        })
     }
 
-    fn own(&self, value: Value) -> Floats {
-        match value {
-            Value::Matrix(values) => Arc::try_unwrap(values).unwrap_or_else(|shared| Floats::copy_of(&shared)),
-            other => Floats::copy_of(self.floats_of(&other)),
-        }
-    }
-
-    /// The first input, with no other reference to it if this is its last use.
-    fn take_first(&mut self, operation: &Operation) -> Value {
-        let input = operation.inputs[0];
-        let is_last =
-            self.start.program.operations[input].last_use == Some(self.next) && operation.inputs.get(1) != Some(&input);
-        if is_last { std::mem::take(&mut self.values[input]) } else { self.values[input].clone() }
-    }
-
-    fn compute(&mut self, operation: &Operation) -> Value {
-        let Start { program, dtype, loss_scale, ranks, .. } = self.start;
-        let (len, shape) = (operation.shape.len(), operation.shape);
-        let input = |at: usize| &program.operations[operation.inputs[at]];
-        let first = if operation.inputs.is_empty() { Value::Gone } else { self.take_first(operation) };
-        let second = || self.floats_of(&self.values[operation.inputs[1]]);
-        let floats = match (operation.kind, first) {
-            (Kind::Gradient, _) if dtype.real() == DType::F32 && loss_scale == 1.0 => return Value::InBucket,
-            (Kind::Gradient, _) => Floats::filled(len, |values| {
-                read_as_f32(dtype, self.start.bytes, values);
-                Binary::Divide.apply_in_place(values, &[loss_scale]);
-            }),
-            (Kind::Constant(value), _) => Floats::copy_of(&[value]),
-            (Kind::Ranks, _) => Floats::copy_of(&[ranks as f32]),
-            (Kind::Noise, _) => Floats::filled(len, |values| fill_with_noise(self.seed(), values)),
-            (Kind::State(slot), _) => {
-                return Value::Matrix(self.start.state.load(&program.slots[slot], self.start.seed));
-            }
-            (Kind::Binary(binary), Value::Matrix(values))
-                if Arc::strong_count(&values) == 1 && input(0).shape == shape && [len, 1].contains(&second().len()) =>
-            {
-                let mut values = self.own(Value::Matrix(values));
-                binary.apply_in_place(&mut values, second());
-                values
-            }
-            (Kind::Binary(binary), first) => Floats::filled(len, |out| {
-                binary.apply((self.floats_of(&first), input(0).shape), (second(), input(1).shape), out, shape);
-            }),
-            (Kind::Unary(unary), first) => {
-                let mut values = self.own(first);
-                unary.apply_in_place(&mut values);
-                values
-            }
-            (Kind::Fold(fold, block), first) => {
-                Floats::filled(len, |out| fold.apply(self.floats_of(&first), block, out))
-            }
-            (Kind::Spread(block), first) => Floats::filled(len, |out| {
-                out.chunks_mut(block).zip(self.floats_of(&first)).for_each(|(out, &value)| out.fill(value));
-            }),
-            (Kind::Transpose, first) => {
-                Floats::filled(len, |out| compress::transpose(self.floats_of(&first), input(0).shape, out))
-            }
-            (Kind::Matmul { is_transposed }, first) => {
-                let factor = |side: usize, values| {
-                    let (stored, is_transposed) = (input(side).shape, is_transposed[side]);
-                    Factor { values, shape: if is_transposed { stored.transposed() } else { stored }, is_transposed }
-                };
-                Floats::filled(len, |out| compress::matmul(factor(0, self.floats_of(&first)), factor(1, second()), out))
-            }
-            (Kind::Orthogonalize, first) => {
-                Floats::filled(len, |out| compress::orthogonalize(self.floats_of(&first), shape, out))
-            }
-            (Kind::Pack, first) => {
-                let mut bytes = Buffer::scratch(operation.packing.map_or(0, |packing| packing.bytes(len)));
-                operation.packing.inspect(|packing| packing.pack(self.floats_of(&first), self.seed(), 0, &mut bytes));
-                return Value::Packed(Arc::new(bytes));
-            }
-            (Kind::Unpack, Value::Packed(bytes)) => fold(input(0), &[&bytes], RankFold::By(Binary::Add)),
-            (Kind::FoldRanks(how), Value::Gathered(parts)) => {
-                fold(input(0), &parts.iter().flatten().map(|part| &part[..]).collect::<Vec<_>>(), how)
-            }
-            (Kind::Part(rank), Value::Gathered(parts)) => {
-                fold(input(0), parts.get(rank).and_then(Option::as_deref).as_slice(), RankFold::By(Binary::Add))
-            }
-            (Kind::Store(slot), first) => {
-                let values = if let Value::Matrix(values) = first { values } else { Arc::new(self.own(first)) };
-                self.stored.push((slot, values));
-                return Value::Gone;
-            }
-            (Kind::Report(name), first) => {
-                self.reports.push((program.reports[name].clone(), self.floats_of(&first)[0]));
-                return Value::Gone;
-            }
-            // Later operations may still read the gradient, so the result is written last.
-            (Kind::Result, first) => {
-                self.result = first;
-                return Value::Gone;
-            }
-            (_, first) => return first,
+    /// The longer chain of the two goes on, and the other input is its operand.
+    fn combine(&mut self, backend: &mut dyn PolicyBackend, binary: Binary, of: &Operation) -> Result<Chain<Bytes>> {
+        let (operations, shape) = (&self.start.program.operations, of.shape);
+        let links = |at: usize| (operations[at].shape == shape).then(|| self.chain(at).map_or(0, |it| it.links.len()));
+        let is_reversed = links(of.inputs[1]) > links(of.inputs[0]);
+        let (main, other) = (of.inputs[usize::from(is_reversed)], of.inputs[usize::from(!is_reversed)]);
+        let operand = self.operand(backend, other, shape)?;
+        let mut chain = match operations[main].shape == shape {
+            true => with_room(backend, self.chain(main)?)?,
+            false => Chain::new(shape.len(), self.operand(backend, main, shape)?),
         };
-        Value::Matrix(Arc::new(floats))
+        chain.links.push(Link::Binary { operation: binary, operand, is_reversed });
+        Ok(chain)
     }
-}
 
-/// `parts` are values of the operation `packed`.
-fn fold(packed: &Operation, parts: &[&[u8]], how: RankFold) -> Floats {
-    Floats::filled(packed.shape.len(), |out| {
-        let Some(packing) = packed.packing else { return };
-        if let ([only], RankFold::By(_)) = (parts, how) {
-            return packing.unpack(only, out);
+    fn load(&mut self, backend: &mut dyn PolicyBackend, slot: usize) -> Result<Chain<Bytes>> {
+        let slot = &self.start.program.slots[slot];
+        let Some(kept) = self.start.state.get(slot) else {
+            return Ok(Chain::new(slot.len, start_of(slot, self.start.seed)));
+        };
+        let chain = Chain::stored(backend.take_over(kept)?.into(), DType::F32, slot.len);
+        Ok(chain.scaled(Binary::Divide, if slot.kind == SlotKind::Residual { self.start.residual_unit } else { 1.0 }))
+    }
+
+    fn store(&mut self, backend: &mut dyn PolicyBackend, slot: usize, at: usize) -> Result<()> {
+        let slot = &self.start.program.slots[slot];
+        let unit = if slot.kind == SlotKind::Residual { self.start.residual_unit } else { 1.0 };
+        let chain = with_room(backend, self.chain(at)?)?.scaled(Binary::Multiply, unit);
+        // A part of an exchange's memory would keep all of that alive.
+        let memory: Memory = match chain.bytes_as(Packing::F32).and_then(Bytes::whole) {
+            Some(memory) => memory.clone(),
+            None => backend.pack(&chain, Packing::F32, Dither::default())?,
+        };
+        if unit == 1.0 {
+            self.values[at] = Value::matrix(memory.clone());
         }
-        let tile = TILE.next_multiple_of(packing.block());
-        for (number, out) in out.chunks_mut(tile).enumerate() {
-            let (start, len) = (packing.bytes(number * tile), packing.bytes(out.len()));
-            let by = if let RankFold::By(binary) = how { binary } else { Binary::Add };
-            fold_parts(packing, parts.iter().map(|part| &part[start..start + len]), by, out);
-            if how == RankFold::Mean {
-                Binary::Divide.apply_in_place(out, &[parts.len().max(1) as f32]);
+        self.state.store(slot, memory);
+        Ok(())
+    }
+
+    /// The fold of the senders' values that have been gathered, or the value of one `rank`.
+    fn unpack(&self, at: usize, how: RankFold, rank: Option<usize>) -> Result<Chain<Bytes>> {
+        let (Operation { shape, packing, .. }, senders) = (&self.start.program.operations[at], &self.start.senders);
+        let (packing, zeros) = (packing.ok_or_else(misfit)?, Chain::new(shape.len(), Operand::Constant(0.0)));
+        let (bytes, parts, stride) = match (&self.values[at], rank.map(|rank| senders.binary_search(&rank))) {
+            (Value::Packed(bytes), _) => (bytes.clone(), 1, 0),
+            (Value::Gathered(bytes, stride), None) if !senders.is_empty() => (bytes.clone(), senders.len(), *stride),
+            (Value::Gathered(bytes, stride), Some(Ok(part))) => {
+                (bytes.part(part * stride..part * stride + packing.bytes(shape.len())), 1, 0)
             }
+            _ => return Ok(zeros),
+        };
+        let (fold, divisor) = if let RankFold::By(fold) = how { (fold, 1) } else { (Binary::Add, parts) };
+        let folded = Chain::new(shape.len(), Operand::Packed { bytes, packing, parts, stride, fold });
+        Ok(folded.scaled(Binary::Divide, divisor as f32))
+    }
+
+    fn compute(&mut self, backend: &mut dyn PolicyBackend, operation: &Operation) -> Result<Value> {
+        let (program, len) = (self.start.program, operation.shape.len());
+        let first = operation.inputs.first().copied().unwrap_or_default();
+        Ok(Value::Matrix(match operation.kind {
+            Kind::Gradient => self.start.gradient.clone().ok_or_else(misfit)?,
+            Kind::Constant(value) => Chain::new(1, Operand::Constant(value)),
+            Kind::Ranks => Chain::new(1, Operand::Constant(self.start.senders.len() as f32)),
+            Kind::Noise => Chain::new(len, Operand::Noise(self.seed())),
+            Kind::State(slot) => self.load(backend, slot)?,
+            Kind::Binary(binary) => self.combine(backend, binary, operation)?,
+            Kind::Unary(unary) => {
+                let mut chain = with_room(backend, self.chain(first)?)?;
+                chain.links.push(Link::Unary(unary));
+                chain
+            }
+            Kind::Spread(columns) => {
+                Chain::new(len, Operand::Strided { bytes: self.in_memory(backend, first)?, columns, strides: [1, 0] })
+            }
+            Kind::Transpose => {
+                let (bytes, Shape { rows, columns }) = (self.in_memory(backend, first)?, operation.shape);
+                Chain::new(len, Operand::Strided { bytes, columns, strides: [1, rows] })
+            }
+            Kind::Reshape => self.chain(first)?,
+            Kind::Unpack => self.unpack(first, RankFold::Mean, None)?,
+            Kind::FoldRanks(how) => self.unpack(first, how, None)?,
+            Kind::Part(rank) => self.unpack(first, RankFold::Mean, Some(rank))?,
+            _ => return self.compute_at_once(backend, program, operation),
+        }))
+    }
+
+    /// The operations that end a chain.
+    fn compute_at_once(
+        &mut self,
+        backend: &mut dyn PolicyBackend,
+        program: &'a Program,
+        of: &Operation,
+    ) -> Result<Value> {
+        let first = of.inputs.first().copied().unwrap_or_default();
+        match of.kind {
+            Kind::Fold(fold, block) => return backend.fold(&self.chain(first)?, fold, block).map(Value::matrix),
+            Kind::Matmul { is_transposed } => {
+                let mut factor = |side: usize| {
+                    let (at, is_transposed) = (of.inputs[side], is_transposed[side]);
+                    let stored = program.operations[at].shape;
+                    let shape = if is_transposed { stored.transposed() } else { stored };
+                    self.in_memory(backend, at).map(|values| Factor { values, shape, is_transposed })
+                };
+                let (a, b) = (factor(0)?, factor(1)?);
+                return backend.multiply(a, b).map(Value::matrix);
+            }
+            Kind::Pack => {
+                let (packing, dither) = (of.packing.ok_or_else(misfit)?, Dither { seed: self.seed(), first: 0 });
+                return Ok(Value::Packed(backend.pack(&self.chain(first)?, packing, dither)?.into()));
+            }
+            Kind::Store(slot) => self.store(backend, slot, first)?,
+            Kind::Report(name) if self.start.senders.first() == Some(&self.start.rank) => {
+                // Not where it lies, since a gradient of one value is replaced before it is read.
+                let value = backend.pack(&self.chain(first)?, Packing::F32, Dither::default())?;
+                self.reports.push((&program.reports[name], value.into()));
+            }
+            Kind::Result => self.result = Some(self.chain(first)?),
+            _ => {}
         }
-    })
+        Ok(Value::Gone)
+    }
 }

@@ -2,6 +2,7 @@
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::sparse::AgreedTable;
+use bucketline_kernels::compress::Packing;
 
 /// Numbers of rows, indexed by table and then by rank.
 pub type RowCounts = Vec<Vec<usize>>;
@@ -30,6 +31,16 @@ pub trait SparseBackend {
         tables: &[AgreedTable],
         own: Vec<Self::Own>,
     ) -> Result<Vec<Self::Merged>>;
+
+    /// The same for one table, whose values are packed on the way. All merge what those unpack to.
+    fn gather_packed_and_merge(
+        &mut self,
+        channel: &mut Channel,
+        call: Call<'_>,
+        table: &AgreedTable,
+        own: Self::Own,
+        packing: Packing,
+    ) -> Result<Self::Merged>;
 
     /// Each rank sends its rows in runs, one to each rank, and merges what it gets. The lengths of a rank's runs are
     /// `runs[rank]`, which must come from the last collective on `channel`.

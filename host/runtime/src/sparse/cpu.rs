@@ -4,33 +4,34 @@ use std::cell::OnceCell;
 use std::marker::PhantomData;
 
 use bucketline_collectives::{Call, Channel, Result, Sink, Source};
-use bucketline_core::SparseStrategy;
-use bucketline_core::sparse::{AgreedTable, TableClaim, choose_strategy};
-use bucketline_kernels::{Coo, DType, Op, Reduction, RowFormat, Rows, RowsRef, Table};
+use bucketline_core::sparse::{AgreedTable, TableClaim};
+use bucketline_kernels::compress::{Chain, Dither, Operand, Packing};
+use bucketline_kernels::{Buffer, Coo, DType, Op, Reduction, RowFormat, Rows, RowsRef, Table};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::agreement::{agree, gather_counts};
 use super::backend::{RowCounts, SparseBackend};
 use super::coalesced::{Coalesced, OwnRows, SparseTensor, sort};
-use super::{strategies, windows};
+use super::strategies::{self, Travel};
+use super::windows;
 
-/// Sums or averages several sparse tensors at once. With no `strategy`, one is chosen from the exchanged counts.
+/// Sums or averages several sparse tensors at once.
 pub fn all_reduce_on_cpu(
     channel: &mut Channel,
     call: Call<'_>,
     op: Op,
-    strategy: Option<SparseStrategy>,
+    travel: Travel,
     tables: &[&Coalesced],
 ) -> Result<Vec<SparseTensor>> {
     let (claims, own) = tables.iter().map(|table| (table.claim.clone(), OwnRows::Summed(&table.rows))).unzip();
-    all_reduce(channel, call, op, strategy, claims, own)
+    all_reduce(channel, call, op, travel, claims, own)
 }
 
 /// The same for one `tensor`, of which it needs no coalesced copy.
 pub fn all_reduce_coo(channel: &mut Channel, call: Call<'_>, op: Op, tensor: &Coo<'_>) -> Result<SparseTensor> {
     let ((claim, sorted), sums) = (sort("the tensor", tensor), OnceCell::new());
     let own = Vec::from_iter(sorted.as_ref().map(|sorted| OwnRows::Unsummed(sorted, &sums)));
-    Ok(all_reduce(channel, call, op, None, vec![claim], own)?.remove(0))
+    Ok(all_reduce(channel, call, op, Travel::Chosen, vec![claim], own)?.remove(0))
 }
 
 /// `own` has the rows of each table, unless one of the `claims` has a fault.
@@ -38,7 +39,7 @@ fn all_reduce(
     channel: &mut Channel,
     call: Call<'_>,
     op: Op,
-    strategy: Option<SparseStrategy>,
+    travel: Travel,
     claims: Vec<TableClaim>,
     own: Vec<OwnRows<'_>>,
 ) -> Result<Vec<SparseTensor>> {
@@ -50,8 +51,8 @@ fn all_reduce(
         let counts = gather_counts(channel, call, own.iter().map(|own| own.keys().len()).collect())?;
         tables.iter_mut().zip(counts).for_each(|(table, counts)| table.counts = counts);
     }
-    let strategy = strategy.unwrap_or_else(|| choose_strategy(&tables, senders));
-    let merged = strategies::reduce(&mut Cpu(PhantomData), channel, call, strategy, &tables, own)?;
+    let strategy = travel.strategy(&tables, senders);
+    let merged = strategies::reduce(&mut Cpu(PhantomData), channel, call, travel, strategy, &tables, own)?;
     let tensor = |(rows, table): (Rows, &AgreedTable)| SparseTensor {
         sparse_dims: table.sparse_shape.len(),
         count: rows.keys.len(),
@@ -113,6 +114,31 @@ impl<'a> SparseBackend for Cpu<'a> {
         let mut received = Received::room(tables, channel.size(), channel.rank(), count);
         channel.all_gather_streams(call, source(&own), received.sinks())?;
         Ok(received.merge(tables.iter().map(|table| table.format), &own))
+    }
+
+    fn gather_packed_and_merge(
+        &mut self,
+        channel: &mut Channel,
+        call: Call<'_>,
+        table: &AgreedTable,
+        own: OwnRows<'a>,
+        packing: Packing,
+    ) -> Result<Rows> {
+        let (own, wide) = (own.rows(), table.format.dtype.real().accumulator());
+        let len = |count: usize| count * table.format.wide_row_bytes() / wide.size();
+        let room = |count: usize| Rows { keys: vec![0; count], values: Buffer::scratch(packing.bytes(len(count))) };
+        let mut sent = Rows { keys: own.keys.clone(), ..room(own.keys.len()) };
+        Chain::stored(&own.values[..], wide, len(own.keys.len())).pack(packing, Dither::default(), &mut sent.values);
+        let mut parts: Vec<Rows> = table.counts.iter().map(|&count| room(count)).collect();
+        let sinks = parts.iter_mut().map(|rows| Sink::new([cast_slice_mut(&mut rows.keys), &mut *rows.values]));
+        channel.all_gather_streams(call, source(&[sent.view()]), sinks.collect())?;
+        parts[channel.rank()] = sent;
+        for Rows { keys, values } in &mut parts {
+            let packed = std::mem::replace(values, Buffer::scratch(len(keys.len()) * wide.size()));
+            let unpacked = Chain::new(len(keys.len()), Operand::packed(&packed[..], packing));
+            unpacked.pack(Packing::Cast(wide), Dither::default(), values);
+        }
+        Ok(table.format.merge(&parts.iter().map(Rows::view).collect::<Vec<_>>()))
     }
 
     fn all_to_all_and_merge(

@@ -2,13 +2,14 @@
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::SparseStrategy;
-use bucketline_core::sparse::{AgreedTable, TableClaim, choose_strategy};
+use bucketline_core::sparse::{AgreedTable, TableClaim};
 use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceTable, Gpu, Interval, KeyedRows, RowExchange};
 use bucketline_kernels::Op;
+use bucketline_kernels::compress::Packing;
 
 use super::agreement::agree;
 use super::backend::{RowCounts, SparseBackend};
-use super::strategies;
+use super::strategies::{self, Travel};
 
 /// The result of a sparse all-reduce on a device.
 pub struct DeviceReduction {
@@ -22,14 +23,13 @@ pub struct DeviceReduction {
     pub interval: Interval,
 }
 
-/// Sums or averages several sparse tensors at once. With no `strategy`, one is chosen from the exchanged counts. The
-/// host waits for the device, as it needs those.
+/// Sums or averages several sparse tensors at once. The host waits for the device, as it needs the counts of rows.
 pub fn all_reduce_on_device(
     gpu: &Gpu,
     channel: &mut Channel,
     call: Call<'_>,
     op: Op,
-    strategy: Option<SparseStrategy>,
+    travel: Travel,
     tables: &[DeviceTable<'_>],
 ) -> Result<DeviceReduction> {
     let (mut claims, mut own) = (Vec::new(), Vec::new());
@@ -41,10 +41,10 @@ pub fn all_reduce_on_device(
         own.extend(rows);
     }
     let tables = agree(channel, call, op, ", on a device", claims)?;
-    let strategy = strategy.unwrap_or_else(|| choose_strategy(&tables, channel.size()));
+    let strategy = travel.strategy(&tables, channel.size());
     let reduce = || {
         let mut exchange = RowExchange::begin(gpu, call.name)?;
-        let merged = strategies::reduce(&mut exchange, channel, call, strategy, &tables, own)?;
+        let merged = strategies::reduce(&mut exchange, channel, call, travel, strategy, &tables, own)?;
         let results = tables.into_iter().zip(merged).map(|(table, rows)| exchange.result(table, rows));
         let (tables, interval) = (results.collect::<Result<_>>()?, exchange.interval()?);
         Ok(DeviceReduction { tables, strategy, bytes_sent: exchange.bytes_sent, interval })
@@ -81,6 +81,18 @@ impl SparseBackend for RowExchange<'_> {
             self.merge(table, &all)
         };
         tables.iter().zip(own).map(reduce).collect()
+    }
+
+    fn gather_packed_and_merge(
+        &mut self,
+        _: &mut Channel,
+        _: Call<'_>,
+        table: &AgreedTable,
+        own: KeyedRows,
+        packing: Packing,
+    ) -> Result<KeyedRows> {
+        let all = self.all_gather_packed(own, table, packing)?;
+        self.merge(table, &all)
     }
 
     fn all_to_all_and_merge(

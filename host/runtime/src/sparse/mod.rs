@@ -12,3 +12,4 @@ mod windows;
 pub use coalesced::{Coalesced, SparseTensor};
 pub use cpu::{all_reduce_coo, all_reduce_on_cpu};
 pub use device::{DeviceReduction, all_reduce_on_device};
+pub use strategies::Travel;

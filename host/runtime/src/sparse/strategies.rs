@@ -1,21 +1,55 @@
-//! The three ways for rows to travel. All give the same bits.
+//! The three ways for rows to travel. All give the same bits, unless a recipe has the values packed.
 
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::SparseStrategy;
-use bucketline_core::sparse::AgreedTable;
+use bucketline_core::sparse::{AgreedTable, choose_strategy};
+use bucketline_kernels::compress::Packing;
 
 use super::agreement::{check_ranks, gather_counts, gather_per_table};
 use super::backend::{RowCounts, SparseBackend};
+
+/// How a caller wants rows to travel.
+#[derive(Clone, Copy)]
+pub enum Travel {
+    /// By a strategy that is chosen from the exchanged counts.
+    Chosen,
+    /// By this one.
+    By(SparseStrategy),
+    /// To all ranks, with the values in that form. No other strategy would round them alike.
+    Packed(Packing),
+}
+
+impl From<Option<SparseStrategy>> for Travel {
+    fn from(strategy: Option<SparseStrategy>) -> Self {
+        strategy.map_or(Self::Chosen, Self::By)
+    }
+}
+
+impl Travel {
+    /// For that many ranks or hosts that send rows.
+    pub(super) fn strategy(self, tables: &[AgreedTable], senders: usize) -> SparseStrategy {
+        match self {
+            Self::Chosen => choose_strategy(tables, senders),
+            Self::By(strategy) => strategy,
+            Self::Packed(_) => SparseStrategy::AllGather,
+        }
+    }
+}
 
 /// Merges all ranks' rows of each table. `own` has this rank's.
 pub fn reduce<B: SparseBackend>(
     backend: &mut B,
     channel: &mut Channel,
     call: Call<'_>,
+    travel: Travel,
     strategy: SparseStrategy,
     tables: &[AgreedTable],
     own: Vec<B::Own>,
 ) -> Result<Vec<B::Merged>> {
+    if let Travel::Packed(packing) = travel {
+        let reduce = |(table, own)| backend.gather_packed_and_merge(channel, call, table, own, packing);
+        return tables.iter().zip(own).map(reduce).collect();
+    }
     match strategy {
         SparseStrategy::AllGather => backend.gather_and_merge(channel, call, tables, own),
         SparseStrategy::ByOwner => {

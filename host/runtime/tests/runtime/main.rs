@@ -3,6 +3,7 @@
 mod fakes;
 mod job;
 mod programs;
+mod programs_for_devices;
 mod random_programs;
 mod recipes;
 mod reference_programs;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use bucketline_core::SparseStrategy;
 use bucketline_kernels::{Coo, DType, Op};
-use bucketline_runtime::sparse::{Coalesced, SparseTensor, all_reduce_coo, all_reduce_on_cpu};
+use bucketline_runtime::sparse::{Coalesced, SparseTensor, Travel, all_reduce_coo, all_reduce_on_cpu};
 use bytemuck::cast_slice;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -106,7 +106,7 @@ proptest! {
         let results = on_ranks(size, |rank, channel| {
             let parts: Vec<_> = tables.iter().map(|table| table.part(rank)).collect();
             let parts: Vec<_> = parts.iter().collect();
-            let mut results = STRATEGIES.map(|strategy| all_reduce_on_cpu(channel, CALL, op, strategy, &parts).unwrap()).into_iter().collect::<Vec<_>>();
+            let mut results = STRATEGIES.map(|strategy| all_reduce_on_cpu(channel, CALL, op, strategy.into(), &parts).unwrap()).into_iter().collect::<Vec<_>>();
             let alone = |table: &Table| table.with_entries(rank, |coo| all_reduce_coo(channel, CALL, op, coo).unwrap());
             results.push(tables.iter().map(alone).collect());
             results
@@ -146,7 +146,7 @@ proptest! {
             let (indices, values) = &pick(&tables[rank], &|row| touches(rank, row));
             let own = Coalesced::new("it", &Coo { dtype, shape: &[rows, WIDTH], sparse_dims: 1, count: indices.len(), indices, values });
             for strategy in [SparseStrategy::AllGather, SparseStrategy::ByOwner, SparseStrategy::Dense] {
-                for result in all_reduce_on_cpu(channel, CALL, Op::mean_of(size), Some(strategy), &[&own, &own]).unwrap() {
+                for result in all_reduce_on_cpu(channel, CALL, Op::mean_of(size), Travel::By(strategy), &[&own, &own]).unwrap() {
                     assert!(bytemuck::cast_slice::<u8, i64>(&result.indices) == expected.0, "{strategy:?}");
                     assert!(*result.values == expected.1, "{strategy:?}");
                 }
@@ -160,7 +160,7 @@ fn rows_that_sum_to_zero_are_kept_with_their_sign() {
     on_ranks(3, |rank, channel| {
         let own = column(DType::F32, 9, &[4, 6 + rank as i64], &[[1.0, -1.0, 0.0][rank], -0.0]);
         for strategy in STRATEGIES {
-            let result = all_reduce_on_cpu(channel, CALL, Op::Sum, strategy, &[&own]).unwrap().remove(0);
+            let result = all_reduce_on_cpu(channel, CALL, Op::Sum, strategy.into(), &[&own]).unwrap().remove(0);
             assert_eq!(cast_slice::<u8, i64>(&result.indices), [4, 6, 7, 8]);
             assert_eq!(*result.values, encode(DType::F32, [0.0, -0.0, -0.0, -0.0]));
         }
@@ -171,7 +171,7 @@ fn rows_that_sum_to_zero_are_kept_with_their_sign() {
 fn a_huge_table_takes_no_memory() {
     on_ranks(3, |rank, channel| {
         let own = column(DType::I64, 1 << 62, &[(1 << 62) - 1, rank as i64], &[1.0, 5.0]);
-        let result = all_reduce_on_cpu(channel, CALL, Op::Sum, None, &[&own]).unwrap().remove(0);
+        let result = all_reduce_on_cpu(channel, CALL, Op::Sum, Travel::Chosen, &[&own]).unwrap().remove(0);
         assert_eq!(cast_slice::<u8, i64>(&result.indices), [0, 1, 2, (1 << 62) - 1]);
         assert_eq!(cast_slice::<u8, i64>(&result.values), [5, 5, 5, 3]);
     });
@@ -183,7 +183,7 @@ fn one_ranks_bad_table_fails_on_all() {
         for (length, index, words) in [(9, 9, "on rank 1, the table: index 9"), (9, -1, "index -1"), (8, 0, "[8]")] {
             let (length, index) = if rank == 1 { (length, index) } else { (9, 0) };
             let own = column(DType::F32, length, &[index], &[1.0]);
-            assert_fails(all_reduce_on_cpu(channel, CALL, Op::Sum, None, &[&own]), words);
+            assert_fails(all_reduce_on_cpu(channel, CALL, Op::Sum, Travel::Chosen, &[&own]), words);
         }
         channel.barrier(CALL).unwrap();
     });

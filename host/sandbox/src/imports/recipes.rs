@@ -104,6 +104,11 @@ impl recipes::HostRecipeBuilder for Call {
         Ok(())
     }
 
+    fn set_sparse_bits(&mut self, _: Resource<RecipeBuilder>, bits: u32) -> Result<()> {
+        self.last_recipe()?.sparse_bits = Some(bits);
+        Ok(())
+    }
+
     fn set_custom(&mut self, _: Resource<RecipeBuilder>, fallback: String) -> Result<()> {
         ensure!(
             self.recipes.has_codec,

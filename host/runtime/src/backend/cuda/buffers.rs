@@ -9,6 +9,8 @@ use bucketline_core::{BucketHeader, DType, Misuse, Parameter, Scaling, Sum};
 use bucketline_cuda::{DeviceCoo, DeviceSlice, DeviceTable, Event, PackedBucket, Packing, Part};
 
 use super::later::{BucketEvents, DeviceStep};
+use super::policy::OnDevice;
+use crate::backend::for_policy::PolicyBackend;
 use crate::backend::interface::*;
 use crate::sparse::{DeviceReduction, all_reduce_on_device};
 use crate::{Gradient, Reduced, Result};
@@ -102,8 +104,8 @@ impl DenseBuffer for Dense {
         Ok(headers)
     }
 
-    fn edit_on_host(&mut self, edit: &mut Edit<'_>) -> collectives::Result<bool> {
-        self.packed.as_mut().ok_or_else(not_packed)?.edit_on_host(&self.step.gpu, edit)
+    fn for_policy(&mut self) -> collectives::Result<Box<dyn PolicyBackend + '_>> {
+        Ok(Box::new(OnDevice::new(&self.step.gpu, &self.bucket, self.packed.as_mut().ok_or_else(not_packed)?)?))
     }
 
     /// The results are unpacked when they are delivered, and the host does not see them.
@@ -161,7 +163,7 @@ impl SparseBuffer for Sparse {
         };
         let wanted: Vec<_> = names.iter().map(String::as_str).zip(sum.positions).map(table).collect();
         let DeviceReduction { tables, strategy, bytes_sent, interval } =
-            all_reduce_on_device(&step.gpu, channel, call, sum.op, sum.strategy, &wanted)?;
+            all_reduce_on_device(&step.gpu, channel, call, sum.op, sum.travel, &wanted)?;
         let (rows, strategy) =
             (tables.iter().map(|table| table.count() as u64).sum(), tables.first().map(|_| strategy));
         let results = Results {

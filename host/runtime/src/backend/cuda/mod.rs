@@ -2,6 +2,7 @@
 
 mod buffers;
 mod later;
+mod policy;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -121,6 +121,8 @@ def _write_recipe(recipe: Recipe, out: Any) -> None:
         out.set_wire(str(recipe.wire))
     if recipe.sparse is not None:
         out.set_sparse(str(recipe.sparse))
+    if recipe.sparse_bits is not None:
+        out.set_sparse_bits(int(recipe.sparse_bits))
 
 
 def _write_programs(recipe: Recipe, bucket: Bucket, out: Any) -> None:

@@ -38,7 +38,7 @@ class Recipe:
 
     total: Literal["mean", "sum"] = "mean"
     wire: str | None = None
-    """The float type that a dense bucket travels in, as PyTorch names it, such as `bfloat16`."""
+    """The float type that the values travel in, as PyTorch names it, such as `bfloat16`."""
     accumulate_f32: bool | None = None
     """Whether 16-bit values are summed in f32 and rounded once, and not after each rank. By default they are on the
     CPU, and are not on CUDA."""
@@ -46,6 +46,8 @@ class Recipe:
     """A dense bucket is divided by this before it travels, and the result multiplied by it."""
     sparse: Literal["all-gather", "by-owner", "dense"] | None = None
     """How a sparse bucket travels. By default the host chooses in each step."""
+    sparse_bits: int | None = None
+    """The bits, from 2 to 8, that a sparse bucket's values are quantised to."""
     program: Callable[[Parameter, Step], Value | None] | None = None
     """Writes the program of each dense parameter in the bucket, as `Reduction.program` does."""
     fallback: Literal["mean", "sum", "raise"] = "mean"

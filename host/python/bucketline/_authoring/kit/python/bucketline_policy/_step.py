@@ -21,12 +21,19 @@ class Step:
         """This rank's gradient, without its loss scale. The parameter's first dimension gives the rows, and the others
         the columns. A vector is one row."""
 
+    def between_ranks(self) -> None:
+        """Has every rank run the program on its own gradient.
+
+        Otherwise the ranks of each of several hosts first take their mean, and the program runs between the hosts.
+        """
+        append(self._program, "between-ranks", shape=(1, 1))
+
     def constant(self, number: float) -> Value:
         """A 1 by 1 matrix. The operators also take plain numbers."""
         return append(self._program, "constant", numbers=[number], shape=(1, 1))
 
     def ranks(self) -> Value:
-        """The number of ranks that count in this step, as a 1 by 1 matrix."""
+        """The number of ranks, or hosts, that the program runs between in this step, as a 1 by 1 matrix."""
         return append(self._program, "ranks", shape=(1, 1))
 
     def noise(self, shape: tuple[int, int]) -> Value:

@@ -1,5 +1,7 @@
 //! The CPU as a backend. Dense buckets lie in memory that the ranks of a host share.
 
+mod policy;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +14,8 @@ use bucketline_kernels::{
 };
 use parking_lot::Mutex;
 
+use self::policy::OnCpu;
+use super::for_policy::PolicyBackend;
 use super::interface::*;
 use super::pool::Pool;
 use crate::sparse::{Coalesced, all_reduce_on_cpu};
@@ -167,8 +171,8 @@ impl DenseBuffer for Dense {
         })
     }
 
-    fn edit_on_host(&mut self, edit: &mut Edit<'_>) -> collectives::Result<bool> {
-        edit(self.segment.bytes_mut())
+    fn for_policy(&mut self) -> collectives::Result<Box<dyn PolicyBackend + '_>> {
+        Ok(Box::new(OnCpu::new(&self.bucket, self.segment.bytes_mut())))
     }
 
     fn decode(
@@ -228,7 +232,7 @@ impl SparseBuffer for Sparse {
             tables.iter_mut().for_each(|table| table.scale(dtype, sum.factor));
         }
         let wanted: Vec<_> = sum.positions.iter().map(|&position| &tables[position]).collect();
-        let tables = all_reduce_on_cpu(channel, call, sum.op, sum.strategy, &wanted)?;
+        let tables = all_reduce_on_cpu(channel, call, sum.op, sum.travel, &wanted)?;
         let (rows, strategy) =
             (tables.iter().map(|table| table.count as u64).sum(), tables.first().map(|table| table.strategy));
         let not_finite = (0..tables.len()).filter(|&at| sum.checks && !all_finite(dtype, &tables[at].values)).collect();
