@@ -31,7 +31,13 @@ test: install test-tools browser
 	guest-policies/build --test
 	cd web-ui && npm run --silent check
 	cargo test $(CARGO_SELECTION)
+ifdef ARGS
 	"$(BIN)/python" -m pytest $(ARGS)
+else
+	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --ignore tests/dashboard
+# Their findings come from timings, which another test would disturb.
+	"$(BIN)/python" -m pytest tests/dashboard
+endif
 
 lint: venv test-tools
 	cargo fmt --all --check
@@ -59,6 +65,7 @@ benchmark: install test-tools
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels
 	$(BENCHMARK) between_hosts
 	$(BENCHMARK) auto --rate 1gbit
+	$(BENCHMARK) slow_link
 
 check-install: install
 	tests/check_install

@@ -39,7 +39,7 @@ def packing(dtype, wire):
 
 
 def program(name, moved, **config):
-    """A policy's own kernels, against a copy that reads and writes the `moved` bytes a value that it cannot do without."""
+    """A policy's own kernels, against a copy that moves the `moved` bytes a value that they cannot do without."""
 
     def step():
         wrapped.zero_grad()

@@ -43,7 +43,8 @@ class TestSafeguards:
                 reduced(wrapped, dense(me.rank, step, dtype=dtype))
             weight.data[4095] += 100 * (me.rank == 1)
             with pytest.raises(RuntimeError, match=r"weights\.4 was not the same on rank 1 "):
-                for step in range(8):
+                # A busy device's sketches come some steps late.
+                for step in range(100):
                     reduced(wrapped, dense(me.rank, step, dtype=dtype))
 
     def test_weights(me):

@@ -52,7 +52,7 @@ def test_set_policy_takes_rank_0s_arguments_from_the_next_step(me):
         twins.train(net_loss, steps=1)
         plan, (step,) = twins.wrapped.plan(), twins.wrapped.timings(1)
         assert (plan.bucketing, len(plan.buckets), step["plan_version"]) == ("one-each", 4, plan.version)
-        assert [len(rank["buckets"]) for rank in step["ranks"]] == [4] * me.size
+        assert [len(each["buckets"]) for each in step["ranks"]] == [4 * (me.rank in (0, at)) for at in range(me.size)]
         twins.wrapped.set_policy(**({"bucketing": "size-cap"} if me.rank == 0 else {}))
 
 

@@ -3,7 +3,6 @@
 use std::env;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bucketline_collectives::{RankObservation, RankState as ObservedState};
 use bucketline_core::Library;
@@ -16,7 +15,8 @@ use crate::policy::library;
 
 /// With the id of the process that started it: a forked child has the value, but not the server's thread.
 static DASHBOARD: Mutex<Option<(u32, Arc<Dashboard>)>> = Mutex::new(None);
-static MODELS: AtomicUsize = AtomicUsize::new(0);
+/// How many it has numbered, again with its id, so that a forked child's first model is 0.
+static MODELS: Mutex<(u32, usize)> = Mutex::new((0, 0));
 
 /// Starts the dashboard on `address`, unless this process has one already.
 pub fn start_dashboard(address: &str) -> Result<Arc<Dashboard>, String> {
@@ -49,9 +49,16 @@ fn cannot_start(error: StartError) -> String {
     format!("cannot start the dashboard: {error}")
 }
 
+fn next_number() -> usize {
+    let (mut models, process) = (MODELS.lock(), std::process::id());
+    let number = if models.0 == process { models.1 } else { 0 };
+    *models = (process, number + 1);
+    number
+}
+
 /// Gives a new model the next number, whether it is shown or not. Returns the page's address if it is.
 pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
-    let number = MODELS.fetch_add(1, Ordering::Relaxed);
+    let number = next_number();
     let observer = reducer.observer();
     let observe = move || observer.observations().into_iter().enumerate().map(rank_status).collect();
     reducer.monitor().health().observe_ranks(observe);
