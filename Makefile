@@ -62,6 +62,7 @@ benchmark: install test-tools
 	$(BENCHMARK) swaps
 	$(BENCHMARK) dashboard
 	$(BENCHMARK) page
+	$(BENCHMARK) telemetry
 	cargo bench --workspace --locked --bench codec_throughput --bench kernels
 	$(BENCHMARK) between_hosts
 	$(BENCHMARK) auto --rate 1gbit

@@ -105,3 +105,20 @@ def test_adaptive_compresses_on_a_slow_link_as_far_as_its_budget_allows():
 
     with make_site(3, rate="20mbit") as site:
         run_on_hosts(on_rank, range(3), site)
+
+
+@needs_namespaces
+def test_on_a_slow_link_the_finding_suggests_a_lossy_policy():
+    def on_rank(me):
+        wrapped = DistributedDataParallel(Given(SHAPES))
+        for step in range(13):
+            wrapped.zero_grad()
+            wrapped(gradients(me.rank, step, SHAPES)).backward()
+        return wrapped.summary()
+
+    with make_site(3, rate="50mbit") as site:
+        summary = run_on_hosts(on_rank, range(3), site)[0]
+    (suggestion,) = [each["suggestion"] for each in summary["findings"] if each["kind"] == "exposed-transfer"]
+    assert suggestion["role"] == "reduction"
+    assert 0.5 < suggestion["gain_us"] / sum(bucket["exposed_us"] for bucket in summary["buckets"]) < 1
+    assert [host["ranks"] for host in summary["job"]["hosts"]] == [[0], [1], [2]]

@@ -71,7 +71,7 @@ def check_description(client):
         "application/wasm": (TEST_GUESTS / "one-each.wasm").read_bytes(),
     }
     samples = {"last": 2, "until": 12, "step": 3, "rank": 1, "version": 0, "plan_version": 1, "brief": "true"}
-    samples |= {"swap": 0, "since": 3, "wait": "false"}
+    samples |= {"swap": 0, "since": 3, "wait": "false", "bucket": 0}
     for (path, method), operation in operations.items():
         route = path.format(number=client.model.split("/")[1], name="mine")
         (body,) = [bodies[media] for media in operation.get("requestBody", {}).get("content", ())] or [None]

@@ -80,6 +80,28 @@ def test_a_record_of_version_1_reads_as_it_was_written(view):
     assert client.get("models/0/summary")["findings"][0]["text"].startswith("Rank 2 is last in 100% of steps")
 
 
+def test_a_record_from_before_the_norms_lacks_only_what_was_added(view):
+    client = view(REAL)
+    summary, tick = client.get("models/0/summary"), client.get("models/0/history")[-1]
+    assert (summary["job"], summary["lost_share"]) == (None, summary["exposed_share"])
+    assert (tick["ended_unix_us"], tick["gradient_norm"], client.get("models/0/norms")) == (None, None, [])
+
+
+def test_a_record_with_health_reads_as_it_was_written(view):
+    """A real job wrote it, in which rank 1 was late before a barrier, and rank 2 skipped a batch and then had a NaN."""
+    content = VERSION_1.with_stem("record-version-1-health").read_bytes()
+    client, lines = view(content), [*map(json.loads, content.splitlines())]
+    summary = client.get("models/0/summary")
+    assert summary["job"] == lines[1]["job"]
+    found = [(each["kind"], each["step"], each["rank"]) for each in summary["findings"]]
+    assert found == [("nonfinite-gradient", 12, 2), ("skipped-batches", 4, 2), ("late-rank", None, 1)]
+    written = next(line["step"] for line in lines if "step" in line and line["step"]["step"] == 7)
+    (read,) = client.get("models/0/steps?step=7")
+    assert read["ended_unix_us"] == written["ended_unix_us"]
+    for rank, line in zip(read["ranks"], written["ranks"], strict=True):
+        assert (rank["wait_before_us"], rank["buckets"][0]["norm"]) == (line["wait_before_us"], line["buckets"][0][10])
+
+
 def test_a_record_is_read_only(view):
     client = view(REAL)
     for method, route in [("PUT", "models/0/policy"), ("POST", "models/0/preview"), ("PUT", "policies/mine")]:
@@ -96,7 +118,7 @@ def with_later_additions(line):
     ((kind, value),) = json.loads(line).items()
     value = json.loads(json.dumps(value), object_hook=lambda fields: fields and {"later": [1], **fields})
     for rank in value["ranks"] if kind == "step" else ():
-        rank["buckets"] = [[*row, 7, {"later": [None]}] for row in rank["buckets"]]
+        rank["buckets"] = [[*row, None, None, 7, {"later": [None]}] for row in rank["buckets"]]
     return json.dumps({kind: value}).encode() + b'\n{"later": {"step": 1}}\n'
 
 
@@ -168,13 +190,16 @@ def test_what_is_no_record_gets_one_line_that_says_why(content, cause, tmp_path,
 def test_odd_numbers_in_a_record_break_no_route(view, tmp_path):
     header, plan, *_ = records.lines(buckets=2)
     huge = 2**64 - 1
-    times = {"interval_us": huge, "backward_us": huge, "exposed_us": huge, "overflowed": True}
-    rows = [[huge, 0, huge, 0, huge, huge, 99, huge, None], [0, huge, 0, huge, 0, 0, None, None, None]]
+    times = {"interval_us": huge, "backward_us": huge, "exposed_us": huge, "overflowed": False}
+    times |= {"wait_before_us": huge, "idle_us": huge, "next_gaps": [{"parameter": "", "us": huge}] * 9}
+    rows = [[huge, 0, huge, 0, huge, huge, 99, huge, None, -3e38, 3e38], [0, huge, 0, huge, 0, 0, None, None, None]]
     ranks = [{"rank": rank, **times, "buckets": rows * count} for rank, count in [(huge, 2), (0, 1), (0, 0)]]
-    steps = [{"step": {"step": step, "plan_version": 0, "ranks": ranks[: step % 4]}} for step in [*range(40), huge]]
+    steps = [{"step": step, "plan_version": 0, "ranks": ranks[: step % 4]} for step in [*range(40), huge]]
+    steps = [{"step": {**step, "ended_unix_us": huge}} for step in steps]
     client = view("\n".join(map(json.dumps, [header, plan, *steps])).encode())
-    for route in ("steps", "history", "summary", "trace", "updates"):
+    for route in ("steps", "history", "summary", "trace", "updates", "norms"):
         assert client.get(f"models/0/{route}")
+    assert "bucketline_gradient_norm" in client.metrics()
     assert main(["report", str(next(tmp_path.iterdir())), "--html", str(tmp_path / "odd.html")]) == 0
 
 

@@ -12,7 +12,7 @@ from given import Given, reduced
 pytestmark = needs_the_stand_in
 
 
-def work_of_a_step(me, buckets, dtype, with_buffer=False, **options):
+def work_of_a_step(me, buckets, dtype, with_buffer=False, step=3, **options):
     def counts():
         return {
             "exchanges": wrapped.reducer.native.count_exchanges(),
@@ -23,7 +23,7 @@ def work_of_a_step(me, buckets, dtype, with_buffer=False, **options):
     model, gradients = Given([(64,)] * buckets, dtype), [torch.ones(64, dtype=dtype)] * buckets
     model.register_buffer("count", torch.ones(3) if with_buffer else None)
     wrapped = bucketline.DistributedDataParallel(model, bucket_cap_mb=1e-6, **options)
-    for _ in range(3):
+    for _ in range(step):
         reduced(wrapped, gradients)
     assert len(wrapped.plan().buckets) == buckets
     before = counts()
@@ -52,6 +52,10 @@ class TestBudget:
                 work_of_a_step(me, count, torch.float32, gradient_as_bucket_view=as_views) for count in (2, 12)
             )
             assert many["launches"] - few["launches"] == 10 * launches
+
+    def test_norms_are_one_more_launch_a_bucket_in_every_eighth_step(me):
+        usual, with_norms = (work_of_a_step(me, 2, torch.float32, step=step) for step in (6, 7))
+        assert (with_norms["launches"] - usual["launches"], with_norms["host waits"]) == (2, 0)
 
     def test_buffers_are_one_more_collective(me):
         assert work_of_a_step(me, 2, torch.float32, with_buffer=True)["nccl calls"] == 4

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
+import given
 from bucketline._support import cuda
 from card import DEVICE, SEVERAL, assert_same_on_all_cards, cases_on_cards, keep_on_cpu, needs_a_card, on_card, on_cards
 from ranks import TEST_GUESTS
@@ -177,6 +179,15 @@ class TestTraining:
                 assert times == sorted(times) and times[0] < times[-1]
                 assert (bucket["bytes_sent"] > 0) == (me.size > 1)
 
+    def test_norms_come_from_the_device_in_every_eighth_step(me):
+        shapes = [(7,), (0,), (300, 400)]
+        wrapped = given.wrap(shapes, bucketing="size-cap")
+        for step in range(10):
+            given.reduced(wrapped, given.dense(me.rank, step, shapes))
+        norms = [step["ranks"][me.rank]["buckets"][0]["norm"] for step in wrapped.timings()]
+        expected = torch.cat([each.flatten() for each in given.dense(me.rank, 7, shapes)]).norm().item()
+        assert norms == [*[None] * 7, pytest.approx(expected, rel=1e-4), None]
+
     def test_an_overflow_on_one_rank_skips_the_step_on_all(me):
         model = Tagger().to(DEVICE)
         wrapped, optimizer = bucketline.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=0.1)
@@ -197,6 +208,16 @@ class TestTraining:
 
 @cases_on_cards(SEVERAL)
 class TestUnevenRanks:
+    def test_a_devices_wait_in_the_broadcast_of_buffers_is_timed(me):
+        model = given.Given([(4,)], torch.float32)
+        model.register_buffer("count", torch.ones(3))
+        wrapped = bucketline.DistributedDataParallel(model.to(DEVICE))
+        for step in range(4):
+            time.sleep(0.4 * (me.rank == 0 and step == 2))
+            given.reduced(wrapped, [torch.ones(4)])
+        late, *others = (rank["wait_before_us"] for rank in wrapped.timings()[2]["ranks"])
+        assert late < min(others) > 200_000
+
     def test_ranks_go_on_after_one_backward_raises(me):
         def run(model, x, raises):
             hidden = model.table(x)

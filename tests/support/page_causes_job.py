@@ -31,8 +31,8 @@ class Cause:
     late_every: int | None = None
     late_s: float = 0
     """How much later than rank 0 rank 1 is, in every `late_every`th step."""
-    slow_layers: tuple[int, ...] | None = None
-    """Of 12 layers that each take `LAYER_S` in backward, these take six times as long."""
+    slow_layers: dict[int, int] | None = None
+    """Of 12 layers that each take `LAYER_S` in backward, these take so many times as long."""
     spike_s: float = 0
     """How much longer backward takes in `SPIKE_STEP`."""
 
@@ -40,8 +40,8 @@ class Cause:
 PLANTED = {
     "every third": Cause(steps=19, forward_s=0.03, late_every=3, late_s=0.15),
     "every eighth": Cause(steps=33, forward_s=0.005, late_every=8, late_s=0.3),
-    "one slow layer": Cause(steps=15, slow_layers=(4,)),
-    "two slow layers": Cause(steps=21, slow_layers=(4, 9)),
+    "one slow layer": Cause(steps=15, slow_layers={4: 6}),
+    "two slow layers": Cause(steps=15, slow_layers={4: 12, 9: 8}),
     "spike": Cause(steps=16, spike_s=0.6),
 }
 STEERED = len(PLANTED)
@@ -57,8 +57,7 @@ def train_with(cause, rank):
 
     def delay(layer):
         if cause.slow_layers is not None:
-            # Two layers of equal cost take turns at being the slower, as noise has it. This makes sure that they do.
-            time.sleep(LAYER_S * (6 + (step + layer) % 2 if layer in cause.slow_layers else 1))
+            time.sleep(LAYER_S * cause.slow_layers.get(layer, 1))
         elif (layer, step) == (0, SPIKE_STEP):
             time.sleep(cause.spike_s)
 

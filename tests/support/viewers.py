@@ -1,10 +1,11 @@
 """Stands in for people who watch a job: `python tests/support/viewers.py COUNT`, with the dashboard's URL on stdin.
 
-A viewer asks as much as the page does: it follows the ticks, and every second fetches a summary, the status and a step.
-Every tenth is stuck: it asks for whole steps and reads none.
+A viewer asks as much as the page does: it follows the ticks, and every second fetches a summary, the status and a step,
+and in every other the norms. Every tenth is stuck: it asks for whole steps and reads none.
 """
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -28,8 +29,8 @@ def watching(url, count):
 
 
 def _poll(client):
-    while True:
-        for route in ("summary", "status", "steps?last=1"):
+    for second in itertools.count():
+        for route in ("summary", "status", "steps?last=1", "norms")[: 3 + second % 2]:
             client.get(f"{client.model}/{route}")
         time.sleep(1)
 

@@ -2,6 +2,7 @@
 
 const threeDigits = new Intl.NumberFormat("en", { minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
 const threeDigitsAtMost = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const twoDigitsAtMost = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 const plain = new Intl.NumberFormat("en");
 
 function timeUnit(microseconds: number): [name: string, microseconds: number] {
@@ -51,6 +52,22 @@ export function countOf(count: number, noun: string): string {
 /** A share from 0 to 1, such as "42%". Below a tenth it has a decimal, so that a small cost does not read as none. */
 export function formatShare(share: number): string {
   return `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+}
+
+/** A relative error, such as "0.17%". */
+export function formatError(error: number): string {
+  return `${twoDigitsAtMost.format(100 * error)}%`;
+}
+
+/** A gradient's norm, which may be of any size, such as "0.0412" or "3e-7". */
+export function formatNorm(norm: number): string {
+  const isPlain = norm === 0 || (norm >= 1e-3 && norm < 1e5);
+  return isPlain ? threeDigitsAtMost.format(norm) : Number(norm.toPrecision(2)).toExponential().replace("+", "");
+}
+
+/** A time since 1970, by the reader's calendar and clock. */
+export function formatDate(microseconds: number): string {
+  return new Date(microseconds / 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 }
 
 /** Numbers in rising order with their runs joined, such as "0–3, 5". */

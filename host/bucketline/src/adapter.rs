@@ -3,6 +3,7 @@
 //! It works on untyped memory, in main memory or on CUDA devices, and leaves the order of calls to the adapter. Unlike
 //! the rest of this crate, it may change with any release.
 
+pub use bucketline_core::checks::NonFinite;
 pub use bucketline_core::plan::InPlaceBucket;
 pub use bucketline_core::{
     DType, Device, Error as Verdict, Forecast, GradientUse, HookBucket, Layout, Misuse, OnOutput, Owner, Parameter,

@@ -31,6 +31,7 @@ mod store;
 mod stream;
 mod topology;
 mod wait;
+mod wait_clock;
 
 pub use aborts::UnwarnedDevice;
 pub use algorithms::SharedPlan;
@@ -48,3 +49,4 @@ pub use shm::{Backing, Lease, MAX_RANKS, PeerSlots, SLOT_BYTES, Segment};
 pub use store::Store;
 pub use stream::{Sink, Source};
 pub use topology::Membership;
+pub use wait_clock::WaitClock;

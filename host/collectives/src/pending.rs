@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::deadlock::{Activity, Watch};
 use crate::interrupt::{SLICE, check_interrupt};
+use crate::wait_clock::Waiting;
 use crate::{Error, Result};
 
 enum State<T> {
@@ -75,6 +76,7 @@ impl<T> Pending<T> {
     /// Waits for the work, for `timeout` at most, and says whether it has ended. An interrupt leaves it running.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let (start, mut watch) = (Instant::now(), Watch::default());
+        let _waiting = self.activity.as_ref().and_then(|_| Waiting::begin());
         loop {
             let mut state = self.shared.state.lock();
             if matches!(*state, State::Running) {

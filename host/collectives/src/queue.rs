@@ -13,6 +13,7 @@ use crate::error::failed_to;
 use crate::interrupt::{SLICE, check_interrupt};
 use crate::pending::{contain, promise};
 use crate::shm::{self, SharedHeader};
+use crate::wait_clock::Waiting;
 use crate::{Backing, Channel, Error, Pending, Result, Segment};
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
@@ -100,7 +101,7 @@ impl ChannelQueue {
 
     /// Runs `job` on this thread, after the queued jobs. It runs those too if it can, which saves two wake-ups.
     pub fn run<T>(&self, job: impl FnOnce(&mut Channel) -> Result<T>) -> Result<T> {
-        let (_queued, mut watch) = (self.activity.queue_job(), Watch::default());
+        let (_waiting, _queued, mut watch) = (Waiting::begin(), self.activity.queue_job(), Watch::default());
         let mut state = self.open()?;
         loop {
             if let Some(channel) = state.channel.take() {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{LogLevel, PlanRecord, Refusal};
+use crate::{LogLevel, Preview, Refusal};
 
 /// The most entries in a model's history.
 pub const MAX_SWAPS_KEPT: usize = 4096;
@@ -121,7 +121,7 @@ pub struct LogRecord {
 /// Changes a running model's policies from any thread of rank 0. Both calls may compile, and so take seconds.
 pub trait Steering: Send + Sync {
     /// Tries `request` against the real model, and returns the plan that it would give. Nothing changes.
-    fn preview(&self, request: &SwapRequest) -> Result<PlanRecord, Refusal>;
+    fn preview(&self, request: &SwapRequest) -> Result<Preview, Refusal>;
 
     /// Tries `request` likewise, and queues it. Returns the pending entry of the history.
     fn propose(&self, request: &SwapRequest) -> Result<Arc<SwapRecord>, Refusal>;

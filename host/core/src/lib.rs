@@ -38,7 +38,10 @@ pub use policy::contract::{
 pub use policy::library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, Refusal, World};
 pub use ranks::name_ranks;
 pub use recipe::{Fallback, Recipe, SparseStrategy, Total};
-pub use records::{BucketRecord, BucketTiming, Gap, PlanRecord, RankTiming, StepRecord};
+pub use records::{
+    BucketRecord, BucketTiming, ExpectedLoss, Gap, HostRecord, Incident, IncidentKind, JobRecord, PlanRecord, Preview,
+    RankTiming, StepRecord,
+};
 pub use reduction::{DenseSum, Scaling, Sum};
 pub use shares::Shares;
 pub use step::actions::{Action, AheadResult, Event, GuestFault, HookBucket, OpenBucket, Put, TailBucket};

@@ -2,21 +2,23 @@
 
 use bucketline_collectives::Result;
 
-use crate::Gpu;
 use crate::driver::{DeviceSlice, Memory, Span};
 use crate::kernels::dense::{Change, GROUP_BYTES, Piece, move_values};
+use crate::{Gpu, Interval};
 
 /// Tensors are packed into a buffer of at most this length, again and again.
 const WINDOW_BYTES: usize = 32 << 20;
 
 impl Gpu {
     /// Queues the copying of `root`'s `tensors` over every other rank's. All ranks must give the same lengths.
-    pub fn broadcast(&self, name: &str, root: usize, tensors: &[DeviceSlice]) -> Result<()> {
+    /// Returns the intervals of its collectives.
+    pub fn broadcast(&self, name: &str, root: usize, tensors: &[DeviceSlice]) -> Result<Vec<Interval>> {
         let (stream, others) = self.streams_of(tensors.iter())?;
         others.iter().try_for_each(|other| stream.follow(other))?;
         let windows = windows(tensors.iter().map(DeviceSlice::span));
         let filled = |window: &[(usize, Span<'_>)]| window.last().map_or(0, |(offset, span)| offset + span.len());
         let memory = Memory::new(&stream, windows.iter().map(|window| filled(window)).max().unwrap_or(0))?;
+        let mut intervals = Vec::new();
         for window in &windows {
             let copy = |memory: &Memory| {
                 let both = window.iter().map(|&(offset, span)| (memory.span().part(offset..offset + span.len()), span));
@@ -30,13 +32,15 @@ impl Gpu {
                 copy(&memory)?;
             }
             let data = memory.span().part(0..filled(window));
-            self.collective(name, &stream, (), |scope| scope.group(|calls| calls.broadcast(root, data, data)))?;
+            intervals.push(
+                self.collective(name, &stream, (), |scope| scope.group(|calls| calls.broadcast(root, data, data)))?,
+            );
             if self.rank != root {
                 self.poison_if_aborted(&stream, &[data])?;
                 copy(&memory)?;
             }
         }
-        others.iter().try_for_each(|other| other.follow(&stream))
+        others.iter().try_for_each(|other| other.follow(&stream)).map(|()| intervals)
     }
 }
 

@@ -42,6 +42,14 @@ impl Answers {
         }
     }
 
+    /// For an answer that takes long, but is short.
+    pub(crate) async fn text(
+        &self,
+        make: impl FnOnce() -> Result<String, Refusal> + Send + 'static,
+    ) -> Result<String, Refusal> {
+        self.workers.wait().await?.run(make).await
+    }
+
     pub(crate) async fn json<T: Serialize>(
         &self,
         make: impl FnOnce() -> Result<T, Refusal> + Send + 'static,

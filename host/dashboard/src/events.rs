@@ -109,6 +109,7 @@ impl Client {
             Event::Step(step) => named("step", step),
             Event::Swap(swap) => named("swap", swap),
             Event::Skipped(step) => named("skipped", &json!({ "step": step })),
+            Event::Incident(incident) => named("incident", incident),
             Event::Fault(fault) => named("fault", fault),
             Event::Log(line) => named("log", line),
         });

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 /// How many events of each kind a client may fall behind before it loses the oldest.
 const STEPS_AND_PLANS_KEPT: usize = 64;
 const SWAPS_AND_FAULTS_KEPT: usize = 1024;
-const SKIPS_KEPT: usize = 256;
+const SKIPS_AND_INCIDENTS_KEPT: usize = 256;
 const LOG_LINES_KEPT: usize = 256;
 /// Bucket timings, so that a large job keeps fewer steps. The monitor holds as many, so these cost nothing more.
 const TIMINGS_KEPT: usize = 1 << 20;
@@ -37,7 +37,7 @@ struct Rings {
     latest_plan: Option<Arc<PlanRecord>>,
     steps_and_plans: VecDeque<Arc<Update>>,
     swaps_and_faults: VecDeque<Arc<Update>>,
-    skips: VecDeque<Arc<Update>>,
+    skips_and_incidents: VecDeque<Arc<Update>>,
     log_lines: VecDeque<Arc<Update>>,
 }
 
@@ -51,7 +51,7 @@ impl Rings {
                 (&mut self.steps_and_plans, (TIMINGS_KEPT / step.timing_count().max(1)).clamp(2, STEPS_AND_PLANS_KEPT))
             }
             Event::Plan(_) => (&mut self.steps_and_plans, STEPS_AND_PLANS_KEPT),
-            Event::Skipped(_) => (&mut self.skips, SKIPS_KEPT),
+            Event::Skipped(_) | Event::Incident(_) => (&mut self.skips_and_incidents, SKIPS_AND_INCIDENTS_KEPT),
             Event::Swap(_) | Event::Fault(_) => (&mut self.swaps_and_faults, SWAPS_AND_FAULTS_KEPT),
             Event::Log(_) => (&mut self.log_lines, LOG_LINES_KEPT),
         };
@@ -70,7 +70,7 @@ impl Rings {
     }
 
     fn oldest_from(&self, number: u64) -> Option<Arc<Update>> {
-        [&self.steps_and_plans, &self.swaps_and_faults, &self.skips, &self.log_lines]
+        [&self.steps_and_plans, &self.swaps_and_faults, &self.skips_and_incidents, &self.log_lines]
             .into_iter()
             .filter_map(|ring| ring.get(ring.partition_point(|update| update.number < number)))
             .min_by_key(|update| update.number)

@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use bucketline_kernels::compress::{Dither, Floats, Packing, Rounding, fill_with_noise};
-use bucketline_kernels::{Buffer, Coo, DType, Op, Reduction, RowFormat, all_finite, scale_and_check};
+use bucketline_kernels::{
+    Buffer, Coo, DType, Op, Reduction, RowFormat, all_finite, copy_and_measure_on, scale_and_check,
+};
 use criterion::{Criterion, Throughput};
 
 /// One that fits a core's cache, and one that does not fit a processor's.
@@ -62,9 +64,28 @@ fn at_length(criterion: &mut Criterion, title: &str, len: usize) {
     group.finish();
 }
 
+/// As in backward: a gradient that has just been made goes into a bucket that no cache holds.
+fn filling_a_bucket(criterion: &mut Criterion) {
+    let (gradient, mut bucket) = (filled(1 << 20), filled(100 << 20));
+    let mut group = criterion.benchmark_group("filling a bucket");
+    group.throughput(Throughput::Bytes(bucket.len() as u64));
+    group.bench_function("copy", |bencher| {
+        bencher
+            .iter(|| bucket.chunks_mut(gradient.len()).for_each(|place| black_box(place).copy_from_slice(&gradient)));
+    });
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        group.bench_function(format!("copy with the norm, {dtype}"), |bencher| {
+            let copy = |place: &mut [u8]| copy_and_measure_on(1, dtype, &gradient, place);
+            bencher.iter(|| bucket.chunks_mut(gradient.len()).map(copy).sum::<f64>());
+        });
+    }
+    group.finish();
+}
+
 fn main() {
     let second = Duration::from_secs(1);
     let mut criterion =
         Criterion::default().sample_size(10).warm_up_time(second / 4).measurement_time(second).configure_from_args();
     LENGTHS.into_iter().for_each(|(title, len)| at_length(&mut criterion, title, len));
+    filling_a_bucket(&mut criterion);
 }

@@ -18,6 +18,7 @@ mod reduce;
 mod scale;
 mod sketch;
 mod sparse;
+mod squares;
 mod threads;
 
 pub use buffer::Buffer;
@@ -29,4 +30,5 @@ pub use reduce::{Op, Operand, Reduction, Unsupported};
 pub use scale::{all_finite, scale_and_check};
 pub use sketch::{Sketch, sketch};
 pub use sparse::{Coo, RowFormat, Rows, RowsRef, Sorted, SparseError, Table, checked_row_bytes};
-pub use threads::copy_and_check_on;
+pub use squares::sum_of_squares;
+pub use threads::copy_and_measure_on;

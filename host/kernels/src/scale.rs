@@ -15,16 +15,6 @@ pub fn all_finite(dtype: DType, values: &[u8]) -> bool {
     dispatch(dtype, Check(values))
 }
 
-/// Copies `source` and checks it, in runs that stay in the cache between the two.
-pub fn copy_and_check(dtype: DType, source: &[u8], target: &mut [u8]) -> bool {
-    const RUN_BYTES: usize = 128 << 10;
-    assert_eq!(source.len(), target.len());
-    source.chunks(RUN_BYTES).zip(target.chunks_mut(RUN_BYTES)).fold(true, |finite, (source, target)| {
-        target.copy_from_slice(source);
-        finite & all_finite(dtype, source)
-    })
-}
-
 const LANES: usize = 32;
 
 struct Check<'a>(&'a [u8]);

@@ -1,10 +1,8 @@
 //! Shares large loops out among threads. Every element is computed as it would be by one.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use crate::scale::copy_and_check;
+use crate::squares::copy_and_measure;
 use crate::{DType, Operand, Reduction};
 
 /// Starting a thread takes as long as some hundred KiB do.
@@ -30,17 +28,18 @@ fn share_out<T: Send>(parts: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
     });
 }
 
-/// `target.copy_from_slice(source)` on up to `threads` threads. Says whether all values are finite.
-pub fn copy_and_check_on(threads: usize, dtype: DType, source: &[u8], target: &mut [u8]) -> bool {
+/// `target.copy_from_slice(source)` on up to `threads` threads. Returns the values'
+/// [`sum_of_squares`](crate::sum_of_squares).
+pub fn copy_and_measure_on(threads: usize, dtype: DType, source: &[u8], target: &mut [u8]) -> f64 {
     let each = part_bytes(source.len(), threads);
     if each >= source.len() {
-        return copy_and_check(dtype, source, target);
+        return copy_and_measure(dtype, source, target);
     }
-    let finite = AtomicBool::new(true);
-    share_out(source.chunks(each).zip(target.chunks_mut(each)), |(source, target)| {
-        finite.fetch_and(copy_and_check(dtype, source, target), Relaxed);
+    let mut sums = vec![0.0; source.len().div_ceil(each)];
+    share_out(source.chunks(each).zip(target.chunks_mut(each)).zip(&mut sums), |((source, target), sum)| {
+        *sum = copy_and_measure(dtype, source, target);
     });
-    finite.into_inner()
+    sums.iter().sum()
 }
 
 impl Reduction {

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bucketline::adapter::collectives::ChannelQueue;
-use bucketline::adapter::{self, Model, Moment, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard};
+use bucketline::adapter::{
+    self, Model, Moment, NonFinite, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard,
+};
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -26,6 +28,9 @@ use crate::views::Views;
 use crate::waiting::blocking;
 
 const NO_TASK: i64 = -1;
+
+/// The fields of the package's `NonFinite`.
+type NonFiniteFields = (u64, Option<usize>, String, bool, String);
 
 /// The fields of the package's `Settings`.
 #[derive(FromPyObject)]
@@ -142,9 +147,8 @@ impl Reducer {
         self.shared.blocking(py, Steps::abandon)
     }
 
-    /// Ends the step and hands the results over. Returns the fields of the package's `NonFinite` for each step that has
-    /// been found to be so.
-    fn finish(&self, py: Python<'_>, hook: Option<Py<PyAny>>) -> PyResult<Vec<(u64, usize, bool, String)>> {
+    /// Ends the step and hands the results over. Returns the steps that have been found not to be finite.
+    fn finish(&self, py: Python<'_>, hook: Option<Py<PyAny>>) -> PyResult<Vec<NonFiniteFields>> {
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let mut state = self.shared.state()?;
         state.note_collectives(py, None)?;
@@ -171,7 +175,7 @@ impl Reducer {
         Ok(reducer
             .take_nonfinite()
             .into_iter()
-            .map(|found| (found.step, found.rank, found.is_scaled, found.text))
+            .map(|found| (found.step, found.rank, found.parameter, found.is_scaled, found.text))
             .collect())
     }
 
@@ -197,6 +201,16 @@ impl Reducer {
 
     fn offer_to_skip(&self, py: Python<'_>) -> PyResult<()> {
         self.shared.blocking(py, Steps::offer_to_skip)
+    }
+
+    fn note_unseen_collectives(&self, count: u64) -> PyResult<()> {
+        self.shared.state().map(|mut state| state.reducer.note_unseen_collectives(count.try_into().unwrap_or(u32::MAX)))
+    }
+
+    fn publish_nonfinite(&self, found: NonFiniteFields, is_dropped: bool) -> PyResult<()> {
+        let (step, rank, parameter, is_scaled, text) = found;
+        let found = NonFinite { step, rank, parameter, is_scaled, text };
+        self.shared.state().map(|state| state.reducer.publish_nonfinite(&found, is_dropped))
     }
 
     fn publish_warning(&self, step: u64, rank: usize, text: String) -> PyResult<()> {

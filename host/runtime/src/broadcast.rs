@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_collectives::{Call, Channel, ChannelQueue, Result};
-use bucketline_cuda::{DeviceSlice, Gpu};
+use bucketline_cuda::{DeviceSlice, Gpu, Interval};
 
 use crate::exchange::{fail, in_step};
 
@@ -20,7 +20,13 @@ impl DeviceBroadcasts {
     }
 
     /// The host waits for the other ranks only if the tensors' lengths are not those of the last time.
-    pub fn broadcast(&mut self, queue: &ChannelQueue, name: &str, root: usize, tensors: &[DeviceSlice]) -> Result<()> {
+    pub fn broadcast(
+        &mut self,
+        queue: &ChannelQueue,
+        name: &str,
+        root: usize,
+        tensors: &[DeviceSlice],
+    ) -> Result<Vec<Interval>> {
         let lengths: Vec<_> = tensors.iter().map(DeviceSlice::bytes).collect();
         let (call, about) = (name.to_owned(), format!("on CUDA, from rank {root}, {lengths:?} bytes"));
         let is_as_before = std::mem::replace(&mut self.last, about.clone()) == about;

@@ -12,7 +12,11 @@ use crate::backend::{
 };
 use crate::context::Context;
 use crate::sparse::Travel;
+use crate::timings::Norm;
 use crate::{Gradient, Reduced, Result};
+
+/// As with the errors of programs.
+const STEPS_BETWEEN_ERRORS: u64 = 8;
 
 enum Contents {
     Dense(Box<dyn DenseBuffer>),
@@ -24,12 +28,15 @@ pub struct FilledBucket {
     contents: Contents,
     is_empty: bool,
     pub timing: BucketTiming,
+    norm: Option<Norm>,
 }
 
 pub struct Outcome {
     pub timing: BucketTiming,
     /// Those of a device with its own clock.
     pub times: Option<Box<dyn Later<BucketTimes>>>,
+    /// If a device is still working it out.
+    pub norm: Option<Norm>,
     pub reduced: Vec<(usize, Reduced)>,
     /// Parameters whose results are known to be infinite or NaN.
     pub not_finite: Vec<usize>,
@@ -58,7 +65,7 @@ impl FilledBucket {
             Layout::Dense => Contents::Dense(backend.open_dense(bucket, purpose)?),
             Layout::Sparse => Contents::Sparse(backend.open_sparse(bucket, parameters)?),
         };
-        Ok(Self { bucket: Arc::clone(bucket), contents, is_empty: true, timing: BucketTiming::default() })
+        Ok(Self { bucket: Arc::clone(bucket), contents, is_empty: true, timing: BucketTiming::default(), norm: None })
     }
 
     /// Takes a member's gradient, unless its `status` withholds it. Returns false if it is known not to be finite.
@@ -94,8 +101,19 @@ impl FilledBucket {
         }
     }
 
+    /// Takes the norm of this rank's gradients, once they are all in.
+    fn measure(&mut self, context: &Context) {
+        let squares = match &self.contents {
+            _ if context.options.is_idle() || self.norm.is_some() => return,
+            Contents::Dense(buffer) => buffer.squares(context.step),
+            Contents::Sparse(buffer) => buffer.squares(context.step),
+        };
+        self.norm = squares.map(|squares| Norm { squares, loss_scale: context.options.loss_scale });
+    }
+
     /// Starts the sum of all of it, without hearing from the other ranks.
     pub fn launch_ahead(&mut self, sum: DenseSum, context: &Context) -> collectives::Result<()> {
+        self.measure(context);
         if let Contents::Dense(buffer) = &mut self.contents {
             buffer.encode(std::slice::from_ref(&(0..self.bucket.bytes)), sum.before, sum.wire)?;
             buffer.sum(None, &name_of(&self.bucket, context), sum.sum)?;
@@ -110,17 +128,19 @@ impl FilledBucket {
         let Contents::Dense(buffer) = self.contents else {
             return Err(collectives::Error::Internal("a sparse bucket was launched ahead".into()));
         };
-        Ok(Outcome::new(&self.bucket, positions, buffer.decode(positions, after, context.checks_results)?, self.timing))
+        let results = buffer.decode(positions, after, context.checks_results)?;
+        Ok(Outcome::new(&self.bucket, positions, results, self.timing, self.norm))
     }
 
     /// Agrees with the other ranks on which members were used, and reduces those.
     pub fn reduce(
-        self,
+        mut self,
         channel: &mut Channel,
         statuses: Vec<Status>,
         context: &Context,
     ) -> collectives::Result<Outcome> {
-        let Self { bucket, contents, mut timing, .. } = self;
+        self.measure(context);
+        let Self { bucket, contents, mut timing, norm, .. } = self;
         let (sent_before, weight, name) = (channel.bytes_sent(), context.options.weight(), name_of(&bucket, context));
         timing.start_us = context.now_us();
         let came_us = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
@@ -154,7 +174,7 @@ impl FilledBucket {
         }
         (timing.end_us, timing.bytes_sent) = (context.now_us(), channel.bytes_sent() - sent_before);
         context.custom.iter().filter(|_| !results.not_finite.is_empty()).for_each(|custom| custom.note_overflow());
-        Ok(Outcome::new(&bucket, &agreement.positions, results, timing))
+        Ok(Outcome::new(&bucket, &agreement.positions, results, timing, norm))
     }
 }
 
@@ -190,6 +210,9 @@ impl Collective<'_> {
             let ranges = bucket.ranges(&agreement.positions);
             let mut reduce = || {
                 buffer.encode(&ranges, sum.before, sum.wire)?;
+                if bucket.recipe.wire.is_some() && self.context.step.is_multiple_of(STEPS_BETWEEN_ERRORS) {
+                    self.error = buffer.rounding_error();
+                }
                 if ranges.is_empty() || self.reduce_by_guest(buffer, &agreement)? {
                     return Ok(());
                 }
@@ -214,11 +237,19 @@ impl Collective<'_> {
 }
 
 impl Outcome {
-    fn new(bucket: &Bucket, positions: &[usize], results: Results, timing: BucketTiming) -> Self {
+    fn new(
+        bucket: &Bucket,
+        positions: &[usize],
+        results: Results,
+        mut timing: BucketTiming,
+        norm: Option<Norm>,
+    ) -> Self {
+        let norm = norm.filter(|norm| !norm.write(&mut timing).unwrap_or(true));
         let parameter = |at: usize| bucket.members[positions[at]].parameter;
         Self {
             timing: BucketTiming { bytes_sent: timing.bytes_sent + results.bytes_sent, ..timing },
             times: results.times,
+            norm,
             reduced: (0..positions.len()).map(parameter).zip(results.values).collect(),
             not_finite: results.not_finite.into_iter().map(parameter).collect(),
         }

@@ -9,12 +9,14 @@ use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Pending
 use bucketline_core::checks::{NonFinite, NonFiniteGradient, Samples};
 use bucketline_core::plan::Plan;
 use bucketline_core::{
-    Action, Event, GuestFault, Misuse, OpenBucket, RankTiming, Report, StepMachine, StepOptions, StepRecord,
+    Action, Event, GuestFault, Misuse, OpenBucket, Report, Role, StepMachine, StepOptions, StepRecord,
 };
 use bucketline_kernels::Buffer;
+use bucketline_telemetry::{Event as MonitorEvent, unix_us};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Backends, Purpose};
+use crate::between_steps::BetweenSteps;
 use crate::bucket::FilledBucket;
 use crate::checks::{NonFiniteWatch, Sampler};
 use crate::context::Context;
@@ -60,6 +62,7 @@ pub struct Executor {
     /// What an earlier policy had not delivered, for the trainer to add to the last step's results.
     pub additions: Vec<(usize, Buffer)>,
     pub plan: Arc<Plan>,
+    pub between_steps: BetweenSteps,
     in_place: bool,
     acts_on_nonfinite: bool,
     timings: Timings,
@@ -100,6 +103,7 @@ impl Executor {
             packed,
             additions,
             plan,
+            between_steps: BetweenSteps::default(),
             in_place,
             acts_on_nonfinite,
             timings,
@@ -224,11 +228,14 @@ impl Executor {
             }
             Action::RecordRaised(fault) => self.planner.record_raised(&fault, machine),
             Action::Record { plan_version } => {
+                // On one host the close takes no time, but for that of a rank which is short of cores.
+                let closing = (machine.known().hosts > 1).then_some(running(&mut self.step)?.closing_time());
+                self.between_steps.begin(closing.unwrap_or_default());
                 let Step { context, timing, .. } = running(&mut self.step)?;
                 self.planner.commit(context);
-                let (step, loss_scale) = (context.step, context.options.loss_scale);
-                self.timings
-                    .end(StepRecord { step, plan_version, loss_scale, ranks: Vec::new() }, std::mem::take(timing));
+                let (step, loss_scale, ended_unix_us) = (context.step, context.options.loss_scale, Some(unix_us()));
+                let record = StepRecord { step, plan_version, loss_scale, ended_unix_us, ranks: Vec::new() };
+                self.timings.end(record, std::mem::take(timing));
                 self.timings.publish(queue.size(), &self.planner.log.monitor);
             }
             Action::Swap(action) => return Ok(Some(Event::Swap(self.planner.carry_out(action, queue, machine)?))),
@@ -264,7 +271,13 @@ impl Executor {
         self.planner.state().begin(options.adds_to_last);
         self.planner.note_step(step, options.is_hooked);
         let started = Instant::now();
-        let interval_us = self.last_started.replace(started).map(|last| (started - last).as_micros() as u64);
+        // Beside a device, backward may run on a thread of its own.
+        if self.backends.0.len() == 1 {
+            self.between_steps.follow_this_thread();
+        }
+        let mut own = self.between_steps.end();
+        own.timing.interval_us = self.last_started.replace(started).map(|last| (started - last).as_micros() as u64);
+        own.timing.skipped_batch = options.role == Role::Trains(0.0);
         let mut context = Context { step, options, started, custom: None, checks_results: self.acts_on_nonfinite };
         self.planner.give_policy(&mut context);
 
@@ -275,7 +288,7 @@ impl Executor {
         };
         let buckets = plan.buckets.iter().enumerate().map(open).collect::<Result<_>>()?;
         self.backends.0.iter_mut().for_each(|backend| backend.release_spare_memory());
-        self.step = Some(Step::new(context, buckets, RankTiming { interval_us, ..RankTiming::default() }));
+        self.step = Some(Step::new(context, buckets, own));
         Ok(())
     }
 
@@ -350,6 +363,9 @@ impl Executor {
         let (all, parameters) = (&mut self.findings, &machine.known().parameters);
         let judged =
             self.sampler.replicas.judge(all.iter().map(|each| &each.samples), parameters, || trainer.has_optimizer());
+        if let Err(divergence) = &judged {
+            self.planner.log.monitor.publish(MonitorEvent::Incident(divergence.incident().into()));
+        }
         judged.map_err(bucketline_core::Error::ReplicasDiffer)?;
         self.nonfinite = NonFinite::of(all.iter().map(|each| &each.nonfinite[..]), parameters);
         Ok(all.iter_mut().map(|each| std::mem::take(&mut each.custom)).collect())

@@ -3,6 +3,7 @@
 //! A step goes through [`Reducer::begin`], one [`Reducer::arrive`] for each gradient, and [`Reducer::finish`].
 
 mod backend;
+mod between_steps;
 mod broadcast;
 mod bucket;
 mod checks;
@@ -11,6 +12,8 @@ mod custom;
 mod error;
 mod exchange;
 mod executor;
+mod gaps;
+mod hosts;
 mod memory;
 mod planning;
 mod policy_log;

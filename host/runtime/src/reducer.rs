@@ -6,18 +6,19 @@ use std::sync::Arc;
 use bucketline_collectives::{Call, ChannelQueue, Lease, RankObserver};
 use bucketline_core::checks::NonFinite;
 use bucketline_core::{
-    Device, Forecast, Job, Library, LogLevel, LogRecord, Misuse, Parameter, Role, Status, Steering, StepMachine,
-    StepOptions,
+    Device, Forecast, Job, JobRecord, Library, LogLevel, LogRecord, Misuse, Parameter, Role, Status, Steering,
+    StepMachine, StepOptions,
 };
 use bucketline_cuda::{DeviceSlice, Gpu};
 use bucketline_kernels::Buffer;
-use bucketline_telemetry::{Event, Monitor};
+use bucketline_telemetry::{Event, Monitor, unix_us};
 
 use crate::backend::{Backend, Backends, Cpu, Cuda};
 use crate::broadcast::DeviceBroadcasts;
 use crate::checks::{Moment, Weights};
 use crate::exchange::{check_same, gather, in_step};
 use crate::executor::Executor;
+use crate::hosts::gather_hosts;
 use crate::planning::{Planner, from_rank_0};
 use crate::policy_state::{self, SavedState, StateMisfit};
 use crate::{Gradient, Reduced, Result, Selection, Trainer};
@@ -82,6 +83,12 @@ impl Reducer {
         }
         let machine = StepMachine::new(job, parameters);
         let planner = Planner::new(job.rank, machine.known(), library);
+        let hosts = queue.run(gather_hosts)?;
+        planner.log.monitor.describe_job(JobRecord {
+            started_unix_us: unix_us(),
+            hosts,
+            uses_cuda: !devices.is_empty(),
+        });
         let executor = Executor::new(queue, Backends(backends), planner, in_place, acts_on_nonfinite);
         let mut reducer = Self { machine, executor, devices, observer };
         reducer.set_policy(choose).map(|()| reducer)
@@ -151,7 +158,13 @@ impl Reducer {
     ) -> Result<()> {
         let name = self.name(&format!("broadcast of {what}"));
         let device = self.devices.get_mut(number).ok_or(Misuse::NoDevice(number))?;
-        Ok(device.broadcast(&self.executor.queue, &name, root, tensors)?)
+        self.executor.between_steps.note_on_device(device.broadcast(&self.executor.queue, &name, root, tensors)?);
+        Ok(())
+    }
+
+    /// Says that since its last step the trainer has made `count` collectives by other means than bucketline.
+    pub fn note_unseen_collectives(&mut self, count: u32) {
+        self.executor.between_steps.note_unseen_collectives(count);
     }
 
     /// The parameters whose weights [`Self::sample`] wants at this `moment`, in order and with repeats.
@@ -168,6 +181,12 @@ impl Reducer {
     /// The steps with gradients that are not finite which have come to light since the last call. All ranks get the same.
     pub fn take_nonfinite(&mut self) -> Vec<NonFinite> {
         std::mem::take(&mut self.executor.nonfinite)
+    }
+
+    /// Shows whoever watches the job a step that was `found` so, and that no loss scaler deals with. It `is_dropped` if
+    /// no rank keeps its result.
+    pub fn publish_nonfinite(&self, found: &NonFinite, is_dropped: bool) {
+        self.monitor().publish(Event::Incident(found.incident(is_dropped).into()));
     }
 
     /// Shows a warning about `rank` to whoever watches the job.
@@ -220,6 +239,7 @@ impl Reducer {
 impl Reducer {
     /// A forward begins, whose backward may be `synchronised`.
     pub fn begin_forward(&mut self, synchronised: bool) -> Result<()> {
+        self.executor.between_steps.follow_this_thread();
         self.machine.begin_forward(synchronised);
         self.run(&mut ())
     }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Lease, Pending};
 use bucketline_core::plan::{Launch, Plan};
 use bucketline_core::{
-    AheadResult, BucketTiming, DenseSum, Gap, HookBucket, Layout, OpenBucket, Parameter, Put, RankTiming, Status,
-    TailBucket,
+    AheadResult, BucketTiming, DenseSum, HookBucket, Layout, OpenBucket, Parameter, Put, Status, TailBucket,
 };
 
 use crate::backend::{Backends, Purpose};
 use crate::bucket::{FilledBucket, Outcome};
 use crate::context::Context;
 use crate::exchange::in_step;
+use crate::gaps::Gaps;
 use crate::timings::OwnTiming;
 use crate::{Gradient, Reduced, Result, Trainer};
 
@@ -31,9 +31,7 @@ pub struct Step {
     /// The buckets that are to be launched on devices, in order. One stays here if its launch fails.
     pub due_ahead: VecDeque<(OpenBucket, DenseSum)>,
     pub timing: OwnTiming,
-    last_arrival_us: u64,
-    /// The longest time without an arrival, and the parameter that ended it.
-    longest_gap: Option<(u64, usize)>,
+    gaps: Gaps,
     /// The buckets that the tail has reduced whole since it was last timed.
     tail_timing: OwnTiming,
     pub reduced: Vec<(usize, Reduced)>,
@@ -44,14 +42,13 @@ pub struct Step {
 
 impl Step {
     /// `timing` has what is known as backward begins.
-    pub fn new(context: Context, buckets: Vec<FilledBucket>, timing: RankTiming) -> Self {
+    pub fn new(context: Context, buckets: Vec<FilledBucket>, timing: OwnTiming) -> Self {
         Self {
             context,
             stages: buckets.into_iter().map(Stage::Here).collect(),
             due_ahead: VecDeque::new(),
-            timing: OwnTiming { timing, ..OwnTiming::default() },
-            last_arrival_us: 0,
-            longest_gap: None,
+            timing,
+            gaps: Gaps::default(),
             tail_timing: OwnTiming::default(),
             reduced: Vec::new(),
             own_not_finite: Vec::new(),
@@ -62,8 +59,7 @@ impl Step {
     /// Returns the time.
     pub fn note_arrival(&mut self, parameter: usize) -> u64 {
         let now_us = self.context.now_us();
-        let gap_us = now_us - std::mem::replace(&mut self.last_arrival_us, now_us);
-        self.longest_gap = self.longest_gap.max(Some((gap_us, parameter)));
+        self.gaps.note_arrival(parameter, now_us);
         now_us
     }
 
@@ -124,7 +120,7 @@ impl Step {
     pub fn end_backward(&mut self, parameters: &[Parameter]) {
         let timing = &mut self.timing.timing;
         timing.backward_us = self.context.now_us();
-        timing.longest_gap = self.longest_gap.map(|(us, at)| Gap { parameter: parameters[at].name.clone(), us });
+        self.gaps.write(timing, parameters);
     }
 
     /// It must run on the queue, which puts it after the buckets that have been launched.
@@ -169,7 +165,7 @@ impl Step {
         for stage in std::mem::take(&mut self.stages) {
             if let Stage::Reduced(outcome) = stage {
                 let outcome = outcome?;
-                self.timing.add(outcome.timing, outcome.times);
+                self.timing.add(outcome.timing, outcome.times, outcome.norm);
                 self.reduced.extend(outcome.reduced);
                 self.results_not_finite.extend(outcome.not_finite);
             }
@@ -208,7 +204,7 @@ impl Step {
             None => queue.run(|channel| filled.reduce(channel, statuses, context))?,
         };
         if index.is_some() {
-            self.tail_timing.add(outcome.timing, outcome.times);
+            self.tail_timing.add(outcome.timing, outcome.times, outcome.norm);
         }
         self.reduced.extend(outcome.reduced);
         self.results_not_finite.extend(outcome.not_finite);
@@ -234,18 +230,29 @@ impl Step {
             let start_us = self.context.now_us();
             parts.iter().try_for_each(|part| trainer.run_hook(part))?;
             let (first_us, met_us, end_us) = (ready_us, start_us, self.context.now_us());
-            self.tail_timing
-                .add(BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..Default::default() }, None);
+            self.tail_timing.add(
+                BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..Default::default() },
+                None,
+                None,
+            );
         }
         Ok(())
     }
 
     pub fn end_tail(&mut self, is_whole_step: bool) {
-        let OwnTiming { timing, bucket_times, .. } = std::mem::take(&mut self.tail_timing);
+        let OwnTiming { timing, bucket_times, norms, .. } = std::mem::take(&mut self.tail_timing);
         if is_whole_step {
             (self.timing.timing.buckets, self.timing.bucket_times) = (timing.buckets, bucket_times);
+            self.timing.norms = norms;
         }
         self.note_end();
+    }
+
+    /// The time since the exposed time ended. Beside a device the host's is no loss, as it runs ahead.
+    pub fn closing_time(&self) -> Duration {
+        let OwnTiming { timing, step_times, .. } = &self.timing;
+        let us = self.context.now_us().saturating_sub(timing.backward_us + timing.exposed_us);
+        Duration::from_micros(if step_times.is_empty() { us } else { 0 })
     }
 
     fn note_end(&mut self) {

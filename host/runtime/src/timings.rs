@@ -9,9 +9,10 @@ use std::sync::Arc;
 use bucketline_collectives::{Call, Channel, Result};
 use bucketline_core::checks::MOST_STEPS_AHEAD;
 use bucketline_core::{BucketTiming, Gap, RankTiming, StepRecord};
+use bucketline_cuda::Interval;
 use bucketline_telemetry::{Event, Monitor};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::backend::{BucketTimes, Later, StepTimes};
 use crate::exchange::in_step;
@@ -23,10 +24,35 @@ pub struct OwnTiming {
     pub step_times: Vec<Box<dyn Later<StepTimes>>>,
     /// One for each bucket.
     pub bucket_times: Vec<Option<Box<dyn Later<BucketTimes>>>>,
+    /// Each with the position of its bucket.
+    pub norms: Vec<(usize, Norm)>,
+    /// The devices' collectives before backward.
+    pub device_waits: Vec<Interval>,
+}
+
+/// The norm of a rank's gradients in a bucket.
+pub struct Norm {
+    pub squares: Box<dyn Later<f64>>,
+    pub loss_scale: Option<f32>,
+}
+
+impl Norm {
+    /// Says whether it is known yet.
+    pub fn write(&self, timing: &mut BucketTiming) -> Result<bool> {
+        let Some(squares) = self.squares.get()? else { return Ok(false) };
+        let norm = squares.sqrt() / self.loss_scale.map_or(1.0, f64::from);
+        timing.norm = Some(norm.abs() as f32).filter(|norm| norm.is_finite());
+        Ok(true)
+    }
 }
 
 /// What only rank 0 gets of a rank's timing.
-type Details = (Vec<BucketTiming>, Option<Gap>);
+#[derive(Default, Serialize, Deserialize)]
+struct Details {
+    buckets: Vec<BucketTiming>,
+    longest_gap: Option<Gap>,
+    next_gaps: Vec<Gap>,
+}
 
 #[derive(Default)]
 struct Incomplete {
@@ -42,7 +68,8 @@ pub struct Timings {
 }
 
 impl OwnTiming {
-    pub fn add(&mut self, timing: BucketTiming, times: Option<Box<dyn Later<BucketTimes>>>) {
+    pub fn add(&mut self, timing: BucketTiming, times: Option<Box<dyn Later<BucketTimes>>>, norm: Option<Norm>) {
+        self.norms.extend(norm.map(|norm| (self.timing.buckets.len(), norm)));
         self.timing.buckets.push(timing);
         self.bucket_times.push(times);
     }
@@ -60,8 +87,19 @@ impl OwnTiming {
             (timing.interval_us, timing.backward_us) = (interval_us, timing.backward_us.max(backward_us));
             timing.overflowed |= overflowed;
         }
-        // A gap between two hooks says when the host queued work, not how long that took.
-        timing.longest_gap = None;
+        for (at, norm) in &self.norms {
+            if !norm.write(&mut timing.buckets[*at])? {
+                return Ok(None);
+            }
+        }
+        for Interval { start, end } in &self.device_waits {
+            if !end.is_done()? {
+                return Ok(None);
+            }
+            timing.wait_before_us += end.us_since(start)?;
+        }
+        // A gap between two hooks says when the host queued work, not how long that took. An idle host costs nothing.
+        (timing.longest_gap, timing.next_gaps, timing.idle_us) = (None, Vec::new(), None);
         let last_end = timing.buckets.iter().map(|bucket| bucket.end_us).max().unwrap_or(0);
         timing.exposed_us = last_end.saturating_sub(timing.backward_us);
         Ok(Some(timing))
@@ -80,8 +118,11 @@ impl Timings {
     ) -> Result<Vec<M>> {
         let mut ready = self.take_ready();
         ready.extend(own.filter(|(_, own)| own.step_times.is_empty()).map(|(step, own)| (step, own.timing.clone())));
-        let detach =
-            |(_, timing): &mut (u64, RankTiming)| (std::mem::take(&mut timing.buckets), timing.longest_gap.take());
+        let detach = |(_, timing): &mut (u64, RankTiming)| Details {
+            buckets: std::mem::take(&mut timing.buckets),
+            longest_gap: timing.longest_gap.take(),
+            next_gaps: std::mem::take(&mut timing.next_gaps),
+        };
         let details: Vec<Details> = ready.iter_mut().map(detach).collect();
         let sent = (message, ready);
         let (all, mut all_details) =
@@ -92,8 +133,8 @@ impl Timings {
         let mut messages = Vec::with_capacity(all.len());
         for (rank, ((message, timings), details)) in all.into_iter().zip(all_details).enumerate() {
             let details = details.into_iter().chain(std::iter::repeat_with(Details::default));
-            for ((step, totals), (buckets, longest_gap)) in timings.into_iter().zip(details) {
-                let timing = RankTiming { rank, buckets, longest_gap, ..totals };
+            for ((step, totals), Details { buckets, longest_gap, next_gaps }) in timings.into_iter().zip(details) {
+                let timing = RankTiming { rank, buckets, longest_gap, next_gaps, ..totals };
                 self.incomplete.entry(step).or_default().ranks.insert(rank, timing);
             }
             messages.push(message);

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{JobRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 
-use crate::analysis::{SUMMARY_STEPS, Status, Summary, Tick, Trace};
+use crate::analysis::{Incidents, Norms, Run, SUMMARY_STEPS, Status, Summary, Tick, Trace};
 use crate::error::RecordError;
 use crate::totals::Totals;
 
@@ -69,20 +69,30 @@ pub trait Archive: Send + Sync {
     /// How the job is now. It waits for no rank.
     fn status(&self) -> Status;
 
-    /// The version of the plan that the last step up to `until` ran under, or else of the latest plan.
-    fn plan_version_at(&self, until: u64) -> Result<u64, RecordError> {
-        let last = self.ticks(Window { last: 1, until })?.pop();
-        Ok(last.map_or_else(|| self.latest_plan().version, |tick| tick.plan_version))
+    /// Where and when the job ran, unless this is an old record.
+    fn job(&self) -> Option<Arc<JobRecord>>;
+
+    /// What has gone wrong with the gradients or the weights.
+    fn incidents(&self) -> Incidents;
+
+    /// Figures and findings over the last steps up to `until` that ran under the same policies. Those may change their
+    /// plan every few steps; the buckets' rows are those of the last.
+    fn latest_summary(&self, until: u64) -> Result<Option<Summary>, RecordError> {
+        let mut ticks = self.ticks(Window { last: SUMMARY_STEPS, until })?;
+        let last = ticks.last().map_or_else(|| self.latest_plan().version, |tick| tick.plan_version);
+        let first = self.swaps().iter().filter_map(|swap| swap.plan_version).filter(|&version| version <= last).max();
+        ticks.retain(|tick| Some(tick.plan_version) >= first);
+        self.plan(last)?.map(|plan| summarise(self, &plan, &ticks, until)).transpose()
     }
 
     /// Figures and findings over a plan's last steps up to `until`, if that plan is kept.
     fn summary(&self, plan_version: u64, until: u64) -> Result<Option<Summary>, RecordError> {
         let Some(plan) = self.plan(plan_version)? else { return Ok(None) };
-        summarise(self, &plan, &self.ticks_under(plan_version, until)?).map(Some)
+        summarise(self, &plan, &self.ticks_under(plan_version, until)?, until).map(Some)
     }
 
-    /// The same over the last steps under the swap `id`, if it was applied and a plan of it is kept. A policy may change
-    /// its plan every few steps, so this reaches back over all of them; the rows are those of the last.
+    /// The same over the last steps under the swap `id`, if it was applied and a plan of it is kept. It reaches back
+    /// over all of its plans.
     fn summary_of_swap(&self, id: u64) -> Result<Option<Summary>, RecordError> {
         let swaps = self.swaps();
         let Some(first) = swaps.iter().find(|swap| swap.id == id).and_then(|swap| swap.plan_version) else {
@@ -98,7 +108,16 @@ pub trait Archive: Send + Sync {
         }
         let ticks = &ticks[ticks.len().saturating_sub(SUMMARY_STEPS)..];
         let plan = self.plan(ticks.last().map_or(last, |tick| tick.plan_version))?;
-        plan.map(|plan| summarise(self, &plan, ticks)).transpose()
+        plan.map(|plan| summarise(self, &plan, ticks, u64::MAX)).transpose()
+    }
+
+    /// The ranks' norms in `window`. Those of one `bucket` are only from the steps under the last one's plan.
+    fn norms(&self, window: Window, bucket: Option<usize>) -> Result<Vec<Norms>, RecordError> {
+        let mut steps = self.steps(window, MAX_SUMMARY_TIMINGS)?;
+        if let Some(version) = steps.last().map(|step| step.plan_version).filter(|_| bucket.is_some()) {
+            steps.retain(|step| step.plan_version == version);
+        }
+        Ok(Norms::of(&steps, bucket))
     }
 
     /// `steps` as a trace, with the names that their plans give.
@@ -111,9 +130,16 @@ pub trait Archive: Send + Sync {
     }
 }
 
-fn summarise(archive: &(impl Archive + ?Sized), plan: &PlanRecord, ticks: &[Tick]) -> Result<Summary, RecordError> {
+/// An incident may have failed its step, so those count up to `until` and not only up to the last tick.
+fn summarise(
+    archive: &(impl Archive + ?Sized),
+    plan: &PlanRecord,
+    ticks: &[Tick],
+    until: u64,
+) -> Result<Summary, RecordError> {
     let window = Window { last: ticks.len(), until: ticks.last().map_or(0, |tick| tick.step) };
     let mut steps = archive.steps(window, MAX_SUMMARY_TIMINGS)?;
-    steps.retain(|step| step.plan_version == plan.version);
-    Ok(Summary::of(plan, ticks, &steps))
+    steps.retain(|step| ticks.first().is_some_and(|first| step.step >= first.step));
+    let run = Run { job: archive.job(), incidents: archive.incidents().until(until) };
+    Ok(Summary::of(run, plan, ticks, &steps))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{FaultRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{FaultRecord, Incident, LogRecord, PlanRecord, StepRecord, SwapRecord};
 
 /// Something that happened to a model.
 #[derive(Clone, Debug)]
@@ -15,6 +15,8 @@ pub enum Event {
     Swap(Arc<SwapRecord>),
     /// The optimizer did not take the step of this number, as a loss scaler found an overflow.
     Skipped(u64),
+    /// Something went wrong with the gradients or the weights.
+    Incident(Arc<Incident>),
     /// A policy failed.
     Fault(Arc<FaultRecord>),
     /// A guest wrote a line.

@@ -5,6 +5,7 @@
 
 mod analysis;
 mod archive;
+mod clock;
 mod error;
 mod event;
 mod health;
@@ -16,8 +17,9 @@ mod record;
 mod report;
 mod totals;
 
-pub use analysis::{RankState, RankStatus, Status, Summary, Tick, Trace};
+pub use analysis::{Incidents, Norms, RankState, RankStatus, Status, Summary, Tick, Trace};
 pub use archive::{Archive, MAX_TICKS, Window};
+pub use clock::unix_us;
 pub use error::RecordError;
 pub use event::Event;
 pub use health::JobHealth;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{JobRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 use parking_lot::Mutex;
 
 use crate::analysis::Tick;
@@ -23,6 +23,11 @@ impl Monitor {
     /// A monitor of a model that starts under `plan`.
     pub fn new(plan: PlanRecord) -> Self {
         Self { recent: Arc::new(Recent::new(plan)), listeners: Mutex::default() }
+    }
+
+    /// Says where and when the job runs. Only the first call counts.
+    pub fn describe_job(&self, job: JobRecord) {
+        self.recent.job.get_or_init(|| Arc::new(job));
     }
 
     /// The plan that holds now.

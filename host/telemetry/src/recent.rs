@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{JobRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 use parking_lot::Mutex;
 
-use crate::analysis::{Pause, SUMMARY_STEPS, Status, Tick};
+use crate::analysis::{Incidents, Pause, SUMMARY_STEPS, Status, Tick};
 use crate::archive::{Archive, MAX_TICKS, Window};
 use crate::error::RecordError;
 use crate::event::Event;
@@ -17,7 +17,7 @@ use crate::policy_history::PolicyHistory;
 use crate::totals::{Counters, Totals};
 
 const MAX_STEPS_KEPT: usize = 1024;
-/// The most bucket timings kept over all steps and ranks (80 MiB), so that a large job keeps fewer steps.
+/// The most bucket timings kept over all steps and ranks (about 100 MiB), so that a large job keeps fewer steps.
 const MAX_TIMINGS_KEPT: usize = 1 << 20;
 const MAX_PLANS_KEPT: usize = 64;
 
@@ -25,6 +25,7 @@ const MAX_PLANS_KEPT: usize = 64;
 pub(crate) struct Recent {
     state: Mutex<State>,
     pub(crate) health: Arc<JobHealth>,
+    pub(crate) job: OnceLock<Arc<JobRecord>>,
 }
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ impl Recent {
     pub(crate) fn new(plan: PlanRecord) -> Self {
         let mut state = State::default();
         state.add_plan(&Arc::new(plan));
-        Self { state: Mutex::new(state), health: Arc::default() }
+        Self { state: Mutex::new(state), health: Arc::default(), job: OnceLock::new() }
     }
 
     /// Returns a step's tick.
@@ -54,6 +55,7 @@ impl Recent {
             Event::Step(step) => return Some(state.add_step(step)),
             Event::Plan(plan) => state.add_plan(plan),
             Event::Skipped(step) => state.counters.add_skip(*step),
+            Event::Incident(incident) => state.counters.add_incident(incident),
             Event::Fault(fault) => {
                 state.counters.totals.faults += 1;
                 state.policies.add_fault(Arc::clone(fault));
@@ -159,6 +161,14 @@ impl Archive for Recent {
 
     fn totals(&self) -> Totals {
         self.state.lock().counters.totals
+    }
+
+    fn job(&self) -> Option<Arc<JobRecord>> {
+        self.job.get().cloned()
+    }
+
+    fn incidents(&self) -> Incidents {
+        self.state.lock().counters.incidents.clone()
     }
 
     fn status(&self) -> Status {

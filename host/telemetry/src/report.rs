@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::analysis::{SUMMARY_STEPS, Summary};
+use crate::analysis::{Run, SUMMARY_STEPS, Summary};
 use crate::archive::{Archive, Window};
 use crate::error::RecordError;
 use crate::monitor::Monitor;
@@ -15,7 +15,8 @@ use crate::record::Record;
 pub fn summary_json(monitor: &Monitor) -> String {
     let archive = monitor.archive();
     // Only a record's file can fail to be read.
-    let summary = latest_summary(&*archive).unwrap_or_else(|_| Summary::of(&archive.latest_plan(), &[], &[]));
+    let summary =
+        latest_summary(&*archive).unwrap_or_else(|_| Summary::of(Run::default(), &archive.latest_plan(), &[], &[]));
     let mut summary = json!(summary);
     summary["status"] = json!(archive.status());
     summary.to_string()
@@ -36,8 +37,8 @@ pub fn record_report_json(path: &Path) -> Result<String, RecordError> {
 }
 
 fn latest_summary(archive: &dyn Archive) -> Result<Summary, RecordError> {
-    let summary = archive.summary(archive.plan_version_at(u64::MAX)?, u64::MAX)?;
-    Ok(summary.unwrap_or_else(|| Summary::of(&archive.latest_plan(), &[], &[])))
+    let summary = archive.latest_summary(u64::MAX)?;
+    Ok(summary.unwrap_or_else(|| Summary::of(Run::default(), &archive.latest_plan(), &[], &[])))
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Server-sent events: plan, step or tick, skipped, swap, fault, log, lost and end */
+        /** Server-sent events: plan, step or tick, skipped, incident, swap, fault, log, lost and end */
         get: operations["followEvents"];
         put?: never;
         post?: never;
@@ -64,6 +64,23 @@ export interface paths {
         };
         /** The guests' last lines, oldest first */
         get: operations["listLogLines"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/models/{number}/norms": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The ranks' gradient norms, oldest first */
+        get: operations["listNorms"];
         put?: never;
         post?: never;
         delete?: never;
@@ -314,13 +331,17 @@ export interface components {
         };
         /** @description What a bucket costs. Single figures are medians. */
         BucketSummary: {
+            /** @description Its position in the plan. */
             bucket: number;
             bytes_per_second: number | null;
+            /** @description If it is lossy, how many bytes fewer a rank sent than in an exact ring all-reduce. */
             bytes_saved: number | null;
             bytes_sent: number;
+            /** @description If it is lossy, its sampled relative error. */
             error: number | null;
             exposed_us: number;
             last_parameter: string | null;
+            norm: number | null;
             rows: number | null;
             strategy: components["schemas"]["SparseStrategy"] | null;
             transfer_us: components["schemas"]["Spread"];
@@ -332,10 +353,7 @@ export interface components {
             bytes_sent: number;
             /** @description When its result was complete. */
             end_us: number;
-            /**
-             * @description Under programs or a custom guest, in every eighth step: the result's distance from the true mean, as a share of
-             *     that mean's norm, from a sample.
-             */
+            /** @description Under programs or a custom guest, in every eighth step: the result's distance from the true mean, as a share of that mean's norm, from a sample. In a bucket that the CPU casts, the same for this rank's rounded gradient. */
             error: number | null;
             /** @description When its first gradient was in. */
             first_us: number;
@@ -343,6 +361,8 @@ export interface components {
             last_parameter: number | null;
             /** @description When all ranks had come. This is one instant on all of them, which lines their clocks up. */
             met_us: number;
+            /** @description The norm of this rank's gradients in it, less any known loss scale, unless it is not finite or was not measured. */
+            norm: number | null;
             /** @description When its last gradient was in. */
             ready_us: number;
             /** @description In a sparse bucket, the rows that some rank touched. */
@@ -355,6 +375,15 @@ export interface components {
         /** @description Why a request was refused. */
         Error: {
             error: string;
+        };
+        /** @description What a lossy bucket should save and lose. */
+        ExpectedLoss: {
+            /** @description Its position in the plan. */
+            bucket: number;
+            /** @description How many bytes fewer a rank would send than in an exact ring all-reduce. */
+            bytes_saved: number;
+            /** @description The relative error on bell-shaped values; none where it depends too much on the gradient. */
+            error: number | null;
         };
         /**
          * @description What becomes of a step in which a custom guest fails.
@@ -384,10 +413,14 @@ export interface components {
         Finding: {
             advice: string;
             bucket: number | null;
+            /** @description Such as `late-rank`. */
             kind: string;
             parameter: string | null;
             rank: number | null;
+            step: number | null;
+            suggestion: components["schemas"]["Suggestion"] | null;
             text: string;
+            topic: components["schemas"]["Topic"];
         };
         /** @description A stretch of backward between two gradients. */
         Gap: {
@@ -395,6 +428,22 @@ export interface components {
             parameter: string;
             /** @description Its length. */
             us: number;
+        };
+        /** @description A machine with some of a job's ranks. */
+        Host: {
+            /** @description Its host name, which another may have too. */
+            name: string;
+            /** @description Its ranks, in order. */
+            ranks: number[];
+        };
+        /** @description Where and when a job runs. */
+        Job: {
+            /** @description In the order of their lowest ranks. */
+            hosts: components["schemas"]["Host"][];
+            /** @description When the model was wrapped, since 1970 by rank 0's clock. */
+            started_unix_us: number;
+            /** @description Whether some of the model's parameters are on a CUDA device. */
+            uses_cuda: boolean;
         };
         /**
          * @description How a gradient is stored. Dense is the greater, because it wins when ranks differ.
@@ -424,6 +473,7 @@ export interface components {
             backward_us: number;
             exposed_us: number;
             step_us: number;
+            wait_before_us: number;
         };
         /** @description A wrapped model, live or from a record. */
         Model: {
@@ -438,6 +488,13 @@ export interface components {
             record: boolean;
             /** @description It differs for each job, and for each start of a viewer. */
             run: string;
+        };
+        /** @description The norm of each rank's own gradients in one step. */
+        Norms: {
+            /** @description In rank order; none for a rank that brought no gradient, or one that was not finite. */
+            ranks: (number | null)[];
+            /** @description The step. */
+            step: number;
         };
         /** @description A plan, with parameters by name. */
         Plan: {
@@ -474,6 +531,19 @@ export interface components {
             /** @description Which upload under that name. A request may leave it out, and then means the latest. */
             sha256: string | null;
         };
+        /** @description The plan that a swap would give. */
+        Preview: {
+            /** @description The bucketing policy's name. */
+            bucketing: string;
+            /** @description The buckets in launch order. */
+            buckets: components["schemas"]["Bucket"][];
+            /** @description One for each dense bucket that is cast or has programs. */
+            losses: components["schemas"]["ExpectedLoss"][];
+            /** @description The reduction policy's name. */
+            reduction: string;
+            /** @description Counts from 0, which is the plan made from the declared parameters before any step. */
+            version: number;
+        };
         /**
          * @description What a rank is doing, as far as the others can tell.
          * @enum {string}
@@ -490,13 +560,16 @@ export interface components {
             /** @description What it is doing. */
             state: components["schemas"]["RankState"];
         };
-        /** @description How often a rank ends backward after the others, and by how much. */
+        /** @description How often a rank is later than the others, and by how much. */
         RankSummary: {
             backward_us: number;
             exposed_us: number;
+            gradient_norm: number | null;
             late_share: number;
             late_us: number;
             rank: number;
+            skipped_batches: number;
+            wait_before_us: number;
         };
         /** @description One rank's part of a step. Times count from the start of that rank's backward. */
         RankTiming: {
@@ -506,14 +579,24 @@ export interface components {
             buckets: components["schemas"]["BucketTiming"][];
             /** @description How long the trainer then waited for the last bucket. */
             exposed_us: number;
+            /** @description If it made some, how long its thread was idle meanwhile, besides that wait. On CUDA it is not known. */
+            idle_us: number | null;
             /** @description The time from the start of the last step's backward to the start of this one's; none in the first step. */
             interval_us: number | null;
             /** @description The longest stretch of backward in which no gradient arrived. */
             longest_gap: components["schemas"]["Gap"] | null;
+            /** @description Up to three more of a millisecond or longer, the longest first. */
+            next_gaps: components["schemas"]["Gap"][];
             /** @description Whether this rank's gradients were infinite or NaN. */
             overflowed: boolean;
             /** @description The rank. */
             rank: number;
+            /** @description Whether this rank took part with weight 0. */
+            skipped_batch: boolean;
+            /** @description How many collectives it made meanwhile on another backend, whose waits cannot be timed. */
+            unseen_collectives: number;
+            /** @description How long the trainer was held up in bucketline's collectives between the last step and this backward. */
+            wait_before_us: number;
         };
         /** @description How one bucket is reduced. The default is the lossless mean. The reducer validates a policy's recipes. */
         Recipe: {
@@ -525,9 +608,11 @@ export interface components {
             predivide: number;
             /** @description How a sparse bucket travels; if none is given, it is chosen in each step. */
             sparse: components["schemas"]["SparseStrategy"] | null;
+            /** @description The bits that each value of a sparse bucket travels in, if it is quantised. */
+            sparse_bits: number | null;
             /** @description Mean or sum. */
             total: components["schemas"]["Total"];
-            /** @description The float type that a dense bucket travels in, if not its own. */
+            /** @description The float type that the values travel in, if not its own. */
             wire: string | null;
         };
         RequestedPolicy: string | {
@@ -564,6 +649,8 @@ export interface components {
         };
         /** @description The timings of one step on every rank. */
         Step: {
+            /** @description When it ended, since 1970 by rank 0's clock; none in an old record. */
+            ended_unix_us: number | null;
             /** @description The factor that the loss was scaled by, where it is known. */
             loss_scale: number | null;
             /** @description The plan that the step ran under. */
@@ -573,23 +660,45 @@ export interface components {
             /** @description Counts from 0. */
             step: number;
         };
+        /** @description A built-in policy to try, with its default config. */
+        Suggestion: {
+            /** @description An estimate of what it would take off a step. */
+            gain_us: number;
+            policy: string;
+            /** @description `bucketing` or `reduction`. */
+            role: string;
+        };
         /** @description Figures and findings over up to 200 steps. */
         Summary: {
             backward_us: components["schemas"]["Spread"] | null;
+            /** @description In the plan's order. */
             buckets: components["schemas"]["BucketSummary"][];
+            bytes_sent: components["schemas"]["Spread"] | null;
             communication_us: components["schemas"]["Spread"] | null;
+            error: components["schemas"]["Spread"] | null;
             /** @description The share of those steps' total time that was exposed. */
             exposed_share: number | null;
             exposed_us: components["schemas"]["Spread"] | null;
+            /** @description Those on health, and then those on time, the costliest first. */
             findings: components["schemas"]["Finding"][];
+            gradient_norm: components["schemas"]["Spread"] | null;
             hidden_share: components["schemas"]["Spread"] | null;
+            /** @description None for an old record. */
+            job: components["schemas"]["Job"] | null;
+            /** @description The same, with the waits before backward. */
+            lost_share: number | null;
             /** @description Means over the steps whose time is known. Unlike medians they add up, and count rare long waits. */
             mean: components["schemas"]["MeanTimes"] | null;
+            /** @description How many of them ran under that plan, which is the last one's. */
+            plan_steps: number;
             plan_version: number;
             ranks: components["schemas"]["RankSummary"][];
             skipped_steps: number;
             step_us: components["schemas"]["Spread"] | null;
             steps: number;
+            /** @description The share of the steps with collectives on another backend before them, whose waits cannot be timed. */
+            unseen_share: number;
+            wait_before_us: components["schemas"]["Spread"] | null;
         };
         /** @description An entry in a model's history. Entry 0 has the policies that it was wrapped with. */
         Swap: {
@@ -624,10 +733,18 @@ export interface components {
         Tick: {
             /** @description The time in backward's own work. */
             backward_us: number;
+            /** @description The bytes that a rank sent for the buckets. */
+            bytes_sent: number;
             /** @description The time that buckets spent transferring. */
             communication_us: number;
+            /** @description When it ended, since 1970 by rank 0's clock; none in an old record. */
+            ended_unix_us: number | null;
+            /** @description The greatest of the lossy buckets' relative errors, if they were sampled in this step. */
+            error: number | null;
             /** @description How long the trainer then waited for reduction. */
             exposed_us: number;
+            /** @description The norm of a rank's own gradient, where it was measured and is finite. */
+            gradient_norm: number | null;
             /** @description The share of that which came before the end of backward. */
             hidden_share: number | null;
             /** @description The factor that the loss was scaled by, where it is known. */
@@ -638,11 +755,22 @@ export interface components {
             plan_version: number;
             /** @description Whether a loss scaler skipped the optimizer's step. */
             skipped: boolean;
+            /** @description How many ranks skipped their batch. */
+            skipped_batches: number;
             /** @description Counts from 0. */
             step: number;
             /** @description The time from the end of the step before to the end of this one; none in the first step. */
             step_us: number | null;
+            /** @description The most collectives that a rank made meanwhile on another backend, whose waits cannot be timed. */
+            unseen_collectives: number;
+            /** @description The time in bucketline's collectives between the step before and this backward. */
+            wait_before_us: number;
         };
+        /**
+         * @description What a finding is about: lost time, or the gradients and the weights.
+         * @enum {string}
+         */
+        Topic: "time" | "health";
         /**
          * @description What the ranks' gradients become.
          * @enum {string}
@@ -658,6 +786,8 @@ export interface components {
         Updates: {
             /** @description Whether no more will come: the model was dropped, the server is stopping, or this is a record. */
             ended: boolean;
+            /** @description It grows with each incident, whose step may have failed and so have no tick. */
+            incident_events: number;
             /** @description It grows whenever the log changes. */
             log_events: number;
             status: components["schemas"]["Status"];
@@ -685,13 +815,15 @@ export interface components {
     parameters: {
         /** @description Sends ticks in place of steps. */
         brief: boolean;
+        /** @description This bucket of the last step's plan, in place of all together. */
+        bucket: number;
         /** @description How many steps, at most. */
         last: number;
         /** @description The policy's name. */
         name: string;
         /** @description The model's number. */
         number: number;
-        /** @description This plan, in place of that of the latest step. */
+        /** @description This plan alone, in place of all since the latest swap. */
         plan_version: number;
         /** @description This rank alone. */
         rank: number;
@@ -716,19 +848,24 @@ export type Bucket = components['schemas']['Bucket'];
 export type BucketSummary = components['schemas']['BucketSummary'];
 export type BucketTiming = components['schemas']['BucketTiming'];
 export type Error = components['schemas']['Error'];
+export type ExpectedLoss = components['schemas']['ExpectedLoss'];
 export type Fallback = components['schemas']['Fallback'];
 export type Fault = components['schemas']['Fault'];
 export type FaultStatus = components['schemas']['FaultStatus'];
 export type Finding = components['schemas']['Finding'];
 export type Gap = components['schemas']['Gap'];
+export type Host = components['schemas']['Host'];
+export type Job = components['schemas']['Job'];
 export type Layout = components['schemas']['Layout'];
 export type LogLevel = components['schemas']['LogLevel'];
 export type LogLine = components['schemas']['LogLine'];
 export type MeanTimes = components['schemas']['MeanTimes'];
 export type Model = components['schemas']['Model'];
+export type Norms = components['schemas']['Norms'];
 export type Plan = components['schemas']['Plan'];
 export type Policy = components['schemas']['Policy'];
 export type PolicyChoice = components['schemas']['PolicyChoice'];
+export type Preview = components['schemas']['Preview'];
 export type RankState = components['schemas']['RankState'];
 export type RankStatus = components['schemas']['RankStatus'];
 export type RankSummary = components['schemas']['RankSummary'];
@@ -739,17 +876,20 @@ export type SparseStrategy = components['schemas']['SparseStrategy'];
 export type Spread = components['schemas']['Spread'];
 export type Status = components['schemas']['Status'];
 export type Step = components['schemas']['Step'];
+export type Suggestion = components['schemas']['Suggestion'];
 export type Summary = components['schemas']['Summary'];
 export type Swap = components['schemas']['Swap'];
 export type SwapRequest = components['schemas']['SwapRequest'];
 export type SwapState = components['schemas']['SwapState'];
 export type Tick = components['schemas']['Tick'];
+export type Topic = components['schemas']['Topic'];
 export type Total = components['schemas']['Total'];
 export type Trace = components['schemas']['Trace'];
 export type Updates = components['schemas']['Updates'];
 export type World = components['schemas']['World'];
 export type ResponseRefusal = components['responses']['Refusal'];
 export type ParameterBrief = components['parameters']['brief'];
+export type ParameterBucket = components['parameters']['bucket'];
 export type ParameterLast = components['parameters']['last'];
 export type ParameterName = components['parameters']['name'];
 export type ParameterNumber = components['parameters']['number'];
@@ -864,6 +1004,37 @@ export interface operations {
             default: components["responses"]["Refusal"];
         };
     };
+    listNorms: {
+        parameters: {
+            query?: {
+                /** @description This bucket of the last step's plan, in place of all together. */
+                bucket?: components["parameters"]["bucket"];
+                /** @description How many steps, at most. */
+                last?: components["parameters"]["last"];
+                /** @description Looks back from this step, inclusive, in place of the latest. */
+                until?: components["parameters"]["until"];
+            };
+            header?: never;
+            path: {
+                /** @description The model's number. */
+                number: components["parameters"]["number"];
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Norms"][];
+                };
+            };
+            default: components["responses"]["Refusal"];
+        };
+    };
     getPlan: {
         parameters: {
             query?: {
@@ -941,7 +1112,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["Plan"];
+                    "application/json": components["schemas"]["Preview"];
                 };
             };
             default: components["responses"]["Refusal"];
@@ -1007,7 +1178,7 @@ export interface operations {
     getSummary: {
         parameters: {
             query?: {
-                /** @description This plan, in place of that of the latest step. */
+                /** @description This plan alone, in place of all since the latest swap. */
                 plan_version?: components["parameters"]["plan_version"];
                 /** @description The last steps under this swap, in place of plan_version and until. */
                 swap?: components["parameters"]["swap"];

@@ -17,13 +17,14 @@ export interface Snapshot {
   log: LogLine[];
   swapEvents: number;
   logEvents: number;
+  incidentEvents: number;
 }
 
 /** The `earlier` snapshot with the `updates` since. It fetches the swaps and the log if they have changed. */
 export async function updated(
   source: Source,
   earlier: Snapshot | null,
-  { ticks, status, ended, swap_events, log_events }: Updates,
+  { ticks, status, ended, swap_events, log_events, incident_events }: Updates,
   signal: AbortSignal,
 ): Promise<Snapshot> {
   const list = <T>(route: string) => source.client.get<T[]>(source.path(route), signal);
@@ -37,5 +38,6 @@ export async function updated(
   ]);
   const older = earlier?.ticks.filter(({ step }) => step < (ticks[0]?.step ?? Infinity)) ?? [];
   const all = [...older, ...ticks].slice(-HISTORY_LENGTH);
-  return { source, ticks: all, status, policies, log, swapEvents: swap_events, logEvents: log_events };
+  const counts = { swapEvents: swap_events, logEvents: log_events, incidentEvents: incident_events };
+  return { source, ticks: all, status, policies, log, ...counts };
 }

@@ -40,6 +40,8 @@ export interface StepView {
   /** The step that the page is held at; null while it follows the job. */
   held: number | null;
   hold: (step: number | null) => void;
+  /** While a step is held, the last one that the report covers. */
+  reportUntil: number | null;
   /** Whether other steps can be shown. */
   canMove: boolean;
   rankCount: number;
@@ -55,27 +57,31 @@ interface Hold {
 }
 
 /** Nothing is asked of a job that is not `reachable`, so its last answers stay, with the steps around a held one. */
-export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Model, reachable: boolean): StepView {
+export function useStepView(snapshot: Snapshot, model: Model, reachable: boolean): StepView {
+  const { source, ticks: latestTicks, incidentEvents } = snapshot;
   const lastTicked = latestTicks.at(-1)?.step ?? -1;
   const [hold, setHold] = useState<Hold | null>(null);
   const [chosenRank, showRank] = useState<number | null>();
   const [heldVersion, setHeldVersion] = useState<number | null>(null);
   const [held, until] = [hold?.step ?? null, hold?.until ?? null];
-  const news = hold === null ? lastTicked : null;
+  const news = hold === null ? lastTicked + incidentEvents : null;
 
   const askHistory = useCallback(
     (get: Get) => get<Tick[]>(withQuery("history", { last: HISTORY_LENGTH, until })),
     [until],
   );
   const heldTicks = useAnswer(source, reachable && until !== null ? askHistory : null, null, 0).value;
+  const ticks = until !== null && heldTicks?.some((tick) => tick.step === held) ? heldTicks : latestTicks;
 
-  const version = hold === null ? null : heldVersion;
+  // The buckets' figures are those of the last step's plan, which must be the held step's.
+  const isUnderHeldPlan = (tick: Tick) => tick.plan_version === heldVersion && tick.step <= (until ?? -1);
+  const reportUntil = ticks.findLast(isUnderHeldPlan)?.step ?? until;
   const askReport = useCallback(
     async (get: Get) => {
-      const summary = await get<Summary>(withQuery("summary", { plan_version: version, until }));
+      const summary = await get<Summary>(withQuery("summary", { until: reportUntil }));
       return { summary, plan: await source.plan(get, summary.plan_version) };
     },
-    [source, version, until],
+    [source, reportUntil],
   );
   const { value: report, problem } = useAnswer(source, reachable ? askReport : null, news, SUMMARY_REST_MS);
 
@@ -104,7 +110,6 @@ export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Mod
   const canMove = reachable || fetched.some(({ step }) => step === held);
   const frame = useAnswer(source, canMove && rankCount > 0 ? askFrame : null, news, FRAME_REST_MS);
 
-  const ticks = until !== null && heldTicks?.some((tick) => tick.step === held) ? heldTicks : latestTicks;
   const first = fetched[0]?.step ?? Math.min(model.first_step ?? 0, ticks[0]?.step ?? Infinity);
   // The frame may be ahead of the ticks, which are handed on only a few times a second.
   const last = fetched.at(-1)?.step ?? Math.max(lastTicked, frame.value?.step.step ?? 0, until ?? 0);
@@ -116,5 +121,6 @@ export function useStepView({ source, ticks: latestTicks }: Snapshot, model: Mod
     return { step, until: isInView ? end : Math.min(step + HISTORY_LENGTH / 2, last) };
   };
   const holdAt = (step: number | null) => setHold(holdFor(step));
-  return { ticks, report, problem, frame, first, last, held, hold: holdAt, canMove, rankCount, rank, showRank };
+  const moving = { first, last, held, hold: holdAt, canMove };
+  return { ticks, report, reportUntil, problem, frame, ...moving, rankCount, rank, showRank };
 }

@@ -4,7 +4,7 @@ import { sum } from "../numbers";
 
 /** How much of the time is lost to communication, and where the rest goes. */
 export function Headline({ summary, isPaused }: { summary: Summary; isPaused: boolean }) {
-  const { mean, exposed_share: share } = summary;
+  const { mean, lost_share: share } = summary;
   if (mean === null || share === null) {
     return (
       <section class="card headline" aria-label="Headline">
@@ -13,9 +13,10 @@ export function Headline({ summary, isPaused }: { summary: Summary; isPaused: bo
       </section>
     );
   }
-  const { backward_us: backwardUs, exposed_us: exposedUs } = mean;
+  const { wait_before_us: waitUs, backward_us: backwardUs, exposed_us: exposedUs } = mean;
   const parts = [
-    { name: "rest", label: "Forward and the rest", us: Math.max(mean.step_us - backwardUs - exposedUs, 0) },
+    { name: "rest", label: "Forward and the rest", us: Math.max(mean.step_us - waitUs - backwardUs - exposedUs, 0) },
+    { name: "wait-before", label: "Waiting before", us: waitUs },
     { name: "backward", label: "Backward", us: backwardUs },
     { name: "exposed", label: "Exposed", us: exposedUs },
   ];
@@ -23,11 +24,12 @@ export function Headline({ summary, isPaused }: { summary: Summary; isPaused: bo
   return (
     <section class="card headline" aria-label="Headline">
       <h2>
+        {summary.unseen_share > 0 && "At least "}
         <strong>{formatShare(share)}</strong> of the time is lost to communication
       </h2>
       <p>
-        After backward, a rank waits {formatTime(exposedUs)} for transfers and for its peers. Means of{" "}
-        {countOf(summary.steps, "step")} under plan {summary.plan_version}.{" "}
+        A rank waits {formatTime(waitUs + exposedUs)} a step for transfers and for its peers, before backward and after
+        it. Means of {countOf(summary.steps, "step")}.{" "}
         {isPaused && <span class="badge">Paused</span>}
       </p>
       <div class="anatomy" aria-hidden="true">

@@ -20,6 +20,9 @@ const SPREAD_MEASURES: (Measure & { key: keyof Tick & keyof Summary & `${string}
     most: 1,
   },
 ];
+const WAIT_BEFORE: Measure = { key: "wait_before_us", title: "Waiting before backward", colour: "waiting", ...time };
+/** The wait before backward gets a chart from this share of the time on. */
+const NOTABLE_SHARE = 0.01;
 const LOSS_SCALE: Measure = {
   key: "loss_scale",
   title: "Loss scale",
@@ -42,6 +45,8 @@ export function History({ view: { ticks, held }, summary, swaps, onChoose }: Pro
   const pointedTick = ticks.find(({ step }) => step === pointed);
   const skipped = ticks.filter(wasSkipped).length;
   const lossScale = ticks.findLast((tick) => tick.loss_scale !== null)?.loss_scale ?? null;
+  const waitsBefore = (summary.lost_share ?? 0) - (summary.exposed_share ?? 0) >= NOTABLE_SHARE;
+  const waits = summary.wait_before_us;
 
   const card = (measure: Measure, figure: number | null, note: string) => {
     const text = (value: number | null) => (value === null ? "–" : measure.format(value));
@@ -64,6 +69,7 @@ export function History({ view: { ticks, held }, summary, swaps, onChoose }: Pro
         {SPREAD_MEASURES.map((measure) =>
           card(measure, summary[measure.key]?.p50 ?? null, spreadWords(measure, summary[measure.key])),
         )}
+        {waitsBefore && card(WAIT_BEFORE, waits?.p50 ?? null, spreadWords(WAIT_BEFORE, waits))}
         {lossScale !== null && card(LOSS_SCALE, lossScale, "")}
       </div>
       <footer>

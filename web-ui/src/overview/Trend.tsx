@@ -5,15 +5,14 @@ import type { Tick } from "../api/schema";
 import type { AppliedSwap } from "../feed/policyHistory";
 import { formatCount } from "../format";
 import { greatest, quantile } from "../numbers";
+import { FONT, plotAxis, WHOLE_STEPS } from "../plotAxes";
 import { colour, ThemeContext } from "../shell/theme";
 
 const HEIGHT = 92;
-const FONT = "system-ui, sans-serif";
-const WHOLE_STEPS = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
 
 /** A figure of the ticks, and how it is drawn. */
 export interface Measure {
-  key: "step_us" | "exposed_us" | "hidden_share" | "loss_scale";
+  key: "step_us" | "wait_before_us" | "exposed_us" | "hidden_share" | "loss_scale";
   title: string;
   colour: string;
   format: (value: number) => string;
@@ -68,7 +67,6 @@ function drawMarks(plot: uPlot, { ticks, swaps, held }: Props): void {
 }
 
 function options(measure: Measure, width: number, latest: () => Props): uPlot.Options {
-  const axis: uPlot.Axis = { stroke: () => colour("muted"), font: `10px ${FONT}`, ticks: { show: false }, gap: 3 };
   const stepUnder = (plot: uPlot) => plot.data[0][plot.cursor.idx ?? -1] ?? null;
   return {
     width,
@@ -80,7 +78,7 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
     scales: { x: { time: false }, y: { range: (plot) => [0, measure.most ?? ceiling(plot)] } },
     axes: [
       {
-        ...axis,
+        ...plotAxis,
         size: 18,
         space: 70,
         incrs: WHOLE_STEPS,
@@ -88,7 +86,7 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
         values: (_plot, steps) => steps.map(formatCount),
       },
       {
-        ...axis,
+        ...plotAxis,
         size: 46,
         space: 22,
         ...(measure.intervals && { incrs: measure.intervals }),

@@ -1,4 +1,4 @@
-// Where the exposed time goes, as far as the job's findings do not say.
+// Where the lost time goes, as far as the job's findings do not say.
 
 import type { Finding, Summary } from "../api/schema";
 import { formatShare, formatTime } from "../format";
@@ -10,16 +10,30 @@ const LEAST_STEPS = 12;
 const SMALL_SHARE = 0.03;
 
 function remark(kind: string, text: string, advice: string, bucket: number | null = null): Finding {
-  return { kind, text, advice, rank: null, bucket, parameter: null };
+  return { kind, topic: "time", text, advice, step: null, rank: null, bucket, parameter: null, suggestion: null };
 }
 
-export function remarksOn({ steps, mean, exposed_share: share, buckets, findings }: Summary): Finding[] {
-  if (steps < LEAST_STEPS || mean === null || share === null)
-    return [remark("early", "It is too early to say.", `Findings need ${LEAST_STEPS} steps under one plan.`)];
-  if (share < SMALL_SHARE)
-    return [remark("small", "Communication costs little.", `A rank waits for only ${formatShare(share)} of the time.`)];
+const UNSEEN = remark(
+  "unseen",
+  "Some waits cannot be seen.",
+  'The script makes collectives on another backend, where a late rank could hide. ' +
+    'With init_process_group("bucketline"), they are timed.',
+);
+
+export function remarksOn(summary: Summary): Finding[] {
+  const { steps, lost_share: share, unseen_share: unseenShare, findings } = summary;
+  if (steps < LEAST_STEPS || share === null)
+    return [remark("early", "It is too early to say where time is lost.", `That needs ${LEAST_STEPS} steps.`)];
+  const causes = share < SMALL_SHARE ? [] : causesIn(summary);
+  if (unseenShare > 0) return findings.some(({ kind }) => kind === "unseen-wait") ? causes : [...causes, UNSEEN];
+  if (share >= SMALL_SHARE) return causes;
+  return [remark("small", "Communication costs little.", `A rank waits for only ${formatShare(share)} of the time.`)];
+}
+
+function causesIn({ mean, buckets, findings }: Summary): Finding[] {
   const [longest] = buckets.toSorted((left, right) => right.exposed_us - left.exposed_us);
-  if (longest === undefined) return [remark("unknown", "The cause is not known.", "No bucket's timings are kept.")];
+  if (longest === undefined || mean === null)
+    return [remark("unknown", "The cause is not known.", "No bucket's timings are kept.")];
 
   // The buckets have medians, which do not add up exactly, hence "about".
   const transferUs = Math.min(sum(buckets.map((bucket) => bucket.exposed_us)), mean.exposed_us);
@@ -36,6 +50,14 @@ export function remarksOn({ steps, mean, exposed_share: share, buckets, findings
       what: "waiting for peers",
       explainedBy: ["late-rank"],
       advice: "Uneven batches or shared cores make ranks late in turn. The table of ranks says how often.",
+      bucket: null,
+    },
+    {
+      us: mean.wait_before_us >= SMALL_SHARE * mean.step_us ? mean.wait_before_us : 0,
+      what: "collectives before backward",
+      explainedBy: ["late-rank"],
+      advice:
+        "Those are the broadcast of buffers, the script's own, and the exchange between hosts that ends a step.",
       bucket: null,
     },
   ];

@@ -5,9 +5,10 @@ import type { Spread, Summary, Tick } from "../api/schema";
 import type { AppliedSwap } from "../feed/policyHistory";
 import type { Get, Source } from "../feed/source";
 import { useAnswer } from "../feed/useAnswer";
-import { countOf, formatCount, formatRange, formatShare, formatTime } from "../format";
+import { countOf, formatBytes, formatCount, formatError, formatRange, formatShare, formatTime } from "../format";
 import { greatest } from "../numbers";
 import { Choices } from "./Choices";
+import { Losses } from "./Losses";
 import { verdictOn, verdictOnFault } from "./verdict";
 
 const REST_MS = 2000;
@@ -16,6 +17,8 @@ const FIGURES = [
   { key: "exposed_us", title: "Exposed time", format: formatTime },
   { key: "communication_us", title: "Transferring", format: formatTime },
   { key: "hidden_share", title: "Hidden", format: formatShare },
+  { key: "bytes_sent", title: "Sent by a rank", format: formatBytes },
+  { key: "error", title: "Greatest error", format: formatError },
 ] as const;
 
 interface Props {
@@ -51,6 +54,7 @@ export function Comparison(props: Props) {
     { name: "Before", swap: before, summary: old.value },
     { name: "After", swap: after, summary: now.value },
   ];
+  const shown = FIGURES.filter(({ key }) => key !== "error" || sides.some(({ summary }) => summary?.error));
   return (
     <section class="card comparison" aria-label="Before and after">
       <header>
@@ -74,7 +78,7 @@ export function Comparison(props: Props) {
           </tr>
         </thead>
         <tbody>
-          {FIGURES.map(({ key, title, format }) => {
+          {shown.map(({ key, title, format }) => {
             const spreads = sides.map(({ summary }) => summary?.[key] ?? null);
             return (
               <tr key={key}>
@@ -93,6 +97,7 @@ export function Comparison(props: Props) {
           })}
         </tbody>
       </table>
+      {now.value !== null && <Losses buckets={now.value.buckets} />}
       <footer>Median, and 10th to 90th percentile. Bars that overlap much may differ by noise alone.</footer>
     </section>
   );

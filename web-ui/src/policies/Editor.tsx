@@ -1,7 +1,7 @@
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { causeOf, type Client } from "../api/client";
-import type { Plan, Policy, Swap } from "../api/schema";
+import type { Plan, Policy, Preview as Previewed, Suggestion, Swap } from "../api/schema";
 import { repeat } from "../feed/connection";
 import type { Source } from "../feed/source";
 import { Problem } from "../Problem";
@@ -17,6 +17,8 @@ interface Props {
   base: Swap | undefined;
   /** The plan that a preview is set against. */
   plan: Plan | null;
+  /** A policy that the reader has asked to preview from a finding. */
+  suggested: Suggestion | null;
   /** That of the latest step. */
   planVersion: number | undefined;
   /** While the job is not, only a failure shows, and what was typed is kept for its return. */
@@ -60,16 +62,16 @@ async function send(client: Client, file: File): Promise<Policy> {
 }
 
 /** Uploads, configures, previews and activates policies. */
-export function Editor({ source, base, plan, planVersion, reachable }: Props) {
+export function Editor({ source, base, plan, suggested, planVersion, reachable }: Props) {
   const { library, add } = useLibrary(source, base?.id);
   const { busy, problem, run, forget } = useAction();
   const [drafts, setDrafts] = useState<Drafts>({});
-  const [preview, setPreview] = useState<{ of: Drafts; basis: string; plan: Plan } | null>(null);
+  const [preview, setPreview] = useState<{ of: Drafts; basis: string; plan: Previewed } | null>(null);
   const isChanged = Object.keys(drafts).length > 0;
   // What was typed under each name outlasts a look at another policy, and a rebuilt file.
   const typedRef = useRef(new Map<string, Draft>());
   // What the drafts leave out comes from the job, so a preview holds only while that stays the same.
-  const basis = JSON.stringify([base?.id, drafts.bucketing === undefined && planVersion]);
+  const basisOf = ({ bucketing }: Drafts) => JSON.stringify([base?.id, bucketing === undefined && planVersion]);
 
   const choose = (policy: Policy) => {
     const kind = kindOf(policy);
@@ -81,9 +83,9 @@ export function Editor({ source, base, plan, planVersion, reachable }: Props) {
     add(policy);
     choose(policy);
   };
-  const look = async () => {
-    const previewed = await source.client.send<Plan>("POST", source.path("preview"), requestOf(drafts));
-    setPreview({ of: drafts, basis, plan: previewed });
+  const look = async (at: Drafts) => {
+    const previewed = await source.client.send<Previewed>("POST", source.path("preview"), requestOf(at));
+    setPreview({ of: at, basis: basisOf(at), plan: previewed });
   };
   const activate = async () => {
     await source.client.send("PUT", source.path("policy"), requestOf(drafts));
@@ -99,12 +101,27 @@ export function Editor({ source, base, plan, planVersion, reachable }: Props) {
   };
   const onSubmit = (event: Event) => {
     event.preventDefault();
-    run("Planning", look);
+    run("Planning", () => look(drafts));
   };
+
+  const sectionRef = useRef<HTMLElement>(null);
+  const takenRef = useRef(suggested);
+  useEffect(() => {
+    if (takenRef.current === suggested) return;
+    sectionRef.current?.scrollIntoView({ block: "start" });
+    // The library may still be loading.
+    const policy = library?.find(({ name }) => name === suggested?.policy);
+    if (policy === undefined) return;
+    takenRef.current = suggested;
+    const only = { [kindOf(policy)]: draftOf(policy, null) };
+    edit(only);
+    run("Planning", () => look(only));
+    // eslint-disable-next-line react-hooks/exhaustive-deps -- only a click or the library's arrival may start it
+  }, [suggested, library]);
 
   if (!reachable) return problem === null ? null : <p class="notice warning">{problem}</p>;
   return (
-    <section class="card editor" aria-label="Try a policy">
+    <section ref={sectionRef} class="card editor" aria-label="Try a policy">
       <header>
         <h2>Try a policy</h2>
         <p>It takes hold between two steps, on all ranks.</p>
@@ -150,7 +167,7 @@ export function Editor({ source, base, plan, planVersion, reachable }: Props) {
       </form>
       <Problem cause={problem} />
       {preview?.of === drafts &&
-        (preview.basis === basis ? (
+        (preview.basis === basisOf(drafts) ? (
           <Preview plan={preview.plan} present={plan} />
         ) : (
           <p>The job's plan has changed since the preview. Preview again to see what this would give now.</p>

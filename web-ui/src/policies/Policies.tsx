@@ -1,6 +1,6 @@
 import { useMemo, useState } from "preact/hooks";
 
-import type { Model, Plan } from "../api/schema";
+import type { Model, Plan, Suggestion } from "../api/schema";
 import type { Snapshot } from "../feed/snapshot";
 import { Comparison } from "./Comparison";
 import { Editor } from "./Editor";
@@ -11,11 +11,12 @@ interface Props {
   snapshot: Snapshot;
   model: Model;
   plan: Plan | null;
+  suggested: Suggestion | null;
   reachable: boolean;
 }
 
 /** Trying a policy, seeing whether it helped, and going back. */
-export function Policies({ snapshot: { source, policies, log, ticks }, model, plan, reachable }: Props) {
+export function Policies({ snapshot: { source, policies, log, ticks }, model, plan, suggested, reachable }: Props) {
   const { swaps, applied, replanned, rebuilt } = policies;
   const base = swaps.find(({ state }) => state === "pending") ?? applied[0];
   // A choice lasts until the next swap, which is then the one to look at.
@@ -38,6 +39,7 @@ export function Policies({ snapshot: { source, policies, log, ticks }, model, pl
           source={source}
           base={base}
           plan={plan}
+          suggested={suggested}
           planVersion={ticks.at(-1)?.plan_version}
           reachable={reachable}
         />

@@ -1,8 +1,9 @@
 import { useState } from "preact/hooks";
 
-import type { Model } from "../api/schema";
+import type { Finding, Model, Suggestion } from "../api/schema";
 import type { Snapshot } from "../feed/snapshot";
 import { useStepView } from "../feed/useStepView";
+import { Gradients } from "../gradients/Gradients";
 import { Findings } from "../overview/Findings";
 import { Headline } from "../overview/Headline";
 import { History } from "../overview/History";
@@ -19,6 +20,8 @@ interface Props {
   reachable: boolean;
 }
 
+const scrollTo = (id: string) => document.getElementById(id)?.scrollIntoView({ block: "nearest" });
+
 /** A model's figures from the verdict down to the details, and the choices that they share. */
 export function Sections({ snapshot, model, reachable }: Props) {
   const view = useStepView(snapshot, model, reachable);
@@ -29,10 +32,13 @@ export function Sections({ snapshot, model, reachable }: Props) {
   const markBucket = (bucket: number | null) =>
     setMark(report === null || bucket === null ? null : { version: report.plan.version, bucket });
 
-  const show = (rank: number | null, bucket: number | null) => {
+  // Each click gives a new object, so that the same policy can be previewed again.
+  const [suggested, suggest] = useState<Suggestion | null>(null);
+
+  const show = ({ kind, rank, bucket }: Finding) => {
     if (rank !== null) view.showRank(rank);
     markBucket(bucket);
-    document.getElementById("waterfall")?.scrollIntoView({ block: "nearest" });
+    scrollTo(kind === "odd-norm" ? "gradients" : "waterfall");
   };
   return (
     <>
@@ -46,7 +52,16 @@ export function Sections({ snapshot, model, reachable }: Props) {
         <>
           <div class="overview">
             <Headline summary={report.summary} isPaused={view.held !== null && !model.record} />
-            <Findings summary={report.summary} onShow={show} />
+            <Findings
+              summary={report.summary}
+              onShow={show}
+              firstStep={reachable ? view.first : null}
+              onShowStep={(step) => {
+                view.hold(step);
+                scrollTo("waterfall");
+              }}
+              onPreview={reachable && model.can_change ? (suggestion) => suggest({ ...suggestion }) : null}
+            />
           </div>
           <History
             view={view}
@@ -66,11 +81,27 @@ export function Sections({ snapshot, model, reachable }: Props) {
           reachable={reachable}
         />
       )}
+      {report !== null && view.ticks.some((tick) => tick.gradient_norm !== null) && (
+        <Gradients
+          source={snapshot.source}
+          view={view}
+          report={report}
+          bucket={markedIn(report.plan.version)}
+          onChoose={markBucket}
+          reachable={reachable}
+        />
+      )}
       {report !== null && <BucketTable report={report} marked={markedIn(report.plan.version)} onMark={markBucket} />}
       {report !== null && report.summary.ranks.length > 0 && (
-        <RankTable ranks={report.summary.ranks} shown={view.rank} onShow={view.showRank} />
+        <RankTable summary={report.summary} shown={view.rank} onShow={view.showRank} />
       )}
-      <Policies snapshot={snapshot} model={model} plan={report?.plan ?? null} reachable={reachable} />
+      <Policies
+        snapshot={snapshot}
+        model={model}
+        plan={report?.plan ?? null}
+        suggested={suggested}
+        reachable={reachable}
+      />
     </>
   );
 }

@@ -2,8 +2,9 @@ import { useMemo, useState } from "preact/hooks";
 
 import type { BucketSummary } from "../api/schema";
 import type { Report } from "../feed/useStepView";
-import { countOf, formatBytes, formatCount, formatTime } from "../format";
+import { countOf, formatBytes, formatCount, formatNorm, formatTime } from "../format";
 import { greatest } from "../numbers";
+import { lossColumns } from "./lossColumns";
 import { Name } from "./Parameters";
 import { PLAN_COLUMNS, type PlanRow, planRows } from "./planColumns";
 import { recipeWords } from "./recipeWords";
@@ -21,9 +22,16 @@ function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
       bar: colour === undefined ? undefined : { colour, most },
       width: title.length > 8 ? 108 : 78,
     });
+  const some = (key: "bytes_saved" | "norm") => rows.some(({ timed }) => (timed?.[key] ?? null) !== null);
+  const norm = figures<PlanRow>("Norm", ({ timed }) => timed?.norm ?? null, formatNorm, {
+    help: "The median norm of a rank's gradients in it",
+    width: 70,
+  });
   return [
     ...PLAN_COLUMNS,
     figures<PlanRow>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
+    ...(some("bytes_saved") ? lossColumns<PlanRow>(({ timed }) => timed) : []),
+    ...(some("norm") ? [norm] : []),
     time("Transfer p50", "The median time transferring", (timed) => timed.transfer_us.p50, "transferring"),
     time("p99", "The 99th percentile of the time transferring", (timed) => timed.transfer_us.p99),
     figures<PlanRow>(

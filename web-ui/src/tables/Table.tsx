@@ -7,7 +7,7 @@ import { useViewport } from "../useViewport";
 const ROW_PX = 30;
 const ROWS_IN_VIEW = 12;
 const SPARE_ROWS = 6;
-const LEAST_TEXT_PX = 150;
+const LEAST_TEXT_PX = 115;
 /** A shorter bar would look like a comma. */
 const LEAST_BAR_SHARE = 0.05;
 

@@ -1,7 +1,7 @@
 // The columns that the bucket table and a preview share.
 
 import type { Bucket, BucketSummary, Plan } from "../api/schema";
-import { formatBytes, formatShare } from "../format";
+import { formatBytes } from "../format";
 import { Parameters } from "./Parameters";
 import { recipeWords, rowWords } from "./recipeWords";
 import { type Column, figures } from "./Table";
@@ -14,11 +14,7 @@ export const planRows = (plan: Plan, timings: BucketSummary[] = []): PlanRow[] =
 
 function recipeOf({ timed, ...bucket }: PlanRow): string {
   if (bucket.tail) return "no gradient yet";
-  if (timed === undefined) return recipeWords(bucket);
-  if (timed.rows === null) {
-    const saved = (timed.bytes_saved ?? 0) > 0 ? `, saves ${formatBytes(timed.bytes_saved ?? 0)}` : "";
-    return `${recipeWords(bucket)}${saved}${timed.error === null ? "" : `, error ${formatShare(timed.error)}`}`;
-  }
+  if (timed?.rows == null) return recipeWords(bucket);
   return `${rowWords(timed.rows, timed.strategy)}${bucket.recipe.total === "sum" ? ", sum" : ""}`;
 }
 
@@ -32,7 +28,7 @@ export const PLAN_COLUMNS: Column<PlanRow>[] = [
   figures("Size", (row) => row.bytes, formatBytes, { help: "The size of its gradients when dense", width: 82 }),
   {
     title: "Recipe",
-    help: "How it is reduced. A sparse bucket shows the median of the rows touched, and its commonest strategy. A lossy one shows the bytes that a rank saves, and the result's relative error",
+    help: "How it is reduced. A sparse bucket shows the median of the rows touched, and its commonest strategy",
     value: recipeOf,
     cell: (row) => <span title={`${row.dtype}: ${recipeOf(row)}`}>{recipeOf(row)}</span>,
   },

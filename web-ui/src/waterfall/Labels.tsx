@@ -39,7 +39,9 @@ export function Labels({ plan, lanes, rows, top, bottom, marked }: Props) {
               Rank {lane.rank}
               <span>
                 backward {formatTime(lane.backward_us)} · exposed {formatTime(lane.exposed_us)}
+                {lane.wait_before_us > 0 && ` · waited before ${formatTime(lane.wait_before_us)}`}
                 {lane.overflowed && " · overflowed"}
+                {lane.skipped_batch && " · skipped its batch"}
               </span>
             </h3>
             {marked !== null && marked < rows.buckets && <div class="marked" style={place(marked)} />}

@@ -1,5 +1,5 @@
 import type { Plan } from "../api/schema";
-import { countOf, formatBytes, formatTime } from "../format";
+import { countOf, formatBytes, formatNorm, formatTime } from "../format";
 import { rowWords } from "../tables/recipeWords";
 import { type Lane, PHASES } from "./lanes";
 
@@ -24,6 +24,7 @@ export function Readout({ plan, lane, bucket, x, y }: Props) {
       <p>
         {countOf(planned.parameters.length, "parameter")} · {formatBytes(timing.bytes_sent)} sent
         {timing.rows !== null && ` · ${rowWords(timing.rows, timing.strategy)}`}
+        {timing.norm !== null && ` · norm ${formatNorm(timing.norm)}`}
       </p>
       <dl>
         {PHASES.map(({ name, label, from, to }) => (

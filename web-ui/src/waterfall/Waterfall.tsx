@@ -2,7 +2,7 @@ import { useMemo, useState } from "preact/hooks";
 
 import type { Source } from "../feed/source";
 import type { Frame, StepView } from "../feed/useStepView";
-import { formatCount } from "../format";
+import { formatCount, formatDate } from "../format";
 import { range } from "../numbers";
 import { Problem } from "../Problem";
 import { IconButton } from "../shell/Icon";
@@ -116,7 +116,10 @@ export function Waterfall({ source, view, frame: { plan, step }, marked, isRecor
         <Chart plan={plan} lanes={lanes} rows={rows} span={span} marked={marked} onZoom={zoom} />
       </div>
       <footer>
-        <span>Drag to zoom; double-click for the whole step.</span>
+        <span>
+          {step.ended_unix_us !== null && `Ended ${formatDate(step.ended_unix_us)}. `}
+          Drag to zoom; double-click for the whole step.
+        </span>
         {PHASES.map(({ name, label }) => (
           <span key={name} class={`key ${name}`}>
             {label}

@@ -77,8 +77,9 @@ export function draw(canvas: HTMLCanvasElement, picture: Picture): void {
 
   const [grid, wash, exposed, text] = [colour("line"), colour("exposed-wash"), colour("exposed"), colour("text")];
   // Squeezed rows have no room for stripes, and their thin lines merge into an area that would outshine the rest.
+  const stripes = hatching(pen, colour("waiting"));
   const special: Record<string, CanvasPattern | string> = rows.areNamed
-    ? { waiting: hatching(pen, colour("waiting")) }
+    ? { waiting: stripes }
     : { queued: colour("queued-faint") };
   const inks = PHASES.map((phase) => ({ phase, ink: special[phase.name] ?? colour(phase.name) }));
   for (const { lane: index, buckets } of rows.between(top, bottom)) {
@@ -90,6 +91,8 @@ export function draw(canvas: HTMLCanvasElement, picture: Picture): void {
 
     pen.fillStyle = grid;
     for (const tick of axis.ticks()) pen.fillRect(Math.round(axis.x(tick)), laneTop, 1, laneHeight);
+    pen.fillStyle = stripes;
+    bar(pen, axis, lane.waitsEndUs - lane.wait_before_us, lane.waitsEndUs, laneTop, laneHeight);
     pen.fillStyle = wash;
     bar(pen, axis, backwardEndUs, backwardEndUs + lane.exposed_us, laneTop, laneHeight);
     pen.fillStyle = exposed;

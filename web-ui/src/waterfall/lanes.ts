@@ -3,8 +3,11 @@
 import type { BucketTiming, RankTiming } from "../api/schema";
 import { greatest, quantile } from "../numbers";
 
-/** A rank's timings, and when its backward began after the earliest rank's. */
+/** A rank's timings, with their places on the picture's clock. Forward is left out of that. */
 export interface Lane extends RankTiming {
+  /** Where the ranks' waits before backward end. */
+  waitsEndUs: number;
+  /** Where its backward begins. */
   offsetUs: number;
 }
 
@@ -33,7 +36,8 @@ export function lanesOf(ranks: RankTiming[]): Lane[] {
     return { ...rank, offsetUs: quantile(lags, 0.5) };
   });
   const leadUs = greatest(lanes.map((lane) => -lane.offsetUs));
-  return lanes.map((lane) => ({ ...lane, offsetUs: lane.offsetUs + leadUs }));
+  const waitsEndUs = greatest(lanes.map((lane) => lane.wait_before_us));
+  return lanes.map((lane) => ({ ...lane, waitsEndUs, offsetUs: waitsEndUs + lane.offsetUs + leadUs }));
 }
 
 /** When the last rank was done. */

@@ -116,6 +116,9 @@ impl<'a> Step<'a> {
         for (position, result) in inner.finish(reported).map_err(Error::from_reducer)? {
             results[position] = Some(result);
         }
+        for found in inner.take_nonfinite().iter().filter(|found| !found.is_scaled) {
+            inner.publish_nonfinite(found, false);
+        }
         self.check_all_can_take(&results).inspect_err(|_| self.reducer.note_skipped())?;
         let mut totals = HashMap::new();
         for (position, mut total) in self.reducer.inner.take_additions() {

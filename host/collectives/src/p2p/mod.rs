@@ -25,6 +25,7 @@ use crate::net::{Connector, Uninherited};
 use crate::pending::{contain, promise};
 use crate::queue::refuse_if_inherited;
 use crate::shm::{SharedHeader, open_rings};
+use crate::wait_clock::Waiting;
 use crate::{Channel, ChannelQueue, Error, Pending, Result};
 
 /// A send or a receive in progress.
@@ -42,7 +43,7 @@ impl Transfer {
     /// Waits for the end, for `timeout` or else the group's. The clock starts here, so a receive may be posted long
     /// before it is needed. A transfer that times out or is interrupted before it has begun is withdrawn.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        let mut deadline = Deadline::new(timeout.unwrap_or(self.timeout));
+        let (_waiting, mut deadline) = (Waiting::begin(), Deadline::new(timeout.unwrap_or(self.timeout)));
         while !self.pending.wait(SLICE)? {
             let outcome = deadline.check(&self.direction.describe(self.tag), |within| match self.direction {
                 Direction::To(peer) => describe_late(&self.header, &[peer], &format!("receive it {within}")),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Parameter, name_ranks};
+use crate::{Incident, IncidentKind, Parameter, name_ranks};
 
 /// What one rank has found in its own gradients.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -20,8 +20,10 @@ pub struct NonFiniteGradient {
 pub struct NonFinite {
     /// The step.
     pub step: u64,
-    /// The first rank that had one of its own.
-    pub rank: usize,
+    /// The first rank that had one of its own, if any did.
+    pub rank: Option<usize>,
+    /// The name of that rank's first.
+    pub parameter: String,
     /// Whether the loss is known to have been scaled, in which case the scaler expects overflows.
     pub is_scaled: bool,
     /// The step, the ranks and the parameter, in words.
@@ -48,7 +50,8 @@ impl NonFinite {
             let text = format!(
                 "step {step}: on rank {rank}, the first gradient that is infinite or NaN is that of {name}{also}"
             );
-            Self { step, rank, is_scaled: of_step.iter().any(|(_, finding)| finding.is_scaled), text }
+            let is_scaled = of_step.iter().any(|(_, finding)| finding.is_scaled);
+            Self { step, rank: Some(rank), parameter: name.into(), is_scaled, text }
         };
         all.chunk_by(|a, b| a.1.step == b.1.step).map(describe).collect()
     }
@@ -56,6 +59,12 @@ impl NonFinite {
     /// One that no rank had by itself.
     pub fn in_result(step: u64, is_scaled: bool, parameter: &Parameter) -> Self {
         let text = format!("step {step}: the gradient of {} overflowed as it was reduced", parameter.name);
-        Self { step, rank: 0, is_scaled, text }
+        Self { step, rank: None, parameter: parameter.name.clone(), is_scaled, text }
+    }
+
+    /// For those who watch the job. It `is_dropped` if no rank keeps the step's result.
+    pub fn incident(&self, is_dropped: bool) -> Incident {
+        let kind = if is_dropped { IncidentKind::NonfiniteDropped } else { IncidentKind::Nonfinite };
+        Incident { kind, step: self.step, rank: self.rank, parameter: self.parameter.clone() }
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::{Block, Part, Schedule};
 use crate::plan::Plan;
-use crate::{Parameter, name_ranks};
+use crate::{Incident, IncidentKind, Parameter, name_ranks};
 
 /// A host is never this many steps ahead of its device. What is older has lost a part to a step that failed.
 pub const MOST_STEPS_AHEAD: usize = 64;
@@ -178,6 +178,14 @@ fn outliers(sums: impl Iterator<Item = (usize, f64)>, tolerance: f64) -> Option<
     let mut ranks: Vec<usize> = sums.iter().filter(|(_, sum)| !is_near(*sum)).map(|&(rank, _)| rank).collect();
     ranks.sort_unstable();
     (!ranks.is_empty()).then_some((reference, ranks))
+}
+
+impl Divergence {
+    /// For those who watch the job.
+    pub fn incident(&self) -> Incident {
+        let (rank, parameter) = (self.ranks.first().copied(), self.parameter.clone());
+        Incident { kind: IncidentKind::ReplicasDiffer, step: self.step, rank, parameter }
+    }
 }
 
 impl fmt::Display for Divergence {

@@ -1,6 +1,7 @@
 //! Which parameters share a bucket, how that is decided, and how a policy's answers are checked.
 
 mod buckets;
+mod losses;
 mod observations;
 mod recent;
 mod spec;

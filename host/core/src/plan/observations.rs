@@ -23,7 +23,8 @@ pub struct Observations {
     pub parameters: Vec<Parameter>,
     /// The number of ranks.
     pub ranks: usize,
-    hosts: usize,
+    /// The number of hosts that they run on.
+    pub hosts: usize,
     /// For each parameter that has had a gradient, when that came on the rank where it came latest.
     seen: Vec<Option<Arrival>>,
 }

@@ -41,6 +41,7 @@ pub(crate) fn router(
         .route("/api/v1/models/{number}/steps", get(reading::steps))
         .route("/api/v1/models/{number}/history", get(reading::history))
         .route("/api/v1/models/{number}/summary", get(reading::summary))
+        .route("/api/v1/models/{number}/norms", get(reading::norms))
         .route("/api/v1/models/{number}/status", get(reading::status))
         .route("/api/v1/models/{number}/events", get(reading::events))
         .route("/api/v1/models/{number}/updates", get(updates::updates))

@@ -5,14 +5,16 @@
 use std::path::Path;
 use std::{env, fs};
 
-use bucketline_core::{LogRecord, PlanRecord, PolicyInfo, StepRecord, SwapRecord, SwapRequest};
-use bucketline_telemetry::{Status, Summary, Tick};
+use bucketline_core::{LogRecord, PlanRecord, PolicyInfo, Preview, StepRecord, SwapRecord, SwapRequest};
+use bucketline_telemetry::{Norms, Status, Summary, Tick};
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::queries::{EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery, UpdatesQuery};
+use super::queries::{
+    EventsQuery, HistoryQuery, NoQuery, NormsQuery, PlanQuery, StepsQuery, SummaryQuery, UpdatesQuery,
+};
 use super::updates::Updates;
 use crate::models::Listing;
 use crate::refusal::ErrorBody;
@@ -31,13 +33,14 @@ struct Trace {
 fn list_routes(api: &mut Description) {
     let of_model = |route| format!("/api/v1/models/{{number}}/{route}");
     let swap_request = json!({"application/json": {"schema": reference("schemas", "SwapRequest")}});
-    let events = "Server-sent events: plan, step or tick, skipped, swap, fault, log, lost and end";
+    let events = "Server-sent events: plan, step or tick, skipped, incident, swap, fault, log, lost and end";
 
     api.get::<NoQuery, Vec<Listing>>("/api/v1/models", "listModels", "The wrapped models");
     api.get::<PlanQuery, PlanRecord>(&of_model("plan"), "getPlan", "A plan");
     api.get::<StepsQuery, Vec<StepRecord>>(&of_model("steps"), "listSteps", "Recent steps, oldest first");
     api.get::<HistoryQuery, Vec<Tick>>(&of_model("history"), "listTicks", "Recent ticks, oldest first");
     api.get::<SummaryQuery, Summary>(&of_model("summary"), "getSummary", "Figures and findings over recent steps");
+    api.get::<NormsQuery, Vec<Norms>>(&of_model("norms"), "listNorms", "The ranks' gradient norms, oldest first");
     api.get::<NoQuery, Status>(&of_model("status"), "getStatus", "Where each rank is now");
     api.get_text::<EventsQuery>(&of_model("events"), "followEvents", events, "text/event-stream");
     api.get::<UpdatesQuery, Updates>(&of_model("updates"), "getUpdates", "The latest ticks and the status");
@@ -45,7 +48,7 @@ fn list_routes(api: &mut Description) {
     api.get::<NoQuery, Vec<SwapRecord>>(&of_model("swaps"), "listSwaps", "The history of swaps, oldest first");
     api.get::<NoQuery, Vec<LogRecord>>(&of_model("log"), "listLogLines", "The guests' last lines, oldest first");
     let summary = "The plan that a swap would give; nothing changes";
-    api.send::<PlanRecord>("post", &of_model("preview"), "previewSwap", summary, &swap_request);
+    api.send::<Preview>("post", &of_model("preview"), "previewSwap", summary, &swap_request);
     api.send::<SwapRecord>("put", &of_model("policy"), "proposeSwap", "Queues a swap", &swap_request);
     let summary = "The built-in policies and the latest uploads";
     api.get::<NoQuery, Vec<PolicyInfo>>("/api/v1/policies", "listPolicies", summary);

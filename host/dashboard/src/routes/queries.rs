@@ -86,8 +86,23 @@ impl Options for HistoryQuery {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+pub(super) struct NormsQuery {
+    /// How many steps, at most.
+    pub(super) last: Option<usize>,
+    /// Looks back from this step, inclusive, in place of the latest.
+    pub(super) until: Option<u64>,
+    /// This bucket of the last step's plan, in place of all together.
+    pub(super) bucket: Option<usize>,
+}
+
+impl Options for NormsQuery {
+    const TAKES: &str = "last=N, until=K and bucket=B, each a whole number from 0";
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub(super) struct SummaryQuery {
-    /// This plan, in place of that of the latest step.
+    /// This plan alone, in place of all since the latest swap.
     pub(super) plan_version: Option<u64>,
     /// The last steps under this swap, in place of plan_version and until.
     pub(super) swap: Option<u64>,

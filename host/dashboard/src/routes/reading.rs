@@ -9,7 +9,9 @@ use axum::{Extension, Json};
 use bucketline_core::StepRecord;
 use bucketline_telemetry::{MAX_TICKS, Status, Window};
 
-use super::queries::{CheckedQuery, EventsQuery, HistoryQuery, NoQuery, PlanQuery, StepsQuery, SummaryQuery};
+use super::queries::{
+    CheckedQuery, EventsQuery, HistoryQuery, NoQuery, NormsQuery, PlanQuery, StepsQuery, SummaryQuery,
+};
 use super::state::Api;
 use crate::metrics;
 use crate::models::{Listing, Model};
@@ -84,10 +86,20 @@ pub(super) async fn summary(
             return model.archive.summary_of_swap(id)?.ok_or(Refusal::NoSuchSwap(id));
         }
         let until = query.until.unwrap_or(u64::MAX);
-        let version = query.plan_version.map_or_else(|| model.archive.plan_version_at(until), Ok)?;
-        model.archive.summary(version, until)?.ok_or(Refusal::NoSuchPlan(version))
+        match query.plan_version {
+            Some(version) => model.archive.summary(version, until)?.ok_or(Refusal::NoSuchPlan(version)),
+            None => model.archive.latest_summary(until)?.ok_or(Refusal::NoSuchStep(until)),
+        }
     };
     api.answers.json(summarise).await
+}
+
+pub(super) async fn norms(State(api): Shared, model: Model, CheckedQuery(query): CheckedQuery<NormsQuery>) -> Answer {
+    let window = Window {
+        last: query.last.unwrap_or(DEFAULT_LAST_TICKS).min(MAX_STEPS),
+        until: query.until.unwrap_or(u64::MAX),
+    };
+    api.answers.json(move || Ok(model.archive.norms(window, query.bucket)?)).await
 }
 
 /// It waits for no other answer, since it matters most when all else is stuck.
@@ -109,6 +121,8 @@ pub(super) async fn log(State(api): Shared, model: Model, _: CheckedQuery<NoQuer
     api.answers.json(move || Ok(model.archive.log())).await
 }
 
-pub(super) async fn metrics(State(api): Shared, _: CheckedQuery<NoQuery>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::text(&api.models.all(), &api.streams))
+pub(super) async fn metrics(State(api): Shared, _: CheckedQuery<NoQuery>) -> Answer {
+    let shared = Arc::clone(&api);
+    let text = api.answers.text(move || Ok(metrics::text(&shared.models.all(), &shared.streams)?)).await?;
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response())
 }

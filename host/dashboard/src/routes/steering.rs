@@ -7,7 +7,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use bucketline_core::{PlanRecord, PolicyInfo, Steering, SwapRecord, SwapRequest};
+use bucketline_core::{PolicyInfo, Preview, Steering, SwapRecord, SwapRequest};
 
 use super::queries::{CheckedQuery, NoQuery};
 use super::state::Api;
@@ -37,7 +37,7 @@ pub(super) async fn preview(
     _: CheckedQuery<NoQuery>,
     Extension(timeouts): Extension<ClientTimeouts>,
     body: Body,
-) -> Result<Json<PlanRecord>, Refusal> {
+) -> Result<Json<Preview>, Refusal> {
     steer(&api, model, body, timeouts, |steering, request| Ok(steering.preview(request)?)).await
 }
 

@@ -32,6 +32,8 @@ pub(super) struct Updates {
     swap_events: u64,
     /// It grows whenever the log changes.
     log_events: u64,
+    /// It grows with each incident, whose step may have failed and so have no tick.
+    incident_events: u64,
 }
 
 pub(super) async fn updates(
@@ -54,7 +56,8 @@ pub(super) async fn updates(
         ticks.retain(|tick| query.since.is_none_or(|since| tick.step >= since));
         let totals = archive.totals();
         let (swap_events, log_events) = (totals.swap_events, totals.log_events);
-        Ok(Updates { ticks, status: archive.status(), ended, swap_events, log_events })
+        let incident_events = totals.nonfinite_steps + totals.replica_differences;
+        Ok(Updates { ticks, status: archive.status(), ended, swap_events, log_events, incident_events })
     };
     // A record's ticks may have to be read from its file. A live model's must not wait behind long answers.
     let is_record = steering.is_none();

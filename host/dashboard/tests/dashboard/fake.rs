@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_core::{
-    Bucketing, Codec, Component, Library, PlanRecord, PolicyInfo, Reducing, Refusal, Steering, SwapRecord, SwapRequest,
+    Bucketing, Codec, Component, Library, PolicyInfo, Preview, Reducing, Refusal, Steering, SwapRecord, SwapRequest,
     SwapState, World,
 };
 use parking_lot::{Mutex, RwLock};
@@ -92,8 +92,8 @@ impl Library for Fake {
 }
 
 impl Steering for Fake {
-    fn preview(&self, request: &SwapRequest) -> Result<PlanRecord, Refusal> {
-        self.answer(Call::Preview(request.clone()), plan(9))
+    fn preview(&self, request: &SwapRequest) -> Result<Preview, Refusal> {
+        self.answer(Call::Preview(request.clone()), Preview { plan: plan(9), losses: Vec::new() })
     }
 
     fn propose(&self, request: &SwapRequest) -> Result<Arc<SwapRecord>, Refusal> {

@@ -23,12 +23,13 @@ fn two_rank_step(step: u64, plan_version: u64) -> Event {
             rows: Some(70),
             strategy: Some(SparseStrategy::ByOwner),
             error: None,
+            norm: Some(1.0 + rank as f32),
         };
         let (interval_us, exposed_us) = (Some(20_000), bucket.end_us - 4000);
         RankTiming { rank, interval_us, backward_us: 4000, exposed_us, buckets: vec![bucket], ..Default::default() }
     };
     let ranks = vec![rank(0, 6500), rank(1, 2500)];
-    Event::Step(Arc::new(StepRecord { step, plan_version, loss_scale: Some(1024.0), ranks }))
+    Event::Step(Arc::new(StepRecord { step, plan_version, loss_scale: Some(1024.0), ended_unix_us: Some(7), ranks }))
 }
 
 fn numbers(list: &Value) -> Vec<u64> {
@@ -42,7 +43,9 @@ fn a_brief_stream_and_the_history_have_the_same_ticks() {
     monitor.publish(two_rank_step(0, 0));
     let tick = json!({
         "step": 0, "plan_version": 0, "loss_scale": 1024.0, "step_us": 20_000, "backward_us": 4000, "exposed_us": 2500,
-        "communication_us": 2000, "hidden_share": 0.375, "overflowed": false, "skipped": false
+        "communication_us": 2000, "hidden_share": 0.375, "overflowed": false, "skipped": false, "ended_unix_us": 7,
+        "wait_before_us": 0, "unseen_collectives": 0, "bytes_sent": 8000, "error": null, "gradient_norm": 1.5,
+        "skipped_batches": 0
     });
     assert_eq!(client.json("/api/v1/models/0/history"), json!([tick]));
     assert_eq!(events.next(), Some(("tick".into(), tick)));
@@ -57,7 +60,7 @@ fn a_step_that_comes_late_keeps_its_plan_and_its_skip() {
     (0..2).for_each(|_| monitor.publish(Event::Skipped(2)));
     let history = client.json("/api/v1/models/0/history");
     assert_eq!(Vec::from_iter(history.as_array().unwrap().iter().map(|tick| &tick["skipped"])), [true, false, true]);
-    for (query, version, steps) in [("", 1, 1), ("?plan_version=0", 0, 2), ("?until=0", 0, 1)] {
+    for (query, version, steps) in [("?plan_version=1", 1, 1), ("?plan_version=0", 0, 2), ("?until=0", 0, 1)] {
         let summary = client.json(&format!("/api/v1/models/0/summary{query}"));
         assert_eq!([&summary["plan_version"], &summary["steps"], &summary["skipped_steps"]], [version, steps, 1]);
     }
@@ -74,12 +77,14 @@ fn a_summary_has_a_row_a_bucket_and_a_row_a_rank() {
     let bucket = json!({
         "bucket": 0, "transfer_us": {"p10": 2000.0, "p50": 2000.0, "p90": 2000.0, "p99": 2000.0}, "wait_us": 2000.0,
         "exposed_us": 500.0, "bytes_sent": 8000.0, "bytes_per_second": 4e6, "last_parameter": "embedding.weight",
-        "rows": 70.0, "strategy": "by-owner"
+        "rows": 70.0, "strategy": "by-owner", "bytes_saved": null, "error": null, "norm": 1.0
     });
     assert_eq!(summary["buckets"], json!([bucket]));
     let ranks = json!([
-        {"rank": 0, "backward_us": 4000.0, "exposed_us": 4500.0, "late_share": 0.0, "late_us": 0.0},
-        {"rank": 1, "backward_us": 4000.0, "exposed_us": 500.0, "late_share": 1.0, "late_us": 4000.0}
+        {"rank": 0, "backward_us": 4000.0, "exposed_us": 4500.0, "late_share": 0.0, "late_us": 0.0,
+            "wait_before_us": 0.0, "gradient_norm": 1.0, "skipped_batches": 0},
+        {"rank": 1, "backward_us": 4000.0, "exposed_us": 500.0, "late_share": 1.0, "late_us": 4000.0,
+            "wait_before_us": 0.0, "gradient_norm": 2.0, "skipped_batches": 0}
     ]);
     assert_eq!(summary["ranks"], ranks);
     assert_eq!(summary["findings"][0]["rank"], 1);
@@ -117,8 +122,26 @@ fn the_summary_of_a_swap_covers_all_its_plans() {
         let summary = client.json(&format!("/api/v1/models/0/summary?swap={id}"));
         assert_eq!([&summary["plan_version"], &summary["steps"]], [version, steps]);
     }
+    for (query, version, steps, plan_steps) in [("", 6, 12, 6), ("?until=24", 4, 25, 1), ("?until=30", 5, 1, 1)] {
+        let summary = client.json(&format!("/api/v1/models/0/summary{query}"));
+        assert_eq!([&summary["plan_version"], &summary["steps"], &summary["plan_steps"]], [version, steps, plan_steps]);
+    }
+    let after_a_replan = client.json("/api/v1/models/0/summary?until=24");
+    assert_eq!(after_a_replan["findings"][0]["kind"], "late-rank");
     assert_refused(client.get("/api/v1/models/0/summary?swap=2"), 404, "swap 2 was not applied");
     assert_refused(client.get("/api/v1/models/0/summary?swap=1&until=3"), 400, "or else");
+}
+
+#[test]
+fn a_buckets_norms_are_of_one_plan() {
+    let (_dashboard, monitor, client) = serve_one_model();
+    (0..5).for_each(|number| monitor.publish(two_rank_step(number, number / 3)));
+    let get = |query: &str| client.json(&format!("/api/v1/models/0/norms?{query}"));
+    assert_eq!(get("last=1"), json!([{"step": 4, "ranks": [1.0, 2.0]}]));
+    assert_eq!(numbers(&get("")), [0, 1, 2, 3, 4]);
+    assert_eq!(numbers(&get("bucket=0")), [3, 4]);
+    assert_eq!(numbers(&get("bucket=0&until=2")), [0, 1, 2]);
+    assert_eq!(get("bucket=1"), json!([]));
 }
 
 #[test]

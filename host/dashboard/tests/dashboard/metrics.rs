@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{PlanRecord, StepRecord};
+use bucketline_core::{BucketTiming, DType, Layout, PlanRecord, RankTiming, StepRecord};
 use bucketline_telemetry::{Event, Monitor};
 
 use crate::records::{fault, plan, step};
@@ -37,7 +37,12 @@ fn metrics_count_the_run_and_keep_names_inside_their_labels() {
 #[test]
 fn metrics_keep_their_names_and_types() {
     let (_dashboard, monitor, client) = serve_one_model();
-    monitor.publish(Event::Step(Arc::new(StepRecord { loss_scale: Some(8.0), ..StepRecord::default() })));
+    let mut lossy = plan(0);
+    (lossy.buckets[0].layout, lossy.buckets[0].recipe.wire) = (Layout::Dense, Some(DType::BF16));
+    monitor.publish(Event::Plan(Arc::new(lossy)));
+    let buckets = vec![BucketTiming { error: Some(0.5), norm: Some(2.0), ..BucketTiming::default() }];
+    let ranks = vec![RankTiming { buckets, skipped_batch: true, ..RankTiming::default() }];
+    monitor.publish(Event::Step(Arc::new(StepRecord { loss_scale: Some(8.0), ranks, ..StepRecord::default() })));
     let text = client.get("/metrics").into_body().read_to_string().unwrap();
     let expected = [
         "steps counter",
@@ -47,8 +52,18 @@ fn metrics_keep_their_names_and_types() {
         "backward_seconds counter",
         "exposed_seconds counter",
         "communication_seconds counter",
+        "wait_before_seconds counter",
+        "sent_bytes counter",
+        "skipped_batches counter",
+        "nonfinite_steps counter",
+        "replica_differences counter",
         "loss_scale gauge",
         "stalled gauge",
+        "gradient_norm gauge",
+        "bucket_gradient_norm gauge",
+        "bucket_saved_bytes gauge",
+        "bucket_error gauge",
+        "findings gauge",
         "plan_version gauge",
         "event_clients gauge",
         "lost_events counter",

@@ -28,7 +28,7 @@ pub fn step(step: u64, plan_version: u64, bucket_count: usize) -> Event {
         bucket_count
     ];
     let ranks = vec![RankTiming { rank: 0, backward_us: 30, exposed_us: 20, buckets, ..Default::default() }];
-    Event::Step(Arc::new(StepRecord { step, plan_version, loss_scale: None, ranks }))
+    Event::Step(Arc::new(StepRecord { step, plan_version, ranks, ..StepRecord::default() }))
 }
 
 pub fn swap(id: u64, state: SwapState) -> Arc<SwapRecord> {

@@ -68,13 +68,14 @@ fn a_step_has_the_documented_fields() {
     monitor.publish(step(0, 0, 1));
     let bucket = json!({
         "first_us": 0, "ready_us": 10, "start_us": 20, "met_us": 0, "end_us": 50, "bytes_sent": 64,
-        "last_parameter": null, "rows": null, "strategy": null
+        "last_parameter": null, "rows": null, "strategy": null, "error": null, "norm": null
     });
     let rank = json!({
         "rank": 0, "interval_us": null, "backward_us": 30, "exposed_us": 20, "longest_gap": null, "overflowed": false,
+        "wait_before_us": 0, "unseen_collectives": 0, "idle_us": null, "next_gaps": [], "skipped_batch": false,
         "buckets": [bucket]
     });
-    let expected = json!([{"step": 0, "plan_version": 0, "loss_scale": null, "ranks": [rank]}]);
+    let expected = json!([{"step": 0, "plan_version": 0, "loss_scale": null, "ended_unix_us": null, "ranks": [rank]}]);
     assert_eq!(client.json("/api/v1/models/0/steps"), expected);
 }
 

@@ -48,7 +48,9 @@ fn a_swap_answers_with_its_pending_entry() {
 #[test]
 fn a_preview_answers_with_a_plan() {
     let (_dashboard, _monitor, client) = serve_one_model();
-    assert_eq!(json_of(client.submit("POST", PREVIEW, br#"{"reduction": "half"}"#), 200), json!(plan(9)));
+    let mut expected = json!(plan(9));
+    expected["losses"] = json!([]);
+    assert_eq!(json_of(client.submit("POST", PREVIEW, br#"{"reduction": "half"}"#), 200), expected);
 }
 
 #[test]

@@ -4,12 +4,13 @@ use bucketline_dashboard::{Config, StartError};
 
 use crate::support::{Client, EVENTS, TOKEN, VIEW_TOKEN, assert_refused, config, serve_one_model, start};
 
-const ROUTES: [&str; 14] = [
+const ROUTES: [&str; 15] = [
     "/api/v1/models",
     "/api/v1/models/0/plan",
     "/api/v1/models/0/steps",
     "/api/v1/models/0/history",
     "/api/v1/models/0/summary",
+    "/api/v1/models/0/norms",
     "/api/v1/models/0/status",
     "/api/v1/models/0/updates",
     "/api/v1/models/0/trace",

@@ -1,4 +1,4 @@
-use bucketline_kernels::{DType, Op, Operand, Reduction, copy_and_check_on};
+use bucketline_kernels::{DType, Op, Operand, Reduction, copy_and_measure_on};
 
 fn numbers(seed: u32, count: usize) -> Vec<f32> {
     (0..count as u32).map(|at| (at ^ seed).wrapping_mul(2_654_435_761) as f32 / 7.0).collect()
@@ -15,15 +15,17 @@ fn any_number_of_threads_gives_the_bits_of_one() {
         assert!(parts.iter().all(|part| *part == expected));
 
         let mut copy = vec![0.0_f32; count];
-        assert!(copy_and_check_on(
+        let squares = copy_and_measure_on(
             threads,
             DType::F32,
             bytemuck::cast_slice(&expected),
-            bytemuck::cast_slice_mut(&mut copy)
-        ));
+            bytemuck::cast_slice_mut(&mut copy),
+        );
+        let exact: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
+        assert!((squares - exact).abs() <= 1e-4 * exact);
         assert!(copy == expected);
         expected.last_mut().into_iter().for_each(|last| *last = f32::INFINITY);
         let (source, target) = (bytemuck::cast_slice(&expected), bytemuck::cast_slice_mut(&mut copy));
-        assert_eq!(copy_and_check_on(threads, DType::F32, source, target), count == 0);
+        assert_eq!(copy_and_measure_on(threads, DType::F32, source, target).is_nan(), count > 0);
     }
 }

@@ -49,3 +49,9 @@ def count_collectives(group: dist.ProcessGroup) -> int:
         with contextlib.suppress(RuntimeError, AttributeError):
             count += backend._get_sequence_number_for_group()
     return count
+
+
+def count_unseen_collectives(group: dist.ProcessGroup) -> int:
+    """The same for `group` and the default group, as far as they are another backend's, whose waits cannot be timed."""
+    groups = {group, dist.group.WORLD}
+    return sum(count_collectives(each) for each in groups if each is not None and not isinstance(each, Collectives))

@@ -16,7 +16,8 @@ Action = Literal["report", "skip", "raise"]
 
 class NonFinite(NamedTuple):
     step: int
-    rank: int
+    rank: int | None
+    parameter: str
     is_scaled: bool
     text: str
 
@@ -39,6 +40,7 @@ class NonFiniteHandler:
         self, findings: Sequence[NonFinite], native: _native.Reducer, parameters: Sequence[Tensor], has_joined: bool
     ) -> None:
         for finding in filter(self._is_unhandled, findings):
+            native.publish_nonfinite(finding, self._action != "report")
             # Once the weights are NaN every step has a finding, so only the 1st, 10th, 100th... is told.
             if str(self._in_a_row).rstrip("0") == "1":
                 self._warn(finding, native)
@@ -65,7 +67,7 @@ class NonFiniteHandler:
         count = f" This is the {self._in_a_row}th such step in a row." if self._in_a_row > 1 else ""
         line = f"{finding.text}. {outcome}.{count}"
         logging.getLogger("bucketline").warning("%s", line)
-        native.publish_warning(finding.step, finding.rank, line)
+        native.publish_warning(finding.step, finding.rank or 0, line)
 
     def _has_pytorchs_scaler(self) -> bool:
         if self._in_a_row == 1 and not (self._scaler and self._scaler()):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native
-from .._backend.groups import rendezvous_of
+from .._backend.groups import count_unseen_collectives, rendezvous_of
 from .._policy import Policy
 from .._support import cuda
 from .backward import BackwardWatch, in_backward, output_nodes, will_reach
@@ -98,6 +98,7 @@ class Reducer:
         self._checks_replicas = settings.check_replicas and group.size() > 1
         # Whether the module was in training mode in the forward whose backward has not come yet, if there is one.
         self.pending_forward: bool | None = None
+        self._unseen_collectives = 0
         if self._checks_replicas:
             _sample_after_optimizers()
         this = weakref.proxy(self)
@@ -197,6 +198,8 @@ class Reducer:
 
     def backward_began(self) -> None:
         is_shared, gives_way = self._arming.check_backward()
+        if (count := count_unseen_collectives(self._group) - self._unseen_collectives) > 0:
+            self.native.note_unseen_collectives(count)
         self.steps.begin_backward(self.native, is_shared, gives_way)
         self._arming.backward_began()
 
@@ -225,6 +228,7 @@ class Reducer:
     def _finish(self) -> None:
         self.pending_forward = None
         self.steps.finish(self.native)
+        self._unseen_collectives = count_unseen_collectives(self._group)
 
     def set_policy(self, bucketing: Policy | None, reduction: Policy | None) -> Settings:
         """Returns the settings as they are afterwards."""

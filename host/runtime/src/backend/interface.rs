@@ -113,6 +113,12 @@ pub trait Buffer: Send {
     /// Takes the gradient of the member at `position`, or zeros, in place of any before it. A device may read it only
     /// when the bucket is reduced. Returns false if it is known not to be finite.
     fn put(&mut self, position: usize, parameter: &Parameter, gradient: Option<Gradient<'_>>) -> Result<bool>;
+
+    /// The sum of the squares of the gradients that it has been given, unless this device does not measure them in
+    /// that `step`. It must come before they are encoded.
+    fn squares(&self, _step: u64) -> Option<Box<dyn Later<f64>>> {
+        None
+    }
 }
 
 /// The results of some of a bucket's members, in their order.
@@ -140,6 +146,11 @@ pub trait DenseBuffer: Buffer {
 
     /// Scales those `ranges` of bytes, and converts them to the type that they travel in.
     fn encode(&mut self, ranges: &[Range<usize>], scaling: Scaling, wire: DType) -> collectives::Result<()>;
+
+    /// From a sample, the relative error that the conversion makes in what has been encoded, if the host can see that.
+    fn rounding_error(&self) -> Option<f32> {
+        None
+    }
 
     /// Sums what has been encoded over the ranks. A bucket that is launched ahead has no `channel`.
     fn sum(&mut self, channel: Option<&mut Channel>, name: &str, sum: Sum) -> collectives::Result<()>;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use bucketline_core::plan::{Observations, PlanSpec};
 use bucketline_core::{
-    Library, MAX_SWAPS_KEPT, PlanRecord, PolicyChoice, Refusal, Steering, SwapRecord, SwapRequest, SwapState,
+    Library, MAX_SWAPS_KEPT, PolicyChoice, Preview, Refusal, Steering, SwapRecord, SwapRequest, SwapState,
 };
 use bucketline_telemetry::Event;
 use parking_lot::Mutex;
@@ -147,9 +147,10 @@ impl State {
 }
 
 impl Steering for Control {
-    fn preview(&self, request: &SwapRequest) -> Result<PlanRecord, Refusal> {
+    fn preview(&self, request: &SwapRequest) -> Result<Preview, Refusal> {
         let (candidate, now) = self.try_out(self.resolve(request)?)?;
-        Ok(candidate.spec.record(now.version.map_or(0, |version| version + 1), &now.known))
+        let plan = candidate.spec.record(now.version.map_or(0, |version| version + 1), &now.known);
+        Ok(Preview { plan, losses: candidate.spec.expected_losses(&now.known) })
     }
 
     fn propose(&self, request: &SwapRequest) -> Result<Arc<SwapRecord>, Refusal> {

@@ -26,6 +26,11 @@ impl Coalesced {
         Self { claim, rows: Rows::default() }
     }
 
+    /// The sum of the squares of its values, which are of that `dtype`.
+    pub fn squares(&self, dtype: DType) -> f64 {
+        bucketline_kernels::sum_of_squares(dtype.real().accumulator(), &self.rows.values)
+    }
+
     /// Multiplies its values, which are of that `dtype`, by `factor`.
     pub fn scale(&mut self, dtype: DType, factor: f64) {
         bucketline_kernels::scale_and_check(dtype.real().accumulator(), &mut self.rows.values, factor);

@@ -12,18 +12,24 @@ use super::tick::{exposed_transfer_us, transfer_us};
 /// What a bucket costs. Single figures are medians.
 #[derive(Debug, Serialize, JsonSchema)]
 #[schemars(rename = "BucketSummary")]
-pub(super) struct BucketRow {
-    pub(super) bucket: usize,
-    transfer_us: Spread,
+pub struct BucketRow {
+    /// Its position in the plan.
+    pub bucket: usize,
+    pub(super) transfer_us: Spread,
     wait_us: f64,
     pub(super) exposed_us: f64,
-    bytes_sent: f64,
+    pub(super) bytes_sent: f64,
     bytes_per_second: Option<f64>,
     pub(super) last_parameter: Option<String>,
     rows: Option<f64>,
     strategy: Option<SparseStrategy>,
-    bytes_saved: Option<f64>,
-    error: Option<f64>,
+    /// If it is lossy, how many bytes fewer a rank sent than in an exact ring all-reduce.
+    pub bytes_saved: Option<f64>,
+    /// If it is lossy, its sampled relative error.
+    pub error: Option<f64>,
+    norm: Option<f64>,
+    #[serde(skip)]
+    pub(super) first_us: f64,
     #[serde(skip)]
     pub(super) ready_us: f64,
 }
@@ -62,6 +68,8 @@ fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Optio
         strategy: strategy.and_then(|commonest| strategies().find(|&strategy| strategy as u8 == commonest)),
         bytes_saved: is_lossy.then(|| (exact_bytes - bytes_sent).round()),
         error: median(timings().filter_map(|timing| timing.error.map(f64::from))),
+        norm: median(timings().filter_map(|timing| timing.norm.map(f64::from))),
+        first_us: spread(|timing| timing.first_us)?.p50,
         ready_us: spread(|timing| timing.ready_us)?.p50,
     })
 }

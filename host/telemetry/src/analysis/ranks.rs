@@ -7,14 +7,14 @@ use bucketline_core::{RankTiming, StepRecord};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::spread::{median, notable_us};
+use super::spread::{mean, median, notable_us};
 
 const LATE_SHARE_OF_STEP: f64 = 0.03;
 /// A rank is *far* behind from this share of a step and this time on, which a busy host seldom causes by chance.
 const FAR_SHARE_OF_STEP: f64 = 0.5;
 const FAR_US: f64 = 50_000.0;
 
-/// How often a rank ends backward after the others, and by how much.
+/// How often a rank is later than the others, and by how much.
 #[derive(Debug, Serialize, JsonSchema)]
 #[schemars(rename = "RankSummary")]
 pub(super) struct RankRow {
@@ -23,6 +23,12 @@ pub(super) struct RankRow {
     exposed_us: f64,
     late_share: f64,
     late_us: f64,
+    wait_before_us: f64,
+    gradient_norm: Option<f64>,
+    skipped_batches: usize,
+    /// The mean, less the longest, of the times that it was idle beside collectives that cannot be timed.
+    #[serde(skip)]
+    pub(super) idle_us: Option<f64>,
     #[serde(skip)]
     pub(super) late: Lateness,
     /// Only the steps in which it was far behind, which small delays in the other steps would drown.
@@ -30,7 +36,7 @@ pub(super) struct RankRow {
     pub(super) far_behind: Lateness,
 }
 
-/// The steps in which a rank ended backward some time after the others.
+/// The steps in which a rank ended backward some time after the others would have, had none waited before it.
 #[derive(Debug)]
 pub(super) struct Lateness {
     pub(super) times: usize,
@@ -42,6 +48,8 @@ pub(super) struct Lateness {
     pub(super) is_last: bool,
     /// In those steps, how much longer its backward took than the others'.
     pub(super) slower_us: f64,
+    /// And how much longer the others waited before backward.
+    pub(super) awaited_us: f64,
 }
 
 impl Lateness {
@@ -56,6 +64,7 @@ impl Lateness {
             longest_us: delays().fold(0.0, f64::max),
             is_last: 10 * late.iter().filter(|sample| sample.is_last).count() >= 9 * late.len(),
             slower_us: median(late.iter().map(|sample| sample.slower_us)).unwrap_or(0.0),
+            awaited_us: median(late.iter().map(|sample| sample.awaited_us)).unwrap_or(0.0),
         }
     }
 }
@@ -65,6 +74,7 @@ struct RankInStep<'a> {
     timing: &'a RankTiming,
     behind_us: f64,
     slower_us: f64,
+    awaited_us: f64,
     is_last: bool,
 }
 
@@ -82,11 +92,24 @@ pub(super) fn rows(steps: &[Arc<StepRecord>], step_us: f64) -> Vec<RankRow> {
             exposed_us: median(samples.iter().map(|sample| sample.timing.exposed_us as f64)).unwrap_or(0.0),
             late_share: late.share,
             late_us: late.median_us,
+            wait_before_us: median(samples.iter().map(|sample| sample.timing.wait_before_us as f64)).unwrap_or(0.0),
+            gradient_norm: median(samples.iter().filter_map(|sample| sample.timing.gradient_norm())),
+            skipped_batches: samples.iter().filter(|sample| sample.timing.skipped_batch).count(),
+            idle_us: idle_us(&samples),
             late,
             far_behind: Lateness::of(&samples, FAR_US.max(FAR_SHARE_OF_STEP * step_us)),
         }
     };
     by_rank.into_iter().map(row).collect()
+}
+
+/// Evaluating or saving once is no pattern, so the longest time is left out.
+fn idle_us(samples: &[RankInStep]) -> Option<f64> {
+    samples.iter().find_map(|sample| sample.timing.idle_us)?;
+    let mut times = Vec::from_iter(samples.iter().map(|sample| sample.timing.idle_us.unwrap_or(0)));
+    times.sort_unstable();
+    times.pop();
+    mean(times)
 }
 
 /// When each rank's backward began, after the earliest one's. The last bucket's meeting, one instant on all ranks,
@@ -103,13 +126,17 @@ pub(super) fn starts_us(step: &StepRecord) -> Vec<u64> {
 
 fn ranks_in(step: &StepRecord) -> Vec<RankInStep<'_>> {
     let lengths = Vec::from_iter(step.ranks.iter().map(|rank| rank.backward_us as f64));
-    let ends = Vec::from_iter(starts_us(step).into_iter().zip(&lengths).map(|(start, length)| start as f64 + length));
-    let last_end = ends.iter().copied().fold(0.0, f64::max);
-    let (behind, slower) = (over_the_others(&ends), over_the_others(&lengths));
+    // A wait before backward lines the ranks up, and would hide the one that caused it.
+    let head_starts = Vec::from_iter(step.ranks.iter().map(|rank| -(rank.wait_before_us as f64)));
+    let end = |(at, start): (usize, u64)| head_starts[at] + start as f64 + lengths[at];
+    let ends = Vec::from_iter(starts_us(step).into_iter().enumerate().map(end));
+    let last_end = ends.iter().copied().fold(f64::MIN, f64::max);
+    let (behind, slower, awaited) = (over_the_others(&ends), over_the_others(&lengths), over_the_others(&head_starts));
     let sample = |(at, timing)| RankInStep {
         timing,
         behind_us: behind[at],
         slower_us: slower[at],
+        awaited_us: awaited[at],
         is_last: ends[at] == last_end,
     };
     step.ranks.iter().enumerate().map(sample).collect()

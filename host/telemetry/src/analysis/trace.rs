@@ -39,13 +39,20 @@ struct Details<'a> {
     bytes_sent: Option<u64>,
 }
 
+/// When a rank's step before had ended, and when its backward began.
+#[derive(Clone, Copy)]
+struct Place {
+    free: u64,
+    start: u64,
+}
+
 impl Serialize for Trace {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         struct Events<'a>(&'a Trace);
 
         impl Serialize for Events<'_> {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                let slices = self.0.placed().flat_map(|(step, rank, start)| self.0.slices(step, rank, start));
+                let slices = self.0.placed().flat_map(|(step, rank, place)| self.0.slices(step, rank, place));
                 serializer.collect_seq(self.0.names().chain(slices))
             }
         }
@@ -76,8 +83,8 @@ impl Trace {
         })
     }
 
-    /// Each rank's part of each step, with the time at which its backward began.
-    fn placed(&self) -> impl Iterator<Item = (&StepRecord, &RankTiming, u64)> {
+    /// Each rank's part of each step, with its place in time.
+    fn placed(&self) -> impl Iterator<Item = (&StepRecord, &RankTiming, Place)> {
         // Of the step before: when each rank began it, and when it ended there.
         let mut before: Vec<(u64, u64)> = Vec::new();
         self.steps.iter().flat_map(move |step| {
@@ -90,10 +97,13 @@ impl Trace {
                 })
                 .max()
                 .unwrap_or(0);
-            let placed =
-                step.ranks.iter().zip(offsets).map(|(rank, offset)| (&**step, rank, origin.saturating_add(offset)));
-            let placed = Vec::from_iter(placed);
-            let span = |&(_, rank, start): &(_, &RankTiming, u64)| {
+            let place = |(at, (rank, offset))| {
+                let start = origin.saturating_add(offset);
+                let free = before.get(at).map_or(0, |&(_, ended): &(u64, u64)| ended).min(start);
+                (&**step, rank, Place { free, start })
+            };
+            let placed = Vec::from_iter(step.ranks.iter().zip(offsets).enumerate().map(place));
+            let span = |&(_, rank, Place { start, .. }): &(_, &RankTiming, Place)| {
                 (start, start.saturating_add(rank.backward_us).saturating_add(rank.exposed_us))
             };
             before = placed.iter().map(span).collect();
@@ -101,15 +111,25 @@ impl Trace {
         })
     }
 
-    fn slices<'a>(&'a self, step: &StepRecord, rank: &RankTiming, start: u64) -> Vec<TraceEvent<'a>> {
-        let mut slices = Vec::new();
+    fn slices<'a>(&'a self, step: &StepRecord, rank: &RankTiming, Place { free, start }: Place) -> Vec<TraceEvent<'a>> {
+        let plain = Details { step: step.step, last_parameter: None, bytes_sent: None };
+        // Only the total of the waits is known, so it is drawn just before backward, as far as there is room.
+        let dur = rank.wait_before_us.min(start - free);
+        let waited = TraceEvent::Slice {
+            name: "waiting before backward",
+            pid: process_id(rank.rank),
+            tid: 1,
+            ts: start - dur,
+            dur,
+            args: plain,
+        };
+        let mut slices = Vec::from_iter((dur > 0).then_some(waited));
         let mut add = |name, tid, from: u64, to: u64, args| {
             if to > from {
                 let (pid, ts) = (process_id(rank.rank), start.saturating_add(from));
                 slices.push(TraceEvent::Slice { name, pid, tid, ts, dur: to - from, args });
             }
         };
-        let plain = Details { step: step.step, last_parameter: None, bytes_sent: None };
         add("backward", 1, 0, rank.backward_us, plain);
         add("exposed", 1, rank.backward_us, rank.backward_us.saturating_add(rank.exposed_us), plain);
         for (at, timing) in rank.buckets.iter().enumerate() {

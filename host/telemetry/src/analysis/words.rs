@@ -15,6 +15,19 @@ pub(super) fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share.min(1.0))
 }
 
+/// One that is at least 1.
+pub(super) fn factor(factor: f64) -> String {
+    match factor {
+        ..9.95 => format!("{factor:.1}"),
+        ..1e6 => format!("{factor:.0}"),
+        _ => format!("{factor:.0e}"),
+    }
+}
+
+pub(super) fn count_of(count: usize, one: &str, several: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { several })
+}
+
 /// "bucket 3 (layer4.conv2.weight and 5 more)"
 pub(super) fn bucket(plan: &PlanRecord, number: usize) -> String {
     match plan.buckets.get(number).map_or(&[][..], |bucket| &bucket.parameters) {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_core::{
-    DType, FaultRecord, Gap, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord, SwapRecord,
+    DType, FaultRecord, Gap, Incident, JobRecord, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord,
+    SwapRecord,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -41,9 +42,11 @@ impl Header {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Line {
     BucketlineRecord(Header),
+    Job(Arc<JobRecord>),
     Plan(Arc<PlanRecord>),
     Step(StepLine),
     Swap(Arc<SwapRecord>),
+    Incident(Arc<Incident>),
     Fault(Arc<FaultRecord>),
     Log(Arc<LogRecord>),
     Skipped { step: u64 },
@@ -59,9 +62,11 @@ impl Line {
         #[serde(field_identifier, rename_all = "snake_case")]
         enum Key {
             BucketlineRecord,
+            Job,
             Plan,
             Step,
             Swap,
+            Incident,
             Fault,
             Log,
             Skipped,
@@ -86,6 +91,7 @@ impl From<Event> for Line {
             Event::Step(step) => Self::Step(StepLine::from(&*step)),
             Event::Swap(swap) => Self::Swap(swap),
             Event::Skipped(step) => Self::Skipped { step },
+            Event::Incident(incident) => Self::Incident(incident),
             Event::Fault(fault) => Self::Fault(fault),
             Event::Log(line) => Self::Log(line),
         }
@@ -97,6 +103,7 @@ pub(super) struct StepLine {
     step: u64,
     plan_version: u64,
     loss_scale: Option<f32>,
+    ended_unix_us: Option<u64>,
     ranks: Vec<RankLine>,
 }
 
@@ -104,11 +111,25 @@ pub(super) struct StepLine {
 struct RankLine {
     rank: usize,
     interval_us: Option<u64>,
+    #[serde(default)]
+    wait_before_us: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    unseen_collectives: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    idle_us: Option<u64>,
     backward_us: u64,
     exposed_us: u64,
     longest_gap: Option<Gap>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    next_gaps: Vec<Gap>,
     overflowed: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    skipped_batch: bool,
     buckets: Vec<Row>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl From<&StepRecord> for StepLine {
@@ -116,23 +137,39 @@ impl From<&StepRecord> for StepLine {
         let rank = |rank: &RankTiming| RankLine {
             rank: rank.rank,
             interval_us: rank.interval_us,
+            wait_before_us: rank.wait_before_us,
+            unseen_collectives: rank.unseen_collectives,
+            idle_us: rank.idle_us,
             backward_us: rank.backward_us,
             exposed_us: rank.exposed_us,
             longest_gap: rank.longest_gap.clone(),
+            next_gaps: rank.next_gaps.clone(),
             overflowed: rank.overflowed,
+            skipped_batch: rank.skipped_batch,
             buckets: rank.buckets.iter().copied().map(Row).collect(),
         };
         let ranks = step.ranks.iter().map(rank).collect();
-        Self { step: step.step, plan_version: step.plan_version, loss_scale: step.loss_scale, ranks }
+        let StepRecord { step, plan_version, loss_scale, ended_unix_us, .. } = *step;
+        Self { step, plan_version, loss_scale, ended_unix_us, ranks }
     }
 }
 
 impl From<StepLine> for StepRecord {
-    fn from(StepLine { step, plan_version, loss_scale, ranks }: StepLine) -> Self {
-        let rank = |RankLine { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }| {
-            let buckets = buckets.into_iter().map(|Row(timing)| timing).collect();
-            RankTiming { rank, interval_us, backward_us, exposed_us, longest_gap, overflowed, buckets }
+    fn from(StepLine { step, plan_version, loss_scale, ended_unix_us, ranks }: StepLine) -> Self {
+        let rank = |line: RankLine| RankTiming {
+            rank: line.rank,
+            interval_us: line.interval_us,
+            wait_before_us: line.wait_before_us,
+            unseen_collectives: line.unseen_collectives,
+            idle_us: line.idle_us,
+            backward_us: line.backward_us,
+            exposed_us: line.exposed_us,
+            longest_gap: line.longest_gap,
+            next_gaps: line.next_gaps,
+            overflowed: line.overflowed,
+            skipped_batch: line.skipped_batch,
+            buckets: line.buckets.into_iter().map(|Row(timing)| timing).collect(),
         };
-        Self { step, plan_version, loss_scale, ranks: ranks.into_iter().map(rank).collect() }
+        Self { step, plan_version, loss_scale, ended_unix_us, ranks: ranks.into_iter().map(rank).collect() }
     }
 }

@@ -6,13 +6,13 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bucketline_core::{LogRecord, PlanRecord, StepRecord, SwapRecord};
+use bucketline_core::{JobRecord, LogRecord, PlanRecord, StepRecord, SwapRecord};
 use serde_json::{Value, json};
 
 use super::format::Line;
 use super::index::{Index, Mark};
 use super::lines::{self, Lines};
-use crate::analysis::{SUMMARY_STEPS, Status, Tick};
+use crate::analysis::{Incidents, SUMMARY_STEPS, Status, Tick};
 use crate::archive::{Archive, Window};
 use crate::error::{Cause, RecordError};
 use crate::policy_history::PolicyHistory;
@@ -30,6 +30,7 @@ pub struct Record {
     path: PathBuf,
     file: File,
     model: String,
+    job: Option<Arc<JobRecord>>,
     latest_plan: Arc<PlanRecord>,
     policies: PolicyHistory,
     is_closed: bool,
@@ -69,6 +70,7 @@ impl Record {
             path: path.into(),
             file: file.try_clone()?,
             model: header.model,
+            job: None,
             latest_plan: Arc::default(),
             policies: PolicyHistory::default(),
             is_closed: false,
@@ -96,6 +98,8 @@ impl Record {
                 }
                 self.latest_plan = plan;
             }
+            Line::Job(job) => self.job = Some(job),
+            Line::Incident(incident) => self.counters.add_incident(&incident),
             Line::Swap(swap) => self.policies.add_swap(swap),
             Line::Log(line) => self.policies.add_line(line),
             Line::Fault(fault) => {
@@ -224,6 +228,14 @@ impl Archive for Record {
 
     fn totals(&self) -> Totals {
         self.counters.totals
+    }
+
+    fn job(&self) -> Option<Arc<JobRecord>> {
+        self.job.clone()
+    }
+
+    fn incidents(&self) -> Incidents {
+        self.counters.incidents.clone()
     }
 
     fn status(&self) -> Status {

@@ -22,8 +22,9 @@ impl Serialize for Row {
             rows,
             strategy,
             error,
+            norm,
         } = self.0;
-        (first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy, error)
+        (first_us, ready_us, start_us, met_us, end_us, bytes_sent, last_parameter, rows, strategy, error, norm)
             .serialize(serializer)
     }
 }
@@ -55,6 +56,7 @@ impl<'de> Visitor<'de> for Columns {
             rows: column(&mut list, 7)?,
             strategy: column(&mut list, 8)?,
             error: list.next_element()?.flatten(),
+            norm: list.next_element()?.flatten(),
         };
         while list.next_element::<IgnoredAny>()?.is_some() {}
         Ok(Row(timing))

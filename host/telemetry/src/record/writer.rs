@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fs, mem, thread};
 
-use bucketline_core::Parameter;
+use bucketline_core::{JobRecord, Parameter};
 use parking_lot::{Condvar, Mutex};
 
 use super::file::create_beside_any_earlier;
@@ -48,7 +48,7 @@ impl Backlog {
             Event::Step(step) => (step.timing_count(), MAX_BACKLOG),
             Event::Log(line) => (line.text.len() / 64, MAX_BACKLOG),
             Event::Plan(plan) => (plan.buckets.iter().map(|bucket| bucket.parameters.len()).sum(), 2 * MAX_BACKLOG),
-            Event::Swap(_) | Event::Fault(_) | Event::Skipped(_) => (0, 2 * MAX_BACKLOG),
+            Event::Swap(_) | Event::Incident(_) | Event::Fault(_) | Event::Skipped(_) => (0, 2 * MAX_BACKLOG),
         };
         match self.phase {
             Phase::Open if self.weight >= limit => self.lost += 1,
@@ -66,6 +66,7 @@ struct Shared {
     backlog: Mutex<Backlog>,
     phase_changed: Condvar,
     health: OnceLock<Arc<JobHealth>>,
+    job: OnceLock<Option<Arc<JobRecord>>>,
 }
 
 /// A run record that is being written. Dropping it closes it. In a forked child it does nothing.
@@ -112,6 +113,7 @@ impl Recorder {
     pub fn follow(&self, monitor: &Monitor) {
         let Some(shared) = self.shared.get() else { return };
         shared.health.get_or_init(|| Arc::clone(monitor.health()));
+        shared.job.get_or_init(|| monitor.archive().job());
         let mut events = vec![Event::Plan(monitor.plan())];
         events.extend(monitor.swaps().into_iter().map(Event::Swap).chain(monitor.log().into_iter().map(Event::Log)));
         *shared.backlog.lock() = Backlog { events, phase: Phase::Open, ..Backlog::default() };
@@ -155,12 +157,13 @@ impl Drop for Recorder {
 
 fn write_until_closed(shared: &Shared, mut file: impl Write, header: Header) -> io::Result<()> {
     shared.phase_changed.wait_while(&mut shared.backlog.lock(), |backlog| backlog.phase == Phase::Unused);
-    let mut header = Some(Line::BucketlineRecord(header));
+    let mut opening = vec![Line::BucketlineRecord(header)];
+    opening.extend(shared.job.get().cloned().flatten().map(Line::Job));
     let mut has_failed = false;
     loop {
         let Backlog { events, lost, phase, .. } = {
             let mut backlog = shared.backlog.lock();
-            if header.is_none() && backlog.phase == Phase::Open {
+            if opening.is_empty() && backlog.phase == Phase::Open {
                 shared.phase_changed.wait_for(&mut backlog, PERIOD);
             }
             let phase = backlog.phase;
@@ -177,9 +180,7 @@ fn write_until_closed(shared: &Shared, mut file: impl Write, header: Header) -> 
             failure.map(|cause| Line::Failure { cause }),
             (phase == Phase::Closing).then_some(Line::End {}),
         ];
-        for line in
-            header.take().into_iter().chain(events.into_iter().map(Line::from)).chain(last.into_iter().flatten())
-        {
+        for line in opening.drain(..).chain(events.into_iter().map(Line::from)).chain(last.into_iter().flatten()) {
             serde_json::to_writer(&mut file, &line)?;
             file.write_all(b"\n")?;
         }

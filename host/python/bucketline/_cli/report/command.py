@@ -14,7 +14,7 @@ from .to_text import as_text
 
 _DESCRIPTION = """\
 Prints how much of a run's time is lost to communication, and why, from a run record or from a running job's dashboard.
-The figures cover the last 200 steps of the latest plan."""
+The figures cover the last 200 steps since the latest swap."""
 _EXAMPLES = ["run.jsonl", "run.jsonl --html run.html", "'http://127.0.0.1:7070/#token=TOKEN' --watch"]
 _WATCH_PERIOD_S = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bucketline_collectives::{self as collectives, Backing, Call, Channel, ChannelQueue, Lease, Segment, SharedPlan};
-use bucketline_core::plan::Bucket;
+use bucketline_core::plan::{Bucket, Member};
 use bucketline_core::{BucketHeader, DType, Misuse, Parameter, Scaling, Sum};
 use bucketline_kernels::{
-    self as kernels, Coo, Op, Reduction, Sketch, all_finite, copy_and_check_on, read_as_f32, scale_and_check, sketch,
-    write_from_f32,
+    self as kernels, Coo, Op, Reduction, Sketch, all_finite, copy_and_measure_on, read_as_f32, scale_and_check, sketch,
+    sum_of_squares, write_from_f32,
 };
 use parking_lot::Mutex;
 
@@ -23,6 +23,8 @@ use crate::{Gradient, Reduced, Result, Trainer};
 
 /// Values are converted in runs of this many, which stay in the first-level cache.
 const RUN: usize = 2048;
+/// The values from which a conversion's error is taken.
+const ERROR_SAMPLE: usize = 256;
 
 pub struct Cpu {
     queue: Arc<ChannelQueue>,
@@ -39,6 +41,8 @@ struct Dense {
     threads: usize,
     encoded: Vec<Range<usize>>,
     wire: DType,
+    /// For each member, the sum of its gradient's squares.
+    squares: Vec<f64>,
 }
 
 struct Sparse {
@@ -64,8 +68,8 @@ impl Backend for Cpu {
             }
             Purpose::Tail(None) => (self.queue.allocate(bucket.bytes, Backing::AtOnce)?, None),
         };
-        let (threads, wire) = (self.threads, bucket.dtype.real());
-        Ok(Box::new(Dense { bucket: Arc::clone(bucket), segment, home, threads, encoded: Vec::new(), wire }))
+        let (threads, wire, squares) = (self.threads, bucket.dtype.real(), vec![0.0; bucket.members.len()]);
+        Ok(Box::new(Dense { bucket: Arc::clone(bucket), segment, home, threads, encoded: Vec::new(), wire, squares }))
     }
 
     fn open_sparse(&mut self, bucket: &Arc<Bucket>, parameters: &[Parameter]) -> Result<Box<dyn SparseBuffer>> {
@@ -109,23 +113,25 @@ impl Backend for Cpu {
 impl Buffer for Dense {
     fn put(&mut self, position: usize, parameter: &Parameter, gradient: Option<Gradient<'_>>) -> Result<bool> {
         let range = self.bucket.members[position].range.clone();
-        match gradient {
-            None => self.segment.bytes_mut()[range].fill(0),
+        self.squares[position] = match gradient {
+            None => {
+                self.segment.bytes_mut()[range].fill(0);
+                0.0
+            }
             // A gradient that is a view of the bucket is there already.
             Some(Gradient::Dense(bytes)) if std::ptr::eq(bytes, &self.segment.bytes()[range.clone()]) => {
-                return Ok(all_finite(parameter.dtype, bytes));
+                sum_of_squares(parameter.dtype, bytes)
             }
             Some(Gradient::Dense(bytes)) if bytes.len() == range.len() => {
-                return Ok(copy_and_check_on(
-                    self.threads,
-                    parameter.dtype,
-                    bytes,
-                    &mut self.segment.bytes_mut()[range],
-                ));
+                copy_and_measure_on(self.threads, parameter.dtype, bytes, &mut self.segment.bytes_mut()[range])
             }
             Some(_) => return Err(Misuse::Misfit(parameter.name.clone()).into()),
-        }
-        Ok(true)
+        };
+        Ok(!self.squares[position].is_nan())
+    }
+
+    fn squares(&self, _: u64) -> Option<Box<dyn Later<f64>>> {
+        Some(Box::new(Ready(self.squares.iter().sum::<f64>())))
     }
 }
 
@@ -139,6 +145,26 @@ impl DenseBuffer for Dense {
         (self.encoded, self.wire) = (ranges.to_vec(), wire);
         self.scale(scaling);
         Ok(())
+    }
+
+    fn rounding_error(&self) -> Option<f32> {
+        let (dtype, bytes) = (self.bucket.dtype.real(), self.segment.bytes());
+        let is_encoded = |member: &&Member| self.encoded.iter().any(|range| range.contains(&member.range.start));
+        // An odd stride meets every column of a matrix whose width is a power of two.
+        let stride = (self.bucket.bytes / dtype.size() / ERROR_SAMPLE) | 1;
+        let places = |member: &Member| member.range.start / dtype.size()..member.range.end / dtype.size();
+        let places = self.bucket.members.iter().filter(is_encoded).flat_map(places).step_by(stride);
+        let sample: Vec<u8> = places.flat_map(|at| &bytes[at * dtype.size()..][..dtype.size()]).copied().collect();
+        let count = sample.len() / dtype.size();
+        let (mut exact, mut rounded, mut sent) =
+            (vec![0.0; count], vec![0.0; count], vec![0; count * self.wire.size()]);
+        read_as_f32(dtype, &sample, &mut exact);
+        write_from_f32(self.wire, &exact, &mut sent);
+        read_as_f32(self.wire, &sent, &mut rounded);
+        let difference: f64 =
+            exact.iter().zip(rounded).map(|(exact, rounded)| f64::from(rounded - exact).powi(2)).sum();
+        let norm: f64 = exact.iter().map(|&exact| f64::from(exact).powi(2)).sum();
+        Some((difference / norm).sqrt() as f32).filter(|error| error.is_finite())
     }
 
     fn sum(&mut self, channel: Option<&mut Channel>, name: &str, sum: Sum) -> collectives::Result<()> {
@@ -217,6 +243,10 @@ impl Buffer for Sparse {
             Some(_) => return Err(Misuse::Misfit(parameter.name.clone()).into()),
         }
         Ok(true)
+    }
+
+    fn squares(&self, _: u64) -> Option<Box<dyn Later<f64>>> {
+        Some(Box::new(Ready(self.tables.iter().map(|table| table.squares(self.dtype)).sum::<f64>())))
     }
 }
 

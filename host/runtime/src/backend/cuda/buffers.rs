@@ -10,6 +10,7 @@ use bucketline_cuda::{DeviceCoo, DeviceSlice, DeviceTable, Event, PackedBucket, 
 
 use super::later::{BucketEvents, DeviceStep};
 use super::policy::OnDevice;
+use super::squares;
 use crate::backend::for_policy::PolicyBackend;
 use crate::backend::interface::*;
 use crate::sparse::{DeviceReduction, all_reduce_on_device};
@@ -64,6 +65,10 @@ impl Buffer for Dense {
             self.first = Some(self.step.gpu.mark(slice.stream())?);
         }
         Ok(true)
+    }
+
+    fn squares(&self, step: u64) -> Option<Box<dyn Later<f64>>> {
+        squares::queue(&self.step.gpu, step, self.bucket.dtype.real(), &self.gradients)
     }
 }
 

@@ -3,6 +3,7 @@
 mod buffers;
 mod later;
 mod policy;
+mod squares;
 
 use std::ops::Range;
 use std::sync::Arc;

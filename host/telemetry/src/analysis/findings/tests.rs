@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{BucketRecord, BucketTiming, DType, Gap, Layout, PlanRecord, RankTiming, Recipe, StepRecord};
+use bucketline_core::{
+    BucketRecord, BucketTiming, DType, Gap, HostRecord, JobRecord, Layout, PlanRecord, RankTiming, Recipe, StepRecord,
+};
 
 use super::Finding;
-use crate::analysis::{Summary, Tick};
+use crate::analysis::{Run, Summary, Tick};
 
 const FORWARD_US: u64 = 50_000;
 
@@ -22,6 +24,11 @@ struct Job {
     extra_us: fn(u64, usize) -> u64,
     gap: fn(u64, usize) -> (&'static str, u64),
     is_skipped: fn(u64) -> bool,
+    /// Has the last word on each rank's part of a step.
+    edit: fn(u64, &mut RankTiming),
+    hosts: usize,
+    uses_cuda: bool,
+    bucketing: &'static str,
 }
 
 fn healthy() -> Job {
@@ -35,6 +42,10 @@ fn healthy() -> Job {
         extra_us: |_, _| 0,
         gap: |_, _| ("b0.weight", 10_000),
         is_skipped: |_| false,
+        edit: |_, _| {},
+        hosts: 1,
+        uses_cuda: false,
+        bucketing: "auto",
     }
 }
 
@@ -44,6 +55,7 @@ impl Job {
         for (timing, before) in record.ranks.iter_mut().zip(self.without_intervals(step.saturating_sub(1)).ranks) {
             let between_us = FORWARD_US + (self.delay_us)(step, timing.rank);
             timing.interval_us = (step > 0).then_some(before.backward_us + before.exposed_us + between_us);
+            (self.edit)(step, timing);
         }
         Arc::new(record)
     }
@@ -69,6 +81,8 @@ impl Job {
                     met_us,
                     end_us,
                     last_parameter,
+                    bytes_sent: self.bucket_bytes,
+                    norm: Some(1.0 + noise(step, rank, 100) as f32 / 50.0),
                     ..Default::default()
                 });
             }
@@ -89,13 +103,19 @@ impl Job {
             recipe: Recipe::default(),
             tail: false,
         };
-        let plan = PlanRecord { buckets: (0..self.ready_us.len()).map(bucket).collect(), ..PlanRecord::default() };
+        let plan = PlanRecord {
+            buckets: (0..self.ready_us.len()).map(bucket).collect(),
+            bucketing: self.bucketing.into(),
+            ..PlanRecord::default()
+        };
         let steps = Vec::from_iter((0..self.steps).map(|step| self.step(step)));
         let mut ticks = Vec::new();
         for step in &steps {
             ticks.push(Tick { skipped: (self.is_skipped)(step.step), ..Tick::of(step, ticks.last()) });
         }
-        Summary::of(&plan, &ticks, &steps)
+        let hosts = vec![HostRecord { name: "node".into(), ranks: Vec::new() }; self.hosts];
+        let job = Some(Arc::new(JobRecord { started_unix_us: 0, hosts, uses_cuda: self.uses_cuda }));
+        Summary::of(Run { job, ..Run::default() }, &plan, &ticks, &steps)
     }
 
     fn findings(&self) -> Vec<Finding> {
@@ -228,15 +248,92 @@ fn a_slow_layer_is_named_with_the_ranks_on_which_it_is_slow() {
 
 #[test]
 fn exposed_transfers_name_their_bucket_and_advice_that_fits() {
-    let one = Job { ready_us: vec![50_000], transfer_us: 25_000, ..healthy() };
+    let one = Job { ready_us: vec![50_000], transfer_us: 25_000, bucketing: "size-cap", ..healthy() };
     let text =
         "Transfers after backward take 25 ms, 20% of a step. The longest is bucket 0 (b0.bias and 1 more), at 25 ms.";
     assert_eq!(one.texts(), [text]);
-    assert!(one.findings()[0].advice.contains("smaller cap"));
+    assert!(one.findings()[0].advice.ends_with("loses nothing. It could gain up to 12 ms, 10% of a step."));
+}
 
-    let many = Job { ready_us: (1..=50).map(|n| n * 1000).collect(), transfer_us: 2000, ..healthy() };
-    assert!(many.findings()[0].advice.contains("half"));
-    assert!(Job { bucket_bytes: 4096, ..many }.findings()[0].advice.contains("larger cap"));
+#[test]
+fn the_suggested_policy_is_the_most_exact_that_gains_about_as_much_as_any() {
+    let suggested = |job: &Job| job.findings()[0].suggestion.map(|each| (each.policy, (each.gain_us / 1e3).round()));
+    let on_link =
+        |transfer_us| Job { ready_us: (1..=10).map(|n| n * 10_000).collect(), transfer_us, hosts: 3, ..healthy() };
+    // 60 ms are exposed, of which the last bucket's 8 stay.
+    assert_eq!(suggested(&on_link(15_000)), Some(("half", 52.0)));
+    assert_eq!(suggested(&on_link(60_000)), Some(("quantize", 438.0)));
+    assert_eq!(suggested(&Job { uses_cuda: true, ..on_link(60_000) }), Some(("half", 300.0)));
+    // Compressing takes longer than shared memory does, or a fast link.
+    assert_eq!(suggested(&Job { hosts: 1, ..on_link(60_000) }), None);
+    assert_eq!(suggested(&Job { bucket_bytes: 1 << 30, ..on_link(60_000) }), None);
+    let hooked =
+        Job { edit: |_, rank| rank.buckets.iter_mut().for_each(|each| each.bytes_sent = 0), ..on_link(60_000) };
+    assert_eq!(suggested(&hooked), None);
+    let many_small =
+        Job { ready_us: (1..=50).map(|n| n * 1000).collect(), bucket_bytes: 4096, bucketing: "size-cap", ..healthy() };
+    assert_eq!(suggested(&many_small), Some(("auto", 49.0)));
+}
+
+#[test]
+fn a_rank_that_the_others_wait_for_before_backward_is_named_and_the_wait_counts_as_lost() {
+    // Having waited, rank 0 also starts a little later, which must not be held against it.
+    let job = Job {
+        delay_us: |_, rank| 500_000 + 4000 * u64::from(rank == 0),
+        edit: |_, timing| timing.wait_before_us = [504_000, 0, 500_000][timing.rank],
+        ..healthy()
+    };
+    let [text] = &job.texts()[..] else { panic!("{:?}", job.texts()) };
+    assert!(text.starts_with("Rank 1 is last in 100% of steps, by 500 ms. The others wait for it before backward"));
+    let lost_share = serde_json::to_value(job.summary()).unwrap()["lost_share"].as_f64().unwrap();
+    assert!((lost_share - 0.56).abs() < 0.01, "{lost_share}");
+}
+
+#[test]
+fn idle_time_beside_unseen_collectives_names_a_rank_only_if_that_works() {
+    let job = |edit| Job { edit, ..healthy() }.findings();
+    let [all_idle] = &job(|_, timing| timing.idle_us = Some(40_000))[..] else { panic!() };
+    assert_eq!((all_idle.kind, all_idle.rank), ("unseen-wait", None));
+    assert_eq!(job(|_, timing| timing.idle_us = Some([40_000, 40_000, 900][timing.rank]))[0].rank, Some(2));
+    assert!(job(|step, timing| timing.idle_us = Some(if step == 7 { 60_000_000 } else { 900 })).is_empty());
+}
+
+#[test]
+fn a_layer_that_is_always_the_second_slowest_is_named_but_not_one_that_is_now_and_then() {
+    let slow = |edit| {
+        let ready_us = (1..=12).map(|layer| layer * 20_000).collect();
+        let findings = Job { ready_us, gap: |_, _| ("b4.weight", 80_000), edit, ..healthy() }.findings();
+        Vec::from_iter(findings.into_iter().filter_map(|finding| finding.parameter))
+    };
+    fn second(timing: &mut RankTiming, us: u64) {
+        timing.next_gaps = vec![Gap { parameter: "b9.weight".into(), us }];
+    }
+    assert_eq!(slow(|_, timing| second(timing, 60_000)), ["b4.weight", "b9.weight"]);
+    assert_eq!(slow(|step, timing| second(timing, if step % 5 == 0 { 60_000 } else { 15_000 })), ["b4.weight"]);
+}
+
+#[test]
+fn only_the_rank_whose_norm_is_far_from_the_others_is_named() {
+    fn scale(timing: &mut RankTiming, factors: [f32; 3]) {
+        let factor = factors[timing.rank % 3];
+        timing.buckets.iter_mut().for_each(|bucket| bucket.norm = Some(factor));
+    }
+    let texts = |ranks, edit| Job { ranks, edit, ..healthy() }.texts();
+    let starts =
+        |texts: Vec<String>, start: &str| assert!(texts.len() == 1 && texts[0].starts_with(start), "{texts:?}");
+    for ranks in [2, 3, 4] {
+        starts(
+            texts(ranks, |_, timing| scale(timing, [1.0, 40.0, 1.0])),
+            "The norm of rank 1's gradient is 40 times as large",
+        );
+    }
+    starts(
+        texts(3, |_, timing| scale(timing, [1.0, 1.0, 0.125])),
+        "The norm of rank 2's gradient is 8.0 times as small",
+    );
+    starts(texts(4, |_, timing| scale(timing, [1.0, 0.0, 1.0])), "The norm of rank 1's gradient is zero");
+    assert_eq!(texts(3, |_, timing| scale(timing, [0.0; 3])), [""; 0]);
+    assert_eq!(texts(3, |step, timing| scale(timing, [1.0, if step < 60 { 40.0 } else { 2.0 }, 1.0])), [""; 0]);
 }
 
 #[test]
