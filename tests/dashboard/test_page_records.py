@@ -244,3 +244,14 @@ def test_names_and_logs_stay_text_in_a_record_that_was_cut_off(page, tmp_path):
         for name in ("Findings", "Rank 0", "Buckets", "Before and after", "Swaps"):
             expect(region(page, name)).to_contain_text(MARKUP)
         expect(region(page, "Log")).to_contain_text(f"{MARKUP} {MARKUP}")
+
+
+def test_a_sharded_models_gathers_are_in_the_bucket_table(page, tmp_path):
+    records.write(path := tmp_path / "run.jsonl", steps=3)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    for rank in (rank for line in lines if "step" in line for rank in line["step"]["ranks"]):
+        rank["groups"] = [{"gather_us": 77_000, "bytes_gathered": 77 << 20, "bytes_saved": 0} for _ in rank["buckets"]]
+    with viewing(write(path, lines)) as url:
+        page.goto(url)
+        expect(region(page, "Buckets").get_by_role("columnheader", name="Gathering")).to_be_visible()
+        expect(rows_of(region(page, "Buckets")).first).to_contain_text(re.compile(r"77(\.0)?\sMiB.*77(\.0)?\sms"))

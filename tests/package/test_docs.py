@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 # Code that other tests run, or that cannot run here.
 ELSEWHERE = {
     "trainers.md": "test_lightning.py and test_accelerate.py run it",
+    "fsdp2.md": "test_hsdp.py runs it",
     "gpu.md": "it needs a GPU",
 }
 

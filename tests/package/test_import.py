@@ -47,6 +47,7 @@ def without(library, program):
         ("lightning", "import bucketline.lightning", "'bucketline[lightning]'"),
         ("pytorch_lightning", "import bucketline.pytorch_lightning", "pytorch-lightning"),
         ("accelerate", "bucketline.accelerate.enable()", "'bucketline[accelerate]'"),
+        ("transformers", "import bucketline.transformers", "transformers"),
         ("torch", "bucketline.DistributedDataParallel", "torch"),
     ],
 )

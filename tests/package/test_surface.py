@@ -15,6 +15,7 @@ from pathlib import Path
 import bucketline
 from bucketline._cli import main
 from bucketline._ddp import plan
+from bucketline._fsdp.handle import Handle
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "surface.txt"
@@ -32,6 +33,9 @@ def python():
         for member, inner in vars(value).items() if isinstance(value, type) else ():
             if not member.startswith("_"):
                 yield f"python {name}.{member}{signature(inner) if callable(inner) else ''}"
+    for member, inner in vars(Handle).items():
+        if not member.startswith("_"):
+            yield f"python attach(): {member}{signature(inner) if callable(inner) else ''}"
     for kind in (plan.Plan, plan.Bucket):
         yield from (f"python plan(): {kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
     # By their names alone, since importing them would import their trainers.

@@ -28,3 +28,12 @@ def documented(heading):
     """The Python code under a heading of docs/trainers.md."""
     page = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
     return re.search(rf"^## {heading}\n.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+
+
+def logged(folder):
+    """The scalars of the one TensorBoard run under `folder`, by name and step."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (run,) = {file.parent for file in Path(folder).rglob("events.out.tfevents.*")}
+    events = EventAccumulator(str(run)).Reload()
+    return {name: {each.step: each.value for each in events.Scalars(name)} for name in events.Tags()["scalars"]}

@@ -109,3 +109,25 @@ def trainer(strategy, library=lightning, **options):
 def fit(model, strategy, ckpt_path=None, **options):
     trainer(strategy, **options).fit(model, batches(), ckpt_path=ckpt_path)
     return model
+
+
+def train_with_fabric(strategy, epochs=1, save=None, load=None):
+    """Steps in every second batch. Returns the Fabric, the model and its losses."""
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2)
+    fabric.launch()
+    torch.manual_seed(fabric.global_rank)
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1))
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9))
+    state, losses = {"model": model, "optimizer": optimizer}, []
+    if load:
+        assert fabric.load(load, state) == {}
+    for number, (inputs, targets) in [*enumerate(batches())] * epochs:
+        with fabric.no_backward_sync(model, enabled=number % 2 == 0):
+            losses.append((model(inputs + fabric.global_rank) - targets).square().mean())
+            fabric.backward(losses[-1])
+        if number % 2 == 1:
+            optimizer.step()
+            optimizer.zero_grad()
+    if save:
+        fabric.save(save, state)
+    return fabric, model, [loss.item() for loss in losses]

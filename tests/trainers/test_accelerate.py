@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel as Stock
 from torch.utils.data import DataLoader
 
 import bucketline
-from launched import as_under_torchrun, documented, needs
+from launched import as_under_torchrun, documented, logged, needs
 from ranks import assert_same_on_all_ranks, cases_on_ranks, seeded
 
-pytestmark = needs("accelerate", "transformers")
+pytestmark = needs("accelerate", "transformers", "tensorboard")
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ def steps_of(job):
 
 
 class TrainerJob:
-    def __init__(self, folder, resume=None, **options):
+    def __init__(self, folder, resume=None, callbacks=None, **options):
         import transformers
 
         tokens = torch.randint(64, (64, 8), generator=seeded(2))
@@ -104,7 +104,9 @@ class TrainerJob:
         )
         torch.manual_seed(0)
         examples = [{"input_ids": each, "labels": each} for each in tokens]
-        trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=examples)
+        trainer = transformers.Trainer(
+            transformers.GPT2LMHeadModel(config), arguments, train_dataset=examples, callbacks=callbacks
+        )
         trainer.train(resume_from_checkpoint=resume)
         self.model = trainer.model_wrapped
         self.losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -230,6 +232,36 @@ class TestAgainstStock:
         with enabled(reduction="top-k"):
             whole = TrainerJob("lossy")
             assert TrainerJob("lossy-resumed", resume="lossy/checkpoint-3").losses == whole.losses
+
+    def test_tensorboard_gets_the_figures_at_the_trainers_steps_also_after_a_resume(me):
+        options = {"callbacks": [bucketline.transformers.MetricsCallback], "report_to": "tensorboard"}
+        with enabled():
+            TrainerJob("unlogged")
+            job = TrainerJob("logged", resume="unlogged/checkpoint-3", **options)
+        if me.rank == 0:
+            figures = logged("logged")
+            assert [*figures["train/bucketline/bytes_sent"]] == [*figures["train/loss"]] == [4, 5, 6]
+            last = job.model.scalars()["bucketline/exposed_share"]
+            assert figures["train/bucketline/exposed_share"][6] == pytest.approx(last)
+
+    def test_the_manuals_loop_logs_to_tensorboard(me):
+        from torch.utils.tensorboard import SummaryWriter
+
+        with enabled(reduction="half"), SummaryWriter(f"plain-{me.rank}") as writer:
+            model = Job().epoch().model
+            exec(documented("TensorBoard and other loggers"), {"model": model, "writer": writer, "step": 70})
+        figures = {name: by_step[70] for name, by_step in logged(f"plain-{me.rank}").items()}
+        assert figures == pytest.approx(model.scalars())
+        assert figures["bucketline/step_ms"] == pytest.approx(model.summary()["mean"]["step_us"] / 1000)
+
+    def test_a_job_of_one_process_says_that_nothing_serves_the_dashboard(me):
+        from accelerate import DistributedType
+
+        accelerator = new_accelerator()
+        accelerator.state.distributed_type = DistributedType.NO
+        with enabled(dashboard=True), pytest.warns(UserWarning, match="nothing serves the dashboard"):
+            accelerator.prepare_model(nn.Linear(2, 2))
+        new_accelerator()
 
     def test_the_trainer_in_bf16_with_reentrant_checkpoints(me):
         options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}

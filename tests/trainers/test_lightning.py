@@ -11,10 +11,10 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import bucketline
-from launched import as_under_torchrun, documented, needs
+from launched import as_under_torchrun, documented, logged, needs
 from ranks import assert_same_on_all_ranks, cases_on_ranks
 
-pytestmark = needs("lightning", "pytorch_lightning")
+pytestmark = needs("lightning", "pytorch_lightning", "tensorboard")
 
 
 def stock(**options):
@@ -156,6 +156,41 @@ class TestAgainstStock:
         assert not wrapper.broadcast_buffers
         assert (wrapper.dashboard_url is not None) == (me.rank == 0)
         assert (me.folder / "run.jsonl").exists()
+
+    def test_the_name_bucketline_under_both_packages(me):
+        import lightning_fabric
+        import pytorch_lightning
+
+        assert_alike(models().fit(models().Regression(), "bucketline"), models().fit(models().Regression(), stock()))
+        ours = bucketline.pytorch_lightning
+        assert type(models().trainer("bucketline", pytorch_lightning).strategy) is ours.DDPStrategy
+        assert (
+            type(lightning_fabric.Fabric(accelerator="cpu", strategy="bucketline", devices=2).strategy)
+            is ours.FabricStrategy
+        )
+
+    def test_fabric_accumulates_and_resumes_a_policys_state(me):
+        train = models().train_with_fabric
+        fabric, model, losses = train("bucketline")
+        assert losses == pytest.approx(train("ddp")[2], rel=1e-5)
+        assert len(fabric.strategy.wrapper_of(model).timings()) == 6
+
+        def lossy(**options):
+            return train(bucketline.lightning.FabricStrategy(reduction="top-k"), **options)[2]
+
+        assert lossy(save="fabric.ckpt") + lossy(load="fabric.ckpt") == lossy(epochs=2)
+
+    def test_tensorboard_gets_the_figures_at_lightnings_steps_also_after_a_resume(me):
+        from lightning.pytorch.loggers import TensorBoardLogger
+
+        for epochs, checkpoint, steps in [(1, None, [1, 3, 5]), (2, "logged.ckpt", [7, 9, 11])]:
+            options = {"logger": TensorBoardLogger(f"logs-{epochs}"), "log_every_n_steps": 2, "max_epochs": epochs}
+            trainer = models().trainer(ours(), callbacks=[bucketline.lightning.MetricsCallback()], **options)
+            trainer.fit(models().Regression(), models().batches(), ckpt_path=checkpoint)
+            trainer.save_checkpoint("logged.ckpt")
+            if me.rank == 0:
+                times = logged(f"logs-{epochs}")["bucketline/backward_ms"]
+                assert [*times] == steps and min(times.values()) > 0
 
     def test_the_package_pytorch_lightning(me):
         import pytorch_lightning

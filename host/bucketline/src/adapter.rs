@@ -13,8 +13,8 @@ pub use bucketline_dashboard::Dashboard;
 pub use bucketline_kernels::compress::Floats;
 pub use bucketline_kernels::{Buffer, Coo};
 pub use bucketline_runtime::{
-    Error, Gradient, Moment, Reduced, Reducer as Steps, Result, SavedState, Selection, Setup, Trainer, Visitor,
-    rehearse,
+    Error, Gradient, Moment, Reduced, Reducer as Steps, Result, SavedState, Selected, Selection, Setup, Trainer,
+    Visitor, rehearse,
 };
 pub use bucketline_sandbox::{compiler_main, did_you_mean};
 pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_parameters, summary_json};
@@ -22,6 +22,7 @@ pub use bucketline_telemetry::{Monitor, Recorder, record_report_json, recorded_p
 pub use crate::dashboards::{start_dashboard, view_record};
 pub use crate::model::{Model, Outlets};
 pub use crate::policy::{library, select, set_compiler};
+pub use crate::sharded::{GroupTimes, Groups, Leg, Sharded, ShardedSetup, StepTimes, start_between_replicas};
 pub use crate::trial::{Trial, try_reduction};
 
 /// Groups of ranks, and collectives on main memory.

@@ -4,11 +4,10 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
-use bucketline_collectives::{RankObservation, RankState as ObservedState};
-use bucketline_core::Library;
+use bucketline_collectives::{RankObservation, RankObserver, RankState as ObservedState};
+use bucketline_core::{Library, Steering};
 use bucketline_dashboard::{Config, Dashboard, StartError};
-use bucketline_runtime::Reducer;
-use bucketline_telemetry::{RankState, RankStatus, Record};
+use bucketline_telemetry::{Monitor, RankState, RankStatus, Record};
 use parking_lot::Mutex;
 
 use crate::policy::library;
@@ -57,12 +56,17 @@ fn next_number() -> usize {
 }
 
 /// Gives a new model the next number, whether it is shown or not. Returns the page's address if it is.
-pub fn enrol_model(dashboard: Option<&Dashboard>, name: &str, reducer: &Reducer) -> Option<String> {
+pub fn enrol_model(
+    dashboard: Option<&Dashboard>,
+    name: &str,
+    monitor: &Arc<Monitor>,
+    observer: RankObserver,
+    steering: Option<&Arc<dyn Steering>>,
+) -> Option<String> {
     let number = next_number();
-    let observer = reducer.observer();
     let observe = move || observer.observations().into_iter().enumerate().map(rank_status).collect();
-    reducer.monitor().health().observe_ranks(observe);
-    dashboard?.add_model(number, name, reducer.monitor(), &reducer.steering()?);
+    monitor.health().observe_ranks(observe);
+    dashboard?.add_model(number, name, monitor, steering?);
     dashboard.map(Dashboard::url)
 }
 

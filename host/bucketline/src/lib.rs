@@ -34,6 +34,7 @@ mod loss_scaler;
 mod model;
 mod policy;
 mod reducer;
+mod sharded;
 mod store;
 mod trial;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketline_collectives::ChannelQueue;
+use bucketline_core::Steering;
 use bucketline_cuda::{Gpu, Shutdown};
 use bucketline_dashboard::Dashboard;
 use bucketline_runtime::{Reducer, Result, Selection, Setup};
@@ -49,10 +50,28 @@ impl Model {
             (selection, opened) = choose()?;
             Ok(selection)
         })?;
-        let (Outlets { dashboard, recorder }, monitor) = (opened, Arc::clone(reducer.monitor()));
-        recorder.iter().for_each(|recorder| recorder.follow(&monitor));
-        let dashboard_url = enrol_model(dashboard.as_deref(), name, &reducer);
-        Ok((Self { queue, gpus: reducer.gpus(), monitor, recorder, dashboard_url }, reducer))
+        let shown = Self::show(name, queue, reducer.monitor(), opened, reducer.steering().as_ref())?;
+        Ok((Self { gpus: reducer.gpus(), ..shown }, reducer))
+    }
+
+    /// Gives a model its number, and rank 0's `outlets` what its `monitor` sees.
+    pub(crate) fn show(
+        name: &str,
+        queue: Arc<ChannelQueue>,
+        monitor: &Arc<Monitor>,
+        Outlets { dashboard, recorder }: Outlets,
+        steering: Option<&Arc<dyn Steering>>,
+    ) -> Result<Self> {
+        let observer = queue.run(|channel| Ok(channel.observer()))?;
+        recorder.iter().for_each(|recorder| recorder.follow(monitor));
+        let dashboard_url = enrol_model(dashboard.as_deref(), name, monitor, observer, steering);
+        Ok(Self { queue, gpus: Vec::new(), monitor: Arc::clone(monitor), recorder, dashboard_url })
+    }
+
+    /// For a `reducer` that does a part of another model's work, and so has no number of its own.
+    pub(crate) fn hidden(queue: Arc<ChannelQueue>, reducer: &Reducer) -> Self {
+        let (gpus, monitor) = (reducer.gpus(), Arc::clone(reducer.monitor()));
+        Self { queue, gpus, monitor, recorder: None, dashboard_url: None }
     }
 
     /// Its channel, for an adapter's own exchanges between steps.

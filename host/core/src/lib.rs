@@ -39,8 +39,8 @@ pub use policy::library::{Component, Library, MAX_COMPONENT_BYTES, PolicyInfo, R
 pub use ranks::name_ranks;
 pub use recipe::{Fallback, Recipe, SparseStrategy, Total};
 pub use records::{
-    BucketRecord, BucketTiming, ExpectedLoss, Gap, HostRecord, Incident, IncidentKind, JobRecord, PlanRecord, Preview,
-    RankTiming, StepRecord,
+    BucketRecord, BucketTiming, ExpectedLoss, Gap, GroupTiming, HostRecord, Incident, IncidentKind, JobRecord,
+    PlanRecord, Preview, RankTiming, StepRecord,
 };
 pub use reduction::{DenseSum, Scaling, Sum};
 pub use shares::Shares;

@@ -157,6 +157,19 @@ pub struct RankTiming {
     pub skipped_batch: bool,
     /// One entry for each bucket of the plan that is not a tail, in the plan's order.
     pub buckets: Vec<BucketTiming>,
+    /// In a sharded model, one entry for each of those buckets; else empty.
+    pub groups: Vec<GroupTiming>,
+}
+
+/// What a sharded model's bucket, which is a group of FSDP's, has besides its reduction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GroupTiming {
+    /// How long the gathers of its parameters took, in forward and backward together.
+    pub gather_us: u64,
+    /// The bytes that those brought from other ranks.
+    pub bytes_gathered: u64,
+    /// How many bytes fewer its policy sent between the replicas than an exact ring all-reduce would.
+    pub bytes_saved: i64,
 }
 
 impl RankTiming {

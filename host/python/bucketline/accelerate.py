@@ -3,7 +3,6 @@
 import functools
 import inspect
 import warnings
-import weakref
 from types import ModuleType
 from typing import Any
 
@@ -14,17 +13,15 @@ with needs(__name__, "accelerate", "'bucketline[accelerate]'"):
 
 from torch import nn
 
-from ._ddp import trainer_checkpoints
 from ._ddp.wrapper import DistributedDataParallel
 from ._native import did_you_mean
-from ._support import after_import
+from ._support import after_import, models
+from ._trainers import checkpoints
 
 __all__ = ["enable"]
 
 _stock_prepare_model = Accelerator.prepare_model
-_StockWrapper = nn.parallel.DistributedDataParallel
-# By the id of the module that each wraps, and so keeps alive.
-_WRAPPERS: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = weakref.WeakValueDictionary()
+_StockWrapper = nn.parallel.distributed.DistributedDataParallel
 
 
 def enable(**options: Any) -> None:
@@ -45,14 +42,17 @@ def enable(**options: Any) -> None:
             _replace_next_wrapper(options)
             _keep_policy_state_in_checkpoints(accelerator)
         elif kind != "NO":
-            warnings.warn(f"bucketline replaces DDP, and has no part in this {kind} job", stacklevel=2)
+            remedy = "; with FSDP2, call bucketline.attach on the prepared model" if kind == "FSDP" else ""
+            warnings.warn(f"bucketline replaces DDP, and has no part in this {kind} job{remedy}", stacklevel=2)
+        elif options.get("dashboard") or options.get("record"):
+            lacking = "nothing serves the dashboard" if options.get("dashboard") else "nothing is recorded"
+            warnings.warn(f"bucketline: Accelerate wraps no model in a job of one process, so {lacking}", stacklevel=2)
         try:
             return _stock_prepare_model(accelerator, *args, **kwargs)
         finally:
             _restore_wrapper()
 
     Accelerator.prepare_model = prepare_model
-    _adapt_the_trainer_once()
 
 
 def _check_names(options: dict[str, Any]) -> None:
@@ -64,20 +64,17 @@ def _check_names(options: dict[str, Any]) -> None:
             raise TypeError(f"enable() has no option {name!r}{did_you_mean(name, [*names])}")
 
 
-def _wrappers_of(models: list[nn.Module]) -> list[nn.Module | None]:
-    """Accelerate keeps each model as it was given."""
-    return [_WRAPPERS.get(id(model)) for model in models]
+def _save_policy_state(prepared: list[nn.Module], _weights: object, folder: str) -> None:
+    # Accelerate keeps each model as it was given.
+    checkpoints.save_files(map(models.find, prepared), folder)
 
 
-def _save_policy_state(models: list[nn.Module], _weights: object, folder: str) -> None:
-    trainer_checkpoints.save_files(_wrappers_of(models), folder)
-
-
-def _load_policy_state(models: list[nn.Module], folder: str) -> None:
-    trainer_checkpoints.load_files(_wrappers_of(models), folder)
+def _load_policy_state(prepared: list[nn.Module], folder: str) -> None:
+    checkpoints.load_files(map(models.find, prepared), folder)
 
 
 def _keep_policy_state_in_checkpoints(accelerator: Accelerator) -> None:
+    _adapt_the_trainer_once()
     if _save_policy_state not in accelerator._save_model_state_pre_hook.values():
         accelerator.register_save_state_pre_hook(_save_policy_state)
         accelerator.register_load_state_pre_hook(_load_policy_state)
@@ -94,12 +91,12 @@ def _adapt_the_trainer(module: ModuleType) -> None:
 
     def save_with_policy_state(trainer: Any, folder: str) -> None:
         save(trainer, folder)
-        trainer_checkpoints.save_files([trainer.model_wrapped], folder)
+        checkpoints.save_files([trainer.model_wrapped], folder)
 
     def load_with_policy_state(trainer: Any, folder: str | None) -> None:
         load(trainer, folder)
         if folder is not None:
-            trainer_checkpoints.load_files([trainer.model_wrapped], folder)
+            checkpoints.load_files([trainer.model_wrapped], folder)
 
     module.Trainer._save_rng_state, module.Trainer._load_rng_state = save_with_policy_state, load_with_policy_state
 
@@ -110,8 +107,7 @@ def _replace_next_wrapper(options: dict[str, Any]) -> None:
     def wrap(module: nn.Module, **theirs: Any) -> DistributedDataParallel:
         # What Accelerate does next, such as compiling, may ask for the real class.
         _restore_wrapper()
-        _WRAPPERS[id(module)] = wrapper = DistributedDataParallel(module, **{**theirs, **options})
-        return wrapper
+        return DistributedDataParallel(module, **{**theirs, **options})
 
     nn.parallel.DistributedDataParallel = wrap  # type: ignore[assignment, misc]
 

@@ -1,13 +1,16 @@
-"""A strategy for `lightning.pytorch`. For the package `pytorch_lightning`, see `bucketline.pytorch_lightning`."""
+"""Strategies and a callback for `lightning`. For `pytorch_lightning`, see `bucketline.pytorch_lightning`."""
 
 from ._support.missing import needs
 
 with needs(__name__, "lightning", "'bucketline[lightning]'"):
-    from lightning.pytorch import strategies
+    from lightning import fabric
+    from lightning.pytorch import Callback, strategies
 
-from ._ddp.strategy import WrapsWithBucketline
+from ._trainers.fabric import WrapsForFabric
+from ._trainers.metrics import LogsToLightning
+from ._trainers.strategy import WrapsWithBucketline
 
-__all__ = ["DDPStrategy"]
+__all__ = ["DDPStrategy", "FabricStrategy", "MetricsCallback"]
 
 
 class DDPStrategy(WrapsWithBucketline, strategies.DDPStrategy):  # type: ignore[misc]
@@ -16,3 +19,11 @@ class DDPStrategy(WrapsWithBucketline, strategies.DDPStrategy):  # type: ignore[
     It takes all of that strategy's arguments. Any others go to the wrapper: PyTorch's own, and `bucketing`,
     `reduction`, `dashboard` and `record`.
     """
+
+
+class FabricStrategy(WrapsForFabric, fabric.strategies.DDPStrategy):  # type: ignore[misc]
+    """The same for Fabric."""
+
+
+class MetricsCallback(LogsToLightning, Callback):  # type: ignore[misc]
+    """Logs the wrapper's `scalars()` to the trainer's loggers, every `log_every_n_steps` steps."""

@@ -15,6 +15,7 @@ mod policy_state;
 mod reducer;
 mod request;
 mod scaler;
+mod sharded;
 mod sparse;
 mod store;
 mod tensor;
@@ -42,6 +43,8 @@ mod _native {
     use crate::reducer::Reducer;
     #[pymodule_export]
     use crate::scaler::{ballot, count_ballots, next_scale};
+    #[pymodule_export]
+    use crate::sharded::ShardedModel;
     #[pymodule_export]
     use crate::viewer::{Viewer, record_report, recorded_parameters};
     #[pymodule_export]

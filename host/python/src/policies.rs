@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use bucketline::adapter::collectives::{MAX_RANKS, Pending};
 use bucketline::adapter::{self, library, select};
-use bucketline::adapter::{DType, Device, Layout, Parameter, Selection, World, rehearse, try_reduction};
+use bucketline::adapter::{DType, Device, Layout, Parameter, Selected, Selection, World, rehearse, try_reduction};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -23,8 +23,14 @@ pub struct Policy {
     config: String,
 }
 
+impl Policy {
+    pub fn select(&self) -> Result<Selected, String> {
+        select(&self.source, &self.config)
+    }
+}
+
 pub fn selection(bucketing: Option<&Policy>, reduction: Option<&Policy>) -> Result<Selection, String> {
-    let find = |policy: Option<&Policy>| policy.map(|policy| select(&policy.source, &policy.config)).transpose();
+    let find = |policy: Option<&Policy>| policy.map(Policy::select).transpose();
     match (bucketing, reduction) {
         (None, None) => Err("rank 0 must give a policy for bucketing, for reduction, or for both".into()),
         _ => Ok(Selection { bucketing: find(bucketing)?, reduction: find(reduction)? }),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bucketline::adapter::collectives::ChannelQueue;
 use bucketline::adapter::{
-    self, Model, Moment, NonFinite, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard,
+    self, Groups, Model, Moment, NonFinite, Outlets, Recorder, Role, Setup, StepOptions, Steps, start_dashboard,
 };
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::{PyIndexError, PyRuntimeError, PyValueError};
@@ -30,7 +30,7 @@ use crate::waiting::blocking;
 const NO_TASK: i64 = -1;
 
 /// The fields of the package's `NonFinite`.
-type NonFiniteFields = (u64, Option<usize>, String, bool, String);
+pub type NonFiniteFields = (u64, Option<usize>, String, bool, String);
 
 /// The fields of the package's `Settings`.
 #[derive(FromPyObject)]
@@ -43,6 +43,7 @@ struct Settings {
     in_place: bool,
     retain_buffers: bool,
     on_nonfinite: String,
+    groups: Option<Groups>,
 }
 
 /// The fields of the package's `Forecast`.
@@ -69,7 +70,7 @@ struct Start {
 
 #[pyclass(frozen, module = "bucketline._native")]
 pub struct Reducer {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     model: Model,
     retains_buffers: bool,
 }
@@ -103,7 +104,10 @@ impl Reducer {
             let recorder = settings.record.as_deref().map(record).transpose().map_err(|error| error.to_string())?;
             Ok((selection(Some(&settings.bucketing), Some(&settings.reduction))?, Outlets { dashboard, recorder }))
         };
-        let (model, reducer) = blocking(py, || Model::start(&settings.model_name, queue, setup, choose))?;
+        let (model, reducer) = blocking(py, || match &settings.groups {
+            Some(groups) => adapter::start_between_replicas(queue, setup, groups),
+            None => Model::start(&settings.model_name, queue, setup, choose),
+        })?;
         let state = Mutex::new(State { reducer, backward: Backward::default(), views: Views::default() });
         let (id, arrivals, task) = (arming.id, ReentrantMutex::default(), NO_TASK.into());
         let shared = Arc::new(Shared { id, state, slots, devices, arrivals, task, on_task });

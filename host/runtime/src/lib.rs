@@ -28,6 +28,7 @@ mod trainer;
 
 pub use checks::{Moment, Weights};
 pub use error::{Error, Result};
+pub use hosts::gather_hosts;
 pub use planning::{Selected, Selection, rehearse};
 pub use policy_state::{SavedState, StateMisfit};
 pub use reducer::{Reducer, Setup};

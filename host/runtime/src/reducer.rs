@@ -21,7 +21,7 @@ use crate::executor::Executor;
 use crate::hosts::gather_hosts;
 use crate::planning::{Planner, from_rank_0};
 use crate::policy_state::{self, SavedState, StateMisfit};
-use crate::{Gradient, Reduced, Result, Selection, Trainer};
+use crate::{Gradient, Reduced, Result, Selected, Selection, Trainer};
 
 /// What the trainer says once.
 #[derive(Default)]
@@ -112,6 +112,16 @@ impl Reducer {
     /// On rank 0, the way for other threads to swap policies.
     pub fn steering(&self) -> Option<Arc<dyn Steering>> {
         self.executor.planner.steering()
+    }
+
+    /// On rank 0, the reduction policy that holds, unless that has failed and been taken out.
+    pub fn reduction_policy(&self) -> Option<Selected> {
+        self.executor.planner.reduction_policy()
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.executor.queue.rank()
     }
 
     /// The model's devices, in the order of their numbers.

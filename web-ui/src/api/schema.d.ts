@@ -333,6 +333,7 @@ export interface components {
         BucketSummary: {
             /** @description Its position in the plan. */
             bucket: number;
+            bytes_gathered: number | null;
             bytes_per_second: number | null;
             /** @description If it is lossy, how many bytes fewer a rank sent than in an exact ring all-reduce. */
             bytes_saved: number | null;
@@ -340,6 +341,7 @@ export interface components {
             /** @description If it is lossy, its sampled relative error. */
             error: number | null;
             exposed_us: number;
+            gather_us: number | null;
             last_parameter: string | null;
             norm: number | null;
             rows: number | null;
@@ -428,6 +430,15 @@ export interface components {
             parameter: string;
             /** @description Its length. */
             us: number;
+        };
+        /** @description What a sharded model's bucket, which is a group of FSDP's, has besides its reduction. */
+        GroupTiming: {
+            /** @description The bytes that those brought from other ranks. */
+            bytes_gathered: number;
+            /** @description How many bytes fewer its policy sent between the replicas than an exact ring all-reduce would. */
+            bytes_saved: number;
+            /** @description How long the gathers of its parameters took, in forward and backward together. */
+            gather_us: number;
         };
         /** @description A machine with some of a job's ranks. */
         Host: {
@@ -579,6 +590,8 @@ export interface components {
             buckets: components["schemas"]["BucketTiming"][];
             /** @description How long the trainer then waited for the last bucket. */
             exposed_us: number;
+            /** @description In a sharded model, one entry for each of those buckets; else empty. */
+            groups: components["schemas"]["GroupTiming"][];
             /** @description If it made some, how long its thread was idle meanwhile, besides that wait. On CUDA it is not known. */
             idle_us: number | null;
             /** @description The time from the start of the last step's backward to the start of this one's; none in the first step. */
@@ -854,6 +867,7 @@ export type Fault = components['schemas']['Fault'];
 export type FaultStatus = components['schemas']['FaultStatus'];
 export type Finding = components['schemas']['Finding'];
 export type Gap = components['schemas']['Gap'];
+export type GroupTiming = components['schemas']['GroupTiming'];
 export type Host = components['schemas']['Host'];
 export type Job = components['schemas']['Job'];
 export type Layout = components['schemas']['Layout'];

@@ -27,8 +27,16 @@ function columnsFor(rows: PlanRow[]): Column<PlanRow>[] {
     help: "The median norm of a rank's gradients in it",
     width: 70,
   });
+  const gathers = [
+    figures<PlanRow>("Gathered", ({ timed }) => timed?.bytes_gathered ?? null, formatBytes, {
+      help: "The parameters that one rank receives in a step, in forward and backward together",
+      width: 90,
+    }),
+    time("Gathering", "The median time of those gathers", (timed) => timed.gather_us ?? undefined),
+  ];
   return [
     ...PLAN_COLUMNS,
+    ...(rows.some(({ timed }) => typeof timed?.gather_us === "number") ? gathers : []),
     figures<PlanRow>("Sent", ({ timed }) => timed?.bytes_sent ?? null, formatBytes, { help: "By one rank", width: 82 }),
     ...(some("bytes_saved") ? lossColumns<PlanRow>(({ timed }) => timed) : []),
     ...(some("norm") ? [norm] : []),

@@ -73,7 +73,7 @@ fn a_step_has_the_documented_fields() {
     let rank = json!({
         "rank": 0, "interval_us": null, "backward_us": 30, "exposed_us": 20, "longest_gap": null, "overflowed": false,
         "wait_before_us": 0, "unseen_collectives": 0, "idle_us": null, "next_gaps": [], "skipped_batch": false,
-        "buckets": [bucket]
+        "buckets": [bucket], "groups": []
     });
     let expected = json!([{"step": 0, "plan_version": 0, "loss_scale": null, "ended_unix_us": null, "ranks": [rank]}]);
     assert_eq!(client.json("/api/v1/models/0/steps"), expected);

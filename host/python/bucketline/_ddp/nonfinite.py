@@ -3,12 +3,11 @@
 import logging
 import weakref
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .. import _native
 from .._support.instances import find_scalers
 
 Action = Literal["report", "skip", "raise"]
@@ -20,6 +19,12 @@ class NonFinite(NamedTuple):
     parameter: str
     is_scaled: bool
     text: str
+
+
+class Monitored(Protocol):
+    def note_skipped(self) -> None: ...
+    def publish_nonfinite(self, found: NonFinite, is_dropped: bool) -> None: ...
+    def publish_warning(self, step: int, rank: int, text: str) -> None: ...
 
 
 def checked_action(given: object) -> Action:
@@ -37,7 +42,7 @@ class NonFiniteHandler:
         self._in_a_row = 0
 
     def handle(
-        self, findings: Sequence[NonFinite], native: _native.Reducer, parameters: Sequence[Tensor], has_joined: bool
+        self, findings: Sequence[NonFinite], native: Monitored, parameters: Sequence[Tensor], has_joined: bool
     ) -> None:
         for finding in filter(self._is_unhandled, findings):
             native.publish_nonfinite(finding, self._action != "report")
@@ -60,7 +65,7 @@ class NonFiniteHandler:
         self._last_step = finding.step
         return not finding.is_scaled and not self._has_pytorchs_scaler()
 
-    def _warn(self, finding: NonFinite, native: _native.Reducer) -> None:
+    def _warn(self, finding: NonFinite, native: Monitored) -> None:
         outcome = "No rank keeps a gradient of this step"
         if self._action == "report":
             outcome = "The step goes ahead; on_nonfinite='skip' would leave it out"

@@ -45,10 +45,14 @@ class OptimizerSteps:
 
     def begin_pass(self) -> bool:
         """Says whether it adds to the last one."""
+        return self.follows_a_pass() and any(each.grad is not None for each in self._parameters)
+
+    def follows_a_pass(self) -> bool:
+        """A pass begins. Says whether there has been another since the optimizer's last step."""
         _watch_optimizers()
         _WATCHES.add(self)
         was_open, self._is_open = self._is_open, True
-        return was_open and any(each.grad is not None for each in self._parameters) and self._shows_steps
+        return was_open and self._shows_steps
 
     def scale_of_pytorchs_scaler(self) -> float | None:
         scales = {scaler.get_scale() for ref in self._scalers if (scaler := ref()) and scaler._scale is not None}

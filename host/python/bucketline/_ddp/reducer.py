@@ -39,17 +39,22 @@ def _close_communicators() -> None:
     _native.close_spare_communicators()
 
 
-@atexit.register
-def _note_uncaught_exception() -> None:
-    """Runs before the models are shut down, so that their records do not read like those of a finished job."""
+def uncaught_exception() -> str | None:
+    """As the process exits, the exception that ends it."""
     error = getattr(sys, "last_value", None)
     # At a prompt, the session went on after the exception.
     if error is None or hasattr(sys, "ps1"):
-        return
-    cause = f"{type(error).__name__}: {error}".encode(errors="replace").decode()[:_LONGEST_CAUSE]
+        return None
+    return "Rank 0 raised " + f"{type(error).__name__}: {error}".encode(errors="replace").decode()[:_LONGEST_CAUSE]
+
+
+@atexit.register
+def _note_uncaught_exception() -> None:
+    """Runs before the models are shut down, so that their records do not read like those of a finished job."""
+    cause = uncaught_exception()
     for reducer in list(_REDUCERS.values()):
-        if reducer._native is not None:
-            reducer._native.note_failure(f"Rank 0 raised {cause}")
+        if cause is not None and reducer._native is not None:
+            reducer._native.note_failure(cause)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._policy import Policy, PolicyLike, as_policy
+from .._support import environment
 from .._support.address import dashboard_address
 from .._support.switches import parse_switch
 from .nonfinite import Action, checked_action
@@ -27,6 +28,8 @@ class Settings:
     is_static: bool
     check_replicas: bool
     on_nonfinite: Action
+    groups: list[list[str]] | None = None
+    """Only between a sharded model's replicas: the names in each of its groups, which are then the buckets."""
 
 
 def settle(
@@ -39,13 +42,14 @@ def settle(
     on_nonfinite: Action,
 ) -> Settings:
     """`stock` holds the arguments that the wrapper shares with PyTorch's."""
+    reduction = environment.read_policy(environment.REDUCTION) if reduction is None else reduction
     return Settings(
         model_name=type(stock["module"]).__name__,
         bucketing=_bucketing(stock, bucketing),
         reduction=as_policy("mean" if reduction is None else reduction),
         reduction_was_chosen=reduction is not None,
         dashboard=dashboard_address(dashboard),
-        record=_record_path(record),
+        record=record_path(record),
         in_place=bool(stock.get("gradient_as_bucket_view")),
         retain_buffers=not stock.get("lazy_bucket_allocation"),
         finds_unused=bool(stock.get("find_unused_parameters")),
@@ -75,6 +79,9 @@ def _wants_fixed_buckets(stock: Mapping[str, Any]) -> bool:
 
 
 def _bucketing(stock: Mapping[str, Any], bucketing: PolicyLike | None) -> Policy:
+    # It goes over a cap, which a script written for PyTorch's wrapper may give.
+    if bucketing is None and (chosen := environment.read_policy(environment.BUCKETING)):
+        return chosen
     caps: dict[str, Any] = {}
     if stock.get("bucket_cap_mb") is not None:
         caps["cap_mb"] = _cap(stock["bucket_cap_mb"])
@@ -102,8 +109,8 @@ def _cap(given: Any) -> float:
         ) from None
 
 
-def _record_path(record: str | os.PathLike[str] | None) -> str | None:
-    if record is None:
+def record_path(record: str | os.PathLike[str] | None) -> str | None:
+    if record is None and (record := environment.read(environment.RECORD)) is None:
         return None
     if not isinstance(record, str | os.PathLike):
         raise TypeError(f"record must be a path such as 'run.jsonl', or None, not {record!r}")

@@ -5,7 +5,6 @@
 
 import dataclasses
 import functools
-import inspect
 import json
 import os
 import sys
@@ -14,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -22,6 +20,7 @@ from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
 from .._policy import PolicyLike, as_policy
+from .._support import models, scalars
 from . import allocator, policy_state, step_guard
 from .backward import in_backward
 from .declared import ReplacementCheck, declare, shared_parameters
@@ -32,24 +31,8 @@ from .plan import Plan
 from .reducer import Reducer
 from .settings import settle
 from .state import StateSync
+from .supported import check_supported, refuse, stock_arguments
 from .unreduced import Tracker
-
-_STOCK_SIGNATURE = inspect.signature(stock.DistributedDataParallel.__init__)
-
-
-def _refuse(feature: str, remedy: str) -> NotImplementedError:
-    return NotImplementedError(f"bucketline.DistributedDataParallel does not support {feature}; {remedy}")
-
-
-def _check_supported(arguments: Mapping[str, Any]) -> None:
-    if arguments.get("device_mesh") is not None:
-        raise _refuse("device_mesh", "pass process_group=device_mesh.get_group()")
-    if arguments.get("mixed_precision") is not None:
-        raise _refuse("mixed_precision", "use torch.autocast, or bucketline.MasterWeights")
-    if torch._dynamo.utils.get_optimize_ddp_mode() == "python_reducer":
-        raise _refuse('optimize_ddp="python_reducer"', "leave torch._dynamo.config.optimize_ddp at its default")
-    if (arguments.get("delay_all_reduce_named_params") is None) != (arguments.get("param_to_hook_all_reduce") is None):
-        raise ValueError("delay_all_reduce_named_params and param_to_hook_all_reduce need to be set at the same time")
 
 
 class DistributedDataParallel(stock.DistributedDataParallel):
@@ -61,8 +44,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             `bucket_cap_mb` selects "size-cap", PyTorch's rule, as do deterministic algorithms and, on CUDA,
             `gradient_as_bucket_view`.
         reduction: the policy that combines a bucket over the ranks, given likewise. The default is the lossless "mean".
-        dashboard: True, or "host:port", to serve live timings from rank 0. The default is taken from
-            BUCKETLINE_DASHBOARD, and is otherwise off.
+        dashboard: True, or "host:port", to serve live timings from rank 0.
         record: a file in which rank 0 records the run, for `bucketline view`. If it exists it is left alone, and the
             record gets a numbered name beside it.
         check_replicas: False if the ranks' weights differ on purpose. By default, ranks whose weights have come to
@@ -70,6 +52,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             BUCKETLINE_CHECK_REPLICAS=0 changes the default.
         on_nonfinite: what follows when a gradient is infinite or NaN and no loss scaler handles that. "report" logs its
             step, rank and parameter. "skip" also leaves no gradient on any rank, and "raise" then raises on all.
+
+    The first four default to BUCKETLINE_BUCKETING, BUCKETLINE_REDUCTION, BUCKETLINE_DASHBOARD and BUCKETLINE_RECORD.
     """
 
     reducer: Reducer  # type: ignore[assignment]
@@ -88,9 +72,8 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         on_nonfinite: Action = "report",
         **kwargs: Any,
     ) -> None:
-        arguments = dict(_STOCK_SIGNATURE.bind(self, module, *args, **kwargs).arguments)
-        del arguments["self"]
-        _check_supported(arguments)
+        arguments = stock_arguments(module, *args, **kwargs)
+        check_supported(arguments)
         self._settings = settle(arguments, bucketing, reduction, dashboard, record, check_replicas, on_nonfinite)
         # PyTorch would reduce these apart from its reducer, and never wait for the result.
         self._delayed = [parameter for _, parameter in arguments.pop("delay_all_reduce_named_params", None) or ()]
@@ -103,6 +86,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             print(f"bucketline dashboard: {url}", file=sys.stderr, flush=True)
         if path := self.reducer.native.record_path:
             print(f"bucketline record: {path}", file=sys.stderr, flush=True)
+        models.add(module, self)
         self._state_sync.connect(has_buffers=bool(self.modules_buffers))
         if arguments.get("init_sync", True):
             self._copy_state(0, self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None)
@@ -170,6 +154,10 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         """
         summary: dict[str, Any] = json.loads(self.reducer.native.summary_json())
         return summary
+
+    def scalars(self) -> dict[str, float]:
+        """The summary's main figures as a flat dict, for TensorBoard and other loggers. Call it on rank 0."""
+        return scalars.flatten(self.summary())
 
     @property
     def dashboard_url(self) -> str | None:
@@ -365,4 +353,4 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self._register_fused_optim()
 
     def _register_fused_optim(self, *_: Any, **__: Any) -> None:
-        raise _refuse("optimizer-in-backward", "call optimizer.step() after backward")
+        raise refuse("optimizer-in-backward", "call optimizer.step() after backward")

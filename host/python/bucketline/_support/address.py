@@ -1,7 +1,6 @@
 """Where the dashboard listens. It needs no PyTorch."""
 
-import os
-
+from . import environment
 from .switches import parse_switch
 
 DEFAULT_DASHBOARD = "127.0.0.1:7070"
@@ -9,7 +8,7 @@ DEFAULT_DASHBOARD = "127.0.0.1:7070"
 
 def dashboard_address(dashboard: bool | str | None) -> str | None:
     if dashboard is None:
-        text = os.environ.get("BUCKETLINE_DASHBOARD", "").strip() or "0"
+        text = environment.read(environment.DASHBOARD) or "0"
         dashboard = text if (is_on := parse_switch(text)) is None else is_on
     if isinstance(dashboard, bool):
         return DEFAULT_DASHBOARD if dashboard else None

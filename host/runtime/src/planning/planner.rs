@@ -76,6 +76,10 @@ impl Planner {
         self.policies.as_ref().map(|policies| Arc::clone(&policies.control) as Arc<dyn Steering>)
     }
 
+    pub fn reduction_policy(&self) -> Option<Selected> {
+        self.policies.as_ref()?.active.selection().reduction
+    }
+
     pub fn note_step(&self, step: u64, frozen: bool) {
         if let Some(ActivePolicies { control, .. }) = &self.policies {
             control.next_step.store(step, Relaxed);

@@ -29,7 +29,8 @@ impl Selected {
         serde_json::from_str(&self.config).unwrap_or_default()
     }
 
-    pub(crate) fn key(&self) -> String {
+    /// Equal for the same component under the same config.
+    pub fn key(&self) -> String {
         format!("{} {} {}", self.component.name, self.component.sha256, self.config)
     }
 

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use bucketline_core::{BucketRecord, BucketTiming, Layout, PlanRecord, RankTiming, SparseStrategy, StepRecord};
+use bucketline_core::{
+    BucketRecord, BucketTiming, GroupTiming, Layout, PlanRecord, RankTiming, SparseStrategy, StepRecord,
+};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -30,6 +32,8 @@ pub struct BucketRow {
     norm: Option<f64>,
     #[serde(skip)]
     pub(super) first_us: f64,
+    pub(super) gather_us: Option<f64>,
+    bytes_gathered: Option<f64>,
     #[serde(skip)]
     pub(super) ready_us: f64,
 }
@@ -56,6 +60,9 @@ fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Optio
     let is_lossy = bucket.layout == Layout::Dense && (bucket.recipe.custom.is_some() || bucket.recipe.wire.is_some());
     let ranks = steps.first()?.ranks.len() as f64;
     let exact_bytes = 2.0 * (ranks - 1.0) / ranks * bucket.bytes as f64;
+    let of_group = |figure: fn(&GroupTiming) -> f64| {
+        median(by_step.iter().flatten().filter_map(|(rank, _)| rank.groups.get(number)).map(figure))
+    };
     Some(BucketRow {
         bucket: number,
         transfer_us,
@@ -66,10 +73,12 @@ fn row(number: usize, bucket: &BucketRecord, steps: &[Arc<StepRecord>]) -> Optio
         last_parameter: last_position.and_then(|position| bucket.parameters.get(position as usize)).cloned(),
         rows: median(timings().filter_map(|timing| Some(timing.rows? as f64))),
         strategy: strategy.and_then(|commonest| strategies().find(|&strategy| strategy as u8 == commonest)),
-        bytes_saved: is_lossy.then(|| (exact_bytes - bytes_sent).round()),
+        bytes_saved: is_lossy.then(|| of_group(|it| it.bytes_saved as f64).unwrap_or(exact_bytes - bytes_sent).round()),
         error: median(timings().filter_map(|timing| timing.error.map(f64::from))),
         norm: median(timings().filter_map(|timing| timing.norm.map(f64::from))),
         first_us: spread(|timing| timing.first_us)?.p50,
+        gather_us: of_group(|group| group.gather_us as f64),
+        bytes_gathered: of_group(|group| group.bytes_gathered as f64),
         ready_us: spread(|timing| timing.ready_us)?.p50,
     })
 }

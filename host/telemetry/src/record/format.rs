@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketline_core::{
-    DType, FaultRecord, Gap, Incident, JobRecord, Layout, LogRecord, Parameter, PlanRecord, RankTiming, StepRecord,
-    SwapRecord,
+    DType, FaultRecord, Gap, GroupTiming, Incident, JobRecord, Layout, LogRecord, Parameter, PlanRecord, RankTiming,
+    StepRecord, SwapRecord,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -126,6 +126,8 @@ struct RankLine {
     #[serde(default, skip_serializing_if = "is_default")]
     skipped_batch: bool,
     buckets: Vec<Row>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    groups: Vec<GroupTiming>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -147,6 +149,7 @@ impl From<&StepRecord> for StepLine {
             overflowed: rank.overflowed,
             skipped_batch: rank.skipped_batch,
             buckets: rank.buckets.iter().copied().map(Row).collect(),
+            groups: rank.groups.clone(),
         };
         let ranks = step.ranks.iter().map(rank).collect();
         let StepRecord { step, plan_version, loss_scale, ended_unix_us, .. } = *step;
@@ -169,6 +172,7 @@ impl From<StepLine> for StepRecord {
             overflowed: line.overflowed,
             skipped_batch: line.skipped_batch,
             buckets: line.buckets.into_iter().map(|Row(timing)| timing).collect(),
+            groups: line.groups,
         };
         Self { step, plan_version, loss_scale, ended_unix_us, ranks: ranks.into_iter().map(rank).collect() }
     }

@@ -16,6 +16,9 @@ const EXPOSED_SHARE_OF_STEP: f64 = 0.1;
 const SMALL_BUCKET_BYTES: f64 = 256.0 * 1024.0;
 const MANY_BUCKETS: usize = 8;
 const ACCUMULATE: &str = "Reduce less often: use larger batches, or accumulate gradients over several with no_sync().";
+const SHARDED: &str = "Reduce less often: use larger batches, or accumulate gradients with \
+    set_requires_gradient_sync(False). On several hosts, shard within each host and replicate between them. A reduction \
+    policy such as quantize can then run between the replicas.";
 
 impl Evidence<'_> {
     fn notable_exposure_us(&self) -> f64 {
@@ -33,6 +36,11 @@ impl Evidence<'_> {
         let latest_us = || median(self.steps.iter().rev().take(MIN_STEPS).filter_map(|step| of_step(step)));
         if self.plan_steps < MIN_STEPS && latest_us().is_none_or(|us| us < self.notable_exposure_us()) {
             return Vec::new();
+        }
+        // FSDP chooses its buckets and their order, and a policy would shorten only a part of each transfer.
+        if self.buckets.iter().any(|row| row.gather_us.is_some()) {
+            let advise = |finding| Finding { advice: SHARDED.into(), suggestion: None, ..finding };
+            return Vec::from_iter(self.exposed_transfer().map(advise));
         }
         self.exposed_transfer().into_iter().chain(self.blocking_bucket()).collect()
     }

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import trainer_checkpoints
-from .wrapper import DistributedDataParallel
-
-_POLICY_STATE = "bucketline_policy_state"
+from .._ddp.wrapper import DistributedDataParallel
+from . import checkpoints
 
 
 class WrapsWithBucketline:
@@ -33,7 +31,7 @@ class WrapsWithBucketline:
             self.model.reducer.prepare_for_backward(closure_loss)
 
     def _policy_state(self) -> dict[str, Any] | None:
-        wrappers = trainer_checkpoints.with_state([self.model])
+        wrappers = checkpoints.with_state([self.model])
         return wrappers[0].policy_state_dict() if wrappers else self._state_after_fit
 
     def teardown(self) -> None:
@@ -44,10 +42,10 @@ class WrapsWithBucketline:
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # One with the weights alone is not resumed from.
         if "optimizer_states" in checkpoint and (own := self._policy_state()):
-            checkpoint = {**checkpoint, _POLICY_STATE: trainer_checkpoints.gather(own)}
+            checkpoint = {**checkpoint, checkpoints.KEY: checkpoints.gather(own)}
         super().save_checkpoint(checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
-        for wrapper in trainer_checkpoints.with_state([self.model]):
-            trainer_checkpoints.restore(wrapper, checkpoint.get(_POLICY_STATE))
+        for wrapper in checkpoints.with_state([self.model]):
+            checkpoints.restore(wrapper, checkpoint.get(checkpoints.KEY))

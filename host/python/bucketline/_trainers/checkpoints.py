@@ -8,7 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .wrapper import DistributedDataParallel
+from .._ddp.wrapper import DistributedDataParallel
+
+# In a checkpoint that is one dict.
+KEY = "bucketline_policy_state"
 
 
 def with_state(models: Iterable[object]) -> list[DistributedDataParallel]:

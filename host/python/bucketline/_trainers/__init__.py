@@ -1,0 +1,1 @@
+"""What Lightning, Fabric, Accelerate and the Transformers Trainer need. None of them is imported here."""
