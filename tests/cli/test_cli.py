@@ -25,7 +25,7 @@ def test_the_package_runs_as_a_module_and_tells_its_version():
 POLICY_COMMANDS = [f"policy {name}" for name in ("new", "build", "check", "try", "push", "list", "sdk-path")]
 
 
-@pytest.mark.parametrize("command", ["", "demo", "bench", "doctor", "view", "policy", *POLICY_COMMANDS])
+@pytest.mark.parametrize("command", ["", "run", "demo", "bench", "doctor", "view", "policy", *POLICY_COMMANDS])
 def test_help_has_examples_that_parse(command, capsys):
     assert exit_status(*command.split(), "--help") == 0
     examples = capsys.readouterr().out.partition("\nexamples:\n")[2].splitlines()

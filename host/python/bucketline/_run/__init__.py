@@ -1,0 +1,1 @@
+"""What `bucketline run` changes in the processes that it starts."""
