@@ -19,7 +19,7 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test lint compare benchmark check-install wheel install venv test-tools browser
+.PHONY: demo test lint compare benchmark check-install check-arm wheel install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
@@ -67,18 +67,22 @@ benchmark: install test-tools
 	$(BENCHMARK) between_hosts
 	$(BENCHMARK) auto --rate 1gbit
 	$(BENCHMARK) slow_link
+	$(BENCHMARK) hsdp
 
 check-install: install
 	tests/check_install
 
-# For tests/gpu/run, which may have to be carried to another machine.
+check-arm:
+	tests/check_arm $(ARGS)
+
+# For other machines. maturin gives it the oldest manylinux tag that the symbols of this machine's glibc allow.
 wheel: install
 	rm -rf wheel && cp -r "$(CACHE)/wheel" wheel
 
 install: venv
 	$(call need,cargo,install Rust 1.95 or later with rustup)
 	rm -rf "$(CACHE)/wheel"
-	"$(BIN)/maturin" build --release --locked --compatibility linux --interpreter "$(BIN)/python" --out "$(CACHE)/wheel"
+	"$(BIN)/maturin" build --release --locked --auditwheel check --interpreter "$(BIN)/python" --out "$(CACHE)/wheel"
 	$(INSTALL) --no-deps --reinstall "$(CACHE)"/wheel/*.whl
 
 venv:

@@ -35,7 +35,7 @@ def elsewhere(tmp_path, monkeypatch):
 def test_it_is_small_typed_and_licensed_and_has_one_library():
     names = zipfile.ZipFile(WHEEL).namelist()
     assert "-abi3-" in WHEEL.name and WHEEL.stat().st_size < 40 << 20
-    assert {"bucketline/py.typed", "bucketline/_native.pyi"} <= {*names}
+    assert {"bucketline/py.typed", "bucketline/_native.pyi", "bucketline/_run/startup/sitecustomize.py"} <= {*names}
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
     assert [name for name in names if re.search(r"\.so\b|stand.in|__pycache__", name)] == ["bucketline/_native.abi3.so"]
 
@@ -44,6 +44,12 @@ def test_its_library_links_only_the_systems_own(bare):
     (library,) = bare.parent.glob("lib/*/site-packages/bucketline/_native.abi3.so")
     linked = re.findall(r"^\s*(lib[\w+-]+)\.so", subprocess.check_output(["ldd", library], text=True), re.MULTILINE)
     assert "libc" in linked and {*linked} <= {"libc", "libm", "libgcc_s", "libdl", "libpthread", "librt"}
+
+
+def test_auditwheel_confirms_its_manylinux_tag():
+    tag = WHEEL.stem.rpartition("-")[2]
+    verdict = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", WHEEL], text=True)
+    assert tag.startswith("manylinux_") and f'following platform tag: "{tag}"' in " ".join(verdict.split())
 
 
 def test_policies_are_started_and_checked_without_pytorch(bare):
