@@ -57,6 +57,7 @@ compare: install test-tools
 benchmark: install test-tools
 	"$(BIN)/bucketline" bench
 	$(BENCHMARK) growth
+	$(BENCHMARK) growth --compressed
 	$(BENCHMARK) auto
 	$(BENCHMARK) safeguards
 	$(BENCHMARK) swaps

@@ -3,6 +3,8 @@
 Run it on an otherwise idle machine.
 """
 
+import argparse
+import functools
 import gc
 import os
 import re
@@ -20,12 +22,15 @@ from torch import nn
 import bucketline
 from ranks import run_ranks, seeded
 
-ROUNDS = 5
 WRAPPERS = {
     "no sync": (lambda model: model, 3),
     "stock": (nn.parallel.DistributedDataParallel, 3),
     # It needs these steps to settle on its buckets.
     "bucketline": (bucketline.DistributedDataParallel, 28),
+}
+REDUCTIONS = {
+    name: (functools.partial(bucketline.DistributedDataParallel, reduction=name, bucket_cap_mb=25), 3)
+    for name in ("mean", "quantize", "low-rank", "top-k")
 }
 
 
@@ -94,13 +99,22 @@ def measure_job(make, wrapper):
     return max(seconds) * 1e3, statistics.mean(mib)
 
 
-if __name__ == "__main__":
-    print("| model |", *(f"{name}, ms | MiB a rank |" for name in WRAPPERS))
-    print("|---|" + "--:|--:|" * len(WRAPPERS))
-    for title, make in MODELS.items():
-        rounds = [[measure_job(make, wrapper) for wrapper in WRAPPERS.values()] for _ in range(ROUNDS)]
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compressed", action="store_true", help="compare reduction policies on the large layers")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    wrappers = REDUCTIONS if options.compressed else WRAPPERS
+    print("| model |", *(f"{name}, ms | MiB a rank |" for name in wrappers))
+    print("|---|" + "--:|--:|" * len(wrappers))
+    for title, make in list(MODELS.items())[: 2 if options.compressed else None]:
+        rounds = [[measure_job(make, wrapper) for wrapper in wrappers.values()] for _ in range(options.rounds)]
         cells = []
         for jobs in zip(*rounds, strict=True):
             ms, mib = map(statistics.median, zip(*jobs, strict=True))
             cells.append(f"{ms:.1f} | {mib:.0f} |")
         print(f"| {title} |", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()
