@@ -80,6 +80,24 @@ def test_ranks_and_hosts_that_skip_a_batch_do_not_count():
     run_on_hosts(on_rank, [0, 1, 0, 1])
 
 
+def test_nothing_is_lost_while_other_ranks_stand_in_for_those_that_skip():
+    shapes, skips = [(900,)] * 6, [[], [0, 1], [0], [], [2]]
+
+    def on_rank(me):
+        wrapped, owed = DistributedDataParallel(Given(shapes), reduction="top-k"), 0
+        for step, skipping in enumerate([*skips, [], []]):
+            if step == len(skips):
+                wrapped.set_policy(reduction="mean")
+            wrapped.zero_grad()
+            wrapped.skip_batch() if me.rank in skipping else wrapped(gradients(me.rank, step, shapes)).backward()
+            counting = [rank for rank in range(me.size) if rank not in skipping]
+            owed += torch.stack(of_all_ranks(me, step, shapes))[:, counting].mean(1)
+            owed -= torch.stack([weight.grad for weight in wrapped.parameters()])
+        assert owed.abs().max() < 1e-5
+
+    run_on_hosts(on_rank, [0, 1, 0, 1])
+
+
 def test_a_program_can_ask_for_every_ranks_own_gradient():
     def on_rank(me):
         wrapped = DistributedDataParallel(Given(SHAPES), reduction=TEST_GUESTS / "majority-sign.wasm")

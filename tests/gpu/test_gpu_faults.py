@@ -40,6 +40,24 @@ def test_a_rank_dies_between_steps(me):
 
 
 @on_cards(SEVERAL, dies=[1])
+def test_a_policys_state_can_be_saved_after_a_rank_has_died(me):
+    def state():
+        return wrapped.policy_state_dict()[f"rank {me.rank}"]["states"]
+
+    claim(me)
+    wrapped = wrap([(100,)], reduction="top-k")
+    reduced(wrapped, dense(me.rank, 0, [(100,)]))
+    before = state()
+    if me.rank == 1:
+        time.sleep(0.5)
+        die()
+    with pytest.raises(RuntimeError, match="rank 1 died"):
+        reduced(wrapped, dense(me.rank, 1, [(100,)]))
+    assert before["weights.0"]["residual"].any()
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+@on_cards(SEVERAL, dies=[1])
 def test_a_rank_dies_while_a_collective_is_on_the_device(me):
     claim(me)
     tensor = torch.ones(1000, device=DEVICE)

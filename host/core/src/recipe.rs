@@ -124,12 +124,12 @@ impl Recipe {
     /// The recipe for a bucket of that type and layout, without what has no effect there, or what is wrong with it.
     pub(crate) fn checked(self, dtype: DType, layout: Layout) -> Result<Self, String> {
         let is_float_type = |wire: DType| wire.is_float() && wire.real() == wire;
-        if layout == Layout::Sparse {
+        if let Some(wire) = self.wire.filter(|&wire| !is_float_type(wire) && self.custom.is_none()) {
+            Err(format!("the wire type must be float16, bfloat16, float32 or float64, not {wire}"))
+        } else if layout == Layout::Sparse {
             self.checked_for_rows(dtype)
         } else if self.custom.is_some() {
             Ok(Self { custom: self.custom, ..self.lossless() })
-        } else if let Some(wire) = self.wire.filter(|&wire| !is_float_type(wire)) {
-            Err(format!("the wire type must be float16, bfloat16, float32 or float64, not {wire}"))
         } else if !(self.predivide as f32).is_normal() || self.predivide < 0.0 {
             Err(format!("the pre-divide factor must be a positive float32, not {}", self.predivide))
         } else {
@@ -143,7 +143,7 @@ impl Recipe {
         let recipe = Self { wire, accumulate_f32: None, ..self };
         if self.predivide != 1.0 || self.custom.is_some() {
             Err("a sparse bucket can have neither a pre-divide factor nor a custom reduction".into())
-        } else if wire.is_some_and(|wire| !wire.is_float() || self.sparse_bits.is_some()) {
+        } else if wire.is_some() && self.sparse_bits.is_some() {
             Err("a sparse bucket's values travel either in a float type or in some bits".into())
         } else if let Some(bits) = self.sparse_bits.filter(|bits| !(2..=8).contains(bits)) {
             Err(format!("a sparse bucket's values travel in 2 to 8 bits, not {bits}"))

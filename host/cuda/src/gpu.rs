@@ -218,14 +218,37 @@ impl Gpu {
         span: Span<'_>,
         edit: impl FnOnce(&mut [u8]) -> Result<bool>,
     ) -> Result<()> {
+        self.on_host_after(Self::wait, stream, span, edit)
+    }
+
+    /// Like [`Self::wait`], but a collective's failure does not count once the event has come.
+    pub(crate) fn wait_despite_failure(&self, event: &Event) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            match self.wait(event) {
+                Err(_) if event.is_done()? => return Ok(()),
+                Err(_) if self.check().is_err() && start.elapsed() < TIME_TO_FINISH => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// [`Self::on_host`], with that way to `wait` for the copies.
+    pub(crate) fn on_host_after(
+        &self,
+        wait: fn(&Self, &Event) -> Result<()>,
+        stream: &Stream,
+        span: Span<'_>,
+        edit: impl FnOnce(&mut [u8]) -> Result<bool>,
+    ) -> Result<()> {
         let mut staging = self.staging.lock();
         let pinned = match staging.take().filter(|pinned| pinned.capacity() >= span.len()) {
             Some(pinned) => staging.insert(pinned),
             None => staging.insert(Pinned::new(stream.context, span.len().max(LEAST_STAGING_BYTES))?),
         };
-        self.wait(&pinned.fill(stream, span)?)?;
+        wait(self, &pinned.fill(stream, span)?)?;
         if edit(&mut pinned.bytes()?[..span.len()])? {
-            self.wait(&pinned.drain(stream, span)?)?;
+            wait(self, &pinned.drain(stream, span)?)?;
         }
         Ok(())
     }

@@ -71,12 +71,13 @@ impl Gpu {
         self.wait(&self.stream.mark()?)
     }
 
-    /// `spans` end to end, in main memory. The host waits for them.
+    /// `spans` end to end, in main memory. The host waits for them. It works after a collective has failed too, so that a
+    /// policy's state can still be saved.
     pub fn download(&self, spans: &[Span<'_>]) -> Result<Buffer> {
         let all = Memory::new(&self.stream, lengths_of(spans).sum())?;
         self.copy_all(spans.iter().copied().zip(all.span().cut(lengths_of(spans))))?;
         let mut bytes = Buffer::scratch(all.span().len());
-        self.on_host(&self.stream, all.span(), |values| {
+        self.on_host_after(Self::wait_despite_failure, &self.stream, all.span(), |values| {
             bytes.copy_from_slice(values);
             Ok(false)
         })?;

@@ -72,8 +72,13 @@ impl ParameterState {
         }
     }
 
-    /// No program on this rank will send it.
-    pub fn give_up_residual(&mut self) {
+    /// Another rank runs the program's local operations.
+    pub fn give_up_local(&mut self) {
+        self.named.retain(|_, (_, is_shared)| *is_shared);
+        self.give_up_residual();
+    }
+
+    fn give_up_residual(&mut self) {
         self.undelivered.extend(self.residual.take());
     }
 

@@ -309,6 +309,7 @@ impl Checker {
 
     fn add_slot(&mut self, name: &str, kind: SlotKind, shape: Shape) -> Checked<(Kind, Shape)> {
         let (most, slots) = (self.most_values(), &mut self.program.slots);
+        require(name != Slot::OF_CODEC, || format!("names a state {name}, which is kept for `encode`"))?;
         require(slots.iter().all(|slot| slot.name != name), || format!("names the state {name} a second time"))?;
         require(kind != SlotKind::Residual || slots.iter().all(|slot| slot.kind != kind), || {
             "is a second residual".into()

@@ -102,6 +102,11 @@ pub struct Slot {
     pub len: usize,
 }
 
+impl Slot {
+    /// The name of the state that a guest's `encode` keeps.
+    pub const OF_CODEC: &str = "custom";
+}
+
 /// A program that cannot make the replicas differ, and stays within the limits.
 #[derive(Clone, Debug, Default)]
 pub struct Program {

@@ -100,6 +100,19 @@ impl<B> Chain<B> {
         }
     }
 
+    /// How many of its operands lie in memory, which it keeps alive.
+    pub fn stored_operands(&self) -> usize {
+        self.operands().filter(|operand| matches!(operand, Operand::Strided { .. } | Operand::Packed { .. })).count()
+    }
+
+    fn operands(&self) -> impl Iterator<Item = &Operand<B>> {
+        let later = self.links.iter().filter_map(|link| match link {
+            Link::Binary { operand, .. } => Some(operand),
+            Link::Unary(_) => None,
+        });
+        later.chain([&self.first])
+    }
+
     /// Multiplies or divides by `number`, unless that is 1.
     pub fn scaled(mut self, operation: Binary, number: f32) -> Self {
         let link = Link::Binary { operation, operand: Operand::Constant(number), is_reversed: false };
@@ -214,11 +227,7 @@ impl Chain<&[u8]> {
 
     /// Shows `visit` the first position and the values of each tile. A tile has whole blocks of that length.
     fn for_each_tile(&self, block: usize, mut visit: impl FnMut(usize, &[f32])) {
-        let operands = self.links.iter().filter_map(|link| match link {
-            Link::Binary { operand, .. } => Some(operand),
-            Link::Unary(_) => None,
-        });
-        let unit = operands.chain([&self.first]).map(Operand::block).fold(block, least_common_multiple);
+        let unit = self.operands().map(Operand::block).fold(block, least_common_multiple);
         let tile = TILE.next_multiple_of(unit.clamp(1, self.len.max(1)));
         let [mut values, mut other, mut spare] = Default::default();
         for first in (0..self.len).step_by(tile) {

@@ -29,7 +29,7 @@ pub fn reduce(
             _ => exact.push(member),
         }
     }
-    sum_exactly(backend, work, &exact)?;
+    reduce_losslessly(backend, work, &exact)?;
     let mut starts = start(backend, work, &with_programs)?;
     for Start { state, .. } in &mut starts {
         if !are_alike {
@@ -51,7 +51,7 @@ pub fn reduce(
     Ok(())
 }
 
-fn sum_exactly(backend: &mut dyn PolicyBackend, work: &mut Work<'_>, members: &[&Member]) -> Result<()> {
+fn reduce_losslessly(backend: &mut dyn PolicyBackend, work: &mut Work<'_>, members: &[&Member]) -> Result<()> {
     let (mut pieces, mut len) = (Vec::new(), 0);
     for member in members {
         pieces.push((Bytes::in_bucket(member.range.clone()), len));
@@ -90,11 +90,11 @@ fn start<'a>(
         let (senders, gradient, parties) = match hosts.as_ref().filter(|_| !program.is_between_ranks) {
             None => (counting.clone(), Some(values_of(member, work.dtype)), size),
             Some(hosts) => {
-                if hosts.local_sender(seed) != rank {
-                    state.give_up_residual();
+                let senders = hosts.senders(seed);
+                if hosts.usual_sender(seed) != rank && !senders.contains(&rank) {
+                    state.give_up_local();
                 }
                 // The mean over the hosts must be that over the ranks, however many each host has.
-                let senders = hosts.senders(seed);
                 let divisor = if is_sum { 1.0 } else { counting.len() as f32 / senders.len() as f32 };
                 (senders, sums.next().flatten().map(|sum| sum.scaled(Binary::Divide, divisor)), all_hosts)
             }

@@ -27,7 +27,7 @@ pub struct RankPolicy {
 
 /// The one number for each of `len` values that a guest's `encode` keeps.
 pub fn guest_slot(len: usize) -> Slot {
-    Slot { name: "custom".into(), kind: SlotKind::Local, len }
+    Slot { name: Slot::OF_CODEC.into(), kind: SlotKind::Local, len }
 }
 
 impl RankPolicy {

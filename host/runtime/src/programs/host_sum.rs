@@ -11,41 +11,38 @@ use super::exchanges::{Peers, share_of};
 use crate::backend::Arrivals;
 use crate::memory::Bytes;
 
-pub struct Hosts {
-    /// The ranks of each host on which some rank has a weight.
-    counting: Vec<Vec<usize>>,
-    /// Those of this host, and the ones among them that have a weight.
+pub struct Hosts<'a> {
+    /// The ranks of each host, and of this one.
+    all: Vec<Vec<usize>>,
     local: Vec<usize>,
-    local_counting: Vec<usize>,
+    /// Which ranks have a weight.
+    counts: &'a [bool],
 }
 
-fn sender(ranks: &[usize], seed: u64) -> usize {
-    ranks[(seed % ranks.len() as u64) as usize]
-}
-
-impl Hosts {
-    /// None unless there are several, and some have several ranks. `counts` says which ranks have a weight.
-    pub fn of(channel: &Channel, counts: &[bool]) -> Option<Self> {
-        (2..channel.size()).contains(&channel.hosts()).then(|| {
-            let (all, local) = ((0..channel.hosts()).map(|host| channel.ranks_of(host)), channel.local_ranks());
-            Self {
-                counting: all.filter(|ranks| ranks.iter().any(|&rank| counts[rank])).map(Vec::from).collect(),
-                local: local.to_vec(),
-                local_counting: local.iter().copied().filter(|&rank| counts[rank]).collect(),
-            }
-        })
+impl<'a> Hosts<'a> {
+    /// None unless there are several, and some have several ranks.
+    pub fn of(channel: &Channel, counts: &'a [bool]) -> Option<Self> {
+        let all = (0..channel.hosts()).map(|host| channel.ranks_of(host).to_vec());
+        let is_shared = (2..channel.size()).contains(&channel.hosts());
+        is_shared.then(|| Self { all: all.collect(), local: channel.local_ranks().to_vec(), counts })
     }
 
     /// Those of the parameter with that `seed`, in ascending order.
     pub fn senders(&self, seed: u64) -> Vec<usize> {
-        let mut senders: Vec<_> = self.counting.iter().map(|ranks| sender(ranks, seed)).collect();
+        let mut senders: Vec<_> = self.all.iter().filter_map(|ranks| self.sender(ranks, seed)).collect();
         senders.sort_unstable();
         senders
     }
 
-    /// That parameter's sender on this host, also in a step in which no rank here has a weight.
-    pub fn local_sender(&self, seed: u64) -> usize {
-        sender(&self.local, seed)
+    /// Its sender on this host while all ranks have a weight.
+    pub fn usual_sender(&self, seed: u64) -> usize {
+        self.local[seed as usize % self.local.len()]
+    }
+
+    /// Another stands in for a rank without a weight, which may not hear that a step is to be undone.
+    fn sender(&self, ranks: &[usize], seed: u64) -> Option<usize> {
+        let in_turn = ranks.iter().cycle().skip(seed as usize % ranks.len()).take(ranks.len());
+        in_turn.copied().find(|&rank| self.counts[rank])
     }
 }
 
@@ -53,12 +50,13 @@ impl Hosts {
 /// those that this rank is the sender of. Every rank adds up a share of each, so none holds all ranks' copies.
 pub fn sum_on_hosts(
     peers: &mut Peers<'_>,
-    hosts: &Hosts,
+    hosts: &Hosts<'_>,
     dtype: DType,
     gradients: &[(Range<usize>, u64)],
 ) -> Result<Vec<Option<Chain<Bytes>>>> {
     let Peers { channel, call, backend } = peers;
-    let (rank, Hosts { local, local_counting, .. }) = (channel.rank(), hosts);
+    let (rank, local) = (channel.rank(), &hosts.local);
+    let local_counting = &Vec::from_iter(local.iter().copied().filter(|&other| hosts.counts[other]));
     // A rank that is alone on its host has the sum already, and a host without a weight has none.
     let moved = if local.len() > 1 && !local_counting.is_empty() { gradients } else { &[] };
     let share = |place: &Range<usize>, number: usize| share_of(place.len() / dtype.size(), GROUP, number, local.len());
@@ -79,8 +77,9 @@ pub fn sum_on_hosts(
         let (bytes, packing, parts) = (copies.part(parts), Packing::Cast(dtype), local_counting.len());
         let sum = Operand::Packed { bytes, packing, parts, stride, fold: Binary::Add };
         let sum = backend.pack(&Chain::new(share(place, own_number).len(), sum), Packing::F32, Dither::default())?;
-        sent[hosts.local_sender(*seed)].push(sum.into());
-        sums.push((hosts.local_sender(*seed) == rank).then(|| {
+        let sender = hosts.sender(local, *seed).unwrap_or(rank);
+        sent[sender].push(sum.into());
+        sums.push((sender == rank).then(|| {
             let start = arrivals.start_value();
             for (number, &other) in local.iter().enumerate() {
                 arrivals.expect(other, Packing::F32.bytes(share(place, number).len()));

@@ -2,13 +2,17 @@
 //! the backend works out as part of the operation that needs its values.
 
 use bucketline_collectives::{Error, Result};
-use bucketline_core::program::{Kind, Operation, Program, RankFold, SlotKind};
+use bucketline_core::program::{Kind, Operation, Program, RankFold, Slot, SlotKind};
 use bucketline_kernels::DType;
 use bucketline_kernels::compress::{Binary, Chain, Dither, Factor, Link, MAX_LINKS, Operand, Packing, Shape, mix};
 
 use crate::backend::PolicyBackend;
 use crate::memory::{Bytes, Memory};
 use crate::state::{ParameterState, start_of};
+
+/// A chain that has to wait for its last use is stored if it has more operands in memory than this. So a run holds at most
+/// that many times the values that its program was checked for.
+const MOST_KEPT_ALIVE: usize = 2;
 
 #[derive(Clone, Default)]
 pub enum Value {
@@ -29,6 +33,7 @@ pub struct Start<'a> {
     pub senders: Vec<usize>,
     /// Without its loss scale. Only a sender has it.
     pub gradient: Option<Chain<Bytes>>,
+    /// The one that the program reads, whatever it stores.
     pub state: ParameterState,
     /// Follows from the parameter's name.
     pub seed: u64,
@@ -100,7 +105,11 @@ impl<'a> Run<'a> {
                 return Ok(());
             } else {
                 let value = self.compute(backend, operation)?;
+                let is_bulky = matches!(&value, Value::Matrix(chain) if chain.stored_operands() > MOST_KEPT_ALIVE);
                 self.complete(value);
+                if is_bulky && operation.last_use != Some(self.next) {
+                    self.in_memory(backend, self.next - 1)?;
+                }
             }
         }
         // Operations after the result may still have read the gradient, which it replaces.
@@ -179,18 +188,22 @@ impl<'a> Run<'a> {
         Ok(chain)
     }
 
+    fn unit_of(&self, slot: &Slot) -> f32 {
+        if slot.kind == SlotKind::Residual { self.start.residual_unit } else { 1.0 }
+    }
+
     fn load(&mut self, backend: &mut dyn PolicyBackend, slot: usize) -> Result<Chain<Bytes>> {
         let slot = &self.start.program.slots[slot];
         let Some(kept) = self.start.state.get(slot) else {
             return Ok(Chain::new(slot.len, start_of(slot, self.start.seed)));
         };
         let chain = Chain::stored(backend.take_over(kept)?.into(), DType::F32, slot.len);
-        Ok(chain.scaled(Binary::Divide, if slot.kind == SlotKind::Residual { self.start.residual_unit } else { 1.0 }))
+        Ok(chain.scaled(Binary::Divide, self.unit_of(slot)))
     }
 
     fn store(&mut self, backend: &mut dyn PolicyBackend, slot: usize, at: usize) -> Result<()> {
         let slot = &self.start.program.slots[slot];
-        let unit = if slot.kind == SlotKind::Residual { self.start.residual_unit } else { 1.0 };
+        let unit = self.unit_of(slot);
         let chain = with_room(backend, self.chain(at)?)?.scaled(Binary::Multiply, unit);
         // A part of an exchange's memory would keep all of that alive.
         let memory: Memory = match chain.bytes_as(Packing::F32).and_then(Bytes::whole) {

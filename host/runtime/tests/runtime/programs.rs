@@ -129,6 +129,7 @@ fn a_program_that_could_make_the_replicas_differ_is_refused_by_its_operation() {
             (json!([["add", [0, 1], [], ""], ["result", [3], [], ""]]), r#"for 0, operation 4, "result", is local"#),
             (json!([["store", [2, 0], [], ""]]), r#"operation 3, "store", stores a local value in a shared state"#),
             (json!([["noise", [], [3, 2], ""], ["matmul", [1, 3], [], ""]]), "cannot multiply 1 x 4 by 3 x 2"),
+            (json!([["state", [], [1, 4], "custom"]]), "which is kept for `encode`"),
             (json!([["gather", [0], [], ""]]), "needs the inputs [packed], not [matrix]"),
             (json!([["noise", [], [9000, 9000], ""]]), "over the limit"),
         ] {
