@@ -95,6 +95,8 @@ def test_the_code_runs(me):
     ran = 0
     for page in (page for page in PAGES if page.name not in ELSEWHERE):
         # What the text around the code takes as given.
+        if not dist.is_initialized():
+            start("bucketline")
         names = {"torch": torch, "bucketline": bucketline, "Path": Path, "json": json}
         names |= {"model": small_net(), "loader": [batch(me.rank, number).half() for number in range(2)]}
         names["loss_of"] = lambda model, inputs: model(inputs).float().mean()
