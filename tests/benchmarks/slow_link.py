@@ -59,7 +59,8 @@ def windows_of(topics):
 def wrap(model, name):
     if name in POLICIES:
         return bucketline.DistributedDataParallel(model, reduction=POLICIES[name])
-    wrapped = nn.parallel.DistributedDataParallel(model)
+    # With several buckets, the collectives in PowerSGD's callbacks can come in different orders and hang.
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1000 if "PowerSGD" in name else None)
     if HOOKS[name]:
         wrapped.register_comm_hook(*HOOKS[name])
     return wrapped
@@ -95,7 +96,7 @@ def main():
         for name in [*HOOKS, *POLICIES]:
             work = functools.partial(train, name=name, steps=options.steps)
             backend = "gloo" if name in HOOKS else "bucketline"
-            seconds, loss = run_on_hosts(work, [0, 1], site, backend, patience_s=3600)[0]
+            seconds, loss = run_on_hosts(work, [0, 1], site, backend, patience_s=600)[0]
             stock = stock or (seconds, loss)
             speed = f"{seconds * 1e3:6.1f} ms {stock[0] / seconds:5.2f}x"
             print(f"{name:28} {speed}   loss {loss:.4f} {loss / stock[1] - 1:+.1%}", flush=True)

@@ -94,7 +94,9 @@ impl PolicyBackend for OnCpu<'_> {
     }
 
     fn sum(&mut self, channel: &mut Channel, call: Call<'_>, sum: &ExactSum) -> Result<Memory> {
-        let mut all = Buffer::zeroed(sum.len);
+        // Not `zeroed`, whose fresh pages would pile up among the kept ones.
+        let mut all = Buffer::scratch(sum.len);
+        all.fill(0);
         for (bytes, start) in &sum.pieces {
             all[*start..][..bytes.range.len()].copy_from_slice(resolve(self.values, bytes)?);
         }
