@@ -77,7 +77,8 @@ fn a_summary_has_a_row_a_bucket_and_a_row_a_rank() {
     let bucket = json!({
         "bucket": 0, "transfer_us": {"p10": 2000.0, "p50": 2000.0, "p90": 2000.0, "p99": 2000.0}, "wait_us": 2000.0,
         "exposed_us": 500.0, "bytes_sent": 8000.0, "bytes_per_second": 4e6, "last_parameter": "embedding.weight",
-        "rows": 70.0, "strategy": "by-owner", "bytes_saved": null, "error": null, "norm": 1.0
+        "rows": 70.0, "strategy": "by-owner", "bytes_saved": null, "error": null, "norm": 1.0,
+        "bytes_gathered": null, "gather_us": null
     });
     assert_eq!(summary["buckets"], json!([bucket]));
     let ranks = json!([

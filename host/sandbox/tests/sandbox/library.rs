@@ -11,7 +11,7 @@ fn the_builtins_are_listed_with_their_worlds_and_schemas() {
     let list = SANDBOX.list().unwrap();
     let worlds: Vec<_> = list.iter().map(|info| (info.name.as_str(), info.world)).collect();
     let bucketing = ["auto", "size-cap", "fine-grained", "by-name"].map(|name| (name, Bucketing));
-    let reduction = ["mean", "half", "quantize", "low-rank", "top-k"].map(|name| (name, Reduction));
+    let reduction = ["mean", "half", "adaptive", "quantize", "low-rank", "top-k"].map(|name| (name, Reduction));
     assert_eq!(worlds, [&bucketing[..], &reduction, &[("median", CustomReduction)]].concat());
     for info in &list {
         assert!(info.builtin && info.config_schema["description"].is_string(), "{info:?}");
