@@ -171,7 +171,8 @@ def test_steps_and_wrappers_leave_nothing_behind(me):
         return live()
 
     stand_in = claim(me)
-    few, before = train(3), at_rest()
+    # Long enough for a step whose gradient norms are sampled, which pins words of another length.
+    few, before = train(12), at_rest()
     many, after = train(40), at_rest()
     # The second wrapper took the communicator that the first had left.
     assert after == before and after[1:] == [0, 0, 1]

@@ -17,8 +17,8 @@ const MOST_CALL_BYTES: usize = 80;
 struct Registry {
     /// Oldest first.
     channels: Vec<Weak<Activity>>,
-    /// How many channels of each name there have been.
-    counts: BTreeMap<String, usize>,
+    /// How many channels of each name there have been, by process, so that a forked child counts from 0.
+    counts: BTreeMap<(u32, String), usize>,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { channels: Vec::new(), counts: BTreeMap::new() });
@@ -45,7 +45,7 @@ pub struct QueuedJob(Arc<Activity>);
 impl Activity {
     pub(super) fn register(header: &Arc<SharedHeader>, name: &str, id: u64, store: u64) -> Arc<Self> {
         let mut registry = REGISTRY.lock();
-        let count = registry.counts.entry(name.into()).or_default();
+        let count = registry.counts.entry((std::process::id(), name.into())).or_default();
         let activity = Arc::new(Self {
             header: Arc::downgrade(header),
             id,
