@@ -30,13 +30,14 @@ test: install test-tools browser
 	guest-policies/build --check
 	guest-policies/build --test
 	cd web-ui && npm run --silent check
-	cargo test $(CARGO_SELECTION)
 ifdef ARGS
+	cargo test $(CARGO_SELECTION)
 	"$(BIN)/python" -m pytest $(ARGS)
 else
+# The dashboard's findings come from timings, which another test would disturb. A build of the lowest priority does not.
+	nice -n 19 cargo test $(CARGO_SELECTION) --no-run & "$(BIN)/python" -m pytest tests/dashboard; status=$$?; wait; exit $$status
+	cargo test $(CARGO_SELECTION)
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --ignore tests/dashboard
-# Their findings come from timings, which another test would disturb.
-	"$(BIN)/python" -m pytest tests/dashboard
 endif
 
 lint: venv test-tools
