@@ -228,7 +228,10 @@ impl<'a> Rendezvous<'a> {
         let mut deadline = Deadline::new(timeout.saturating_add(GRACE));
         let mut keep_waiting = || {
             self.check()?;
-            deadline.check(FORMING, |within| format!("rank 0 did not answer {within}"))
+            deadline.check(FORMING, |within| {
+                let cause = self.last_failure().map(|failure| format!("; in its last attempt, {failure}"));
+                format!("rank 0 did not answer {within}{}", cause.unwrap_or_default())
+            })
         };
         // The announcement that this rank has registered for, with the registration's id and this rank's server.
         let mut registered: Option<(Secret, Secret, FileServer)> = None;
@@ -266,6 +269,11 @@ impl<'a> Rendezvous<'a> {
             keep_waiting()?;
             thread::sleep(self.keys.pause());
         }
+    }
+
+    /// A rank that comes after rank 0 has given up cannot tell that attempt from an earlier run's, and so waits for another.
+    fn last_failure(&self) -> Option<Error> {
+        self.keys.of_attempt(&self.read_announcement().ok()??.id).check().err()
     }
 
     /// No port is opened before an answer, since a rank of a job on one host may register for an old announcement.

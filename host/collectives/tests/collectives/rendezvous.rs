@@ -106,6 +106,17 @@ fn a_missing_interface_fails_on_all_hosts() {
 }
 
 #[test]
+fn a_rank_that_comes_after_the_others_have_given_up_is_told_why() {
+    let store = MemoryStore::default();
+    in_parallel([(0, "lo"), (1, "nothing0")], |rank, (host, interface)| {
+        join_over(&Network { interface: Some(interface.into()), ..network(host) }, &store, rank, 3).map(drop)
+    });
+    let member = Membership { rank: 2, size: 3, timeout: Duration::from_millis(10) };
+    let late = Channel::connect_over(&network(0), &store, "test", member);
+    assert_fails(late, "in its last attempt, rank 1 reports: ");
+}
+
+#[test]
 fn a_rank_that_never_comes_is_named() {
     let member = Membership { rank: 0, size: 3, timeout: Duration::from_millis(100) };
     assert_fails(Channel::connect(&MemoryStore::default(), "test", member), "rank 1 and rank 2 did not join");
