@@ -44,6 +44,14 @@ impl Buffer {
     }
 }
 
+impl From<&[u8]> for Buffer {
+    fn from(bytes: &[u8]) -> Self {
+        let mut buffer = Self::scratch(bytes.len());
+        buffer.copy_from_slice(bytes);
+        buffer
+    }
+}
+
 fn fresh_pages(len: usize) -> Option<MmapMut> {
     if len < 2 * HUGE_PAGE {
         return MmapMut::map_anon(len).ok();

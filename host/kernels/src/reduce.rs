@@ -3,10 +3,10 @@
 use std::fmt;
 use std::num::NonZeroU32;
 
-use crate::DType;
 use crate::dispatch::dispatch;
 use crate::element::{Element, Exact, Number, load, store};
 use crate::kernel::Kernel;
+use crate::{Buffer, DType};
 
 /// How values are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,10 +136,10 @@ impl Reduction {
     ///
     /// # Panics
     /// If the inputs differ in length.
-    pub fn subtotal(self, inputs: &[&[u8]]) -> Vec<u8> {
+    pub fn subtotal(self, inputs: &[&[u8]]) -> Buffer {
         let len = inputs.first().map_or(0, |input| input.len());
         assert!(inputs.iter().all(|input| input.len() == len), "inputs differ in length");
-        let mut subtotal = vec![0; len * self.widening()];
+        let mut subtotal = Buffer::scratch(len * self.widening());
         self.run_apart(Stage::Subtotal, inputs, &mut subtotal);
         subtotal
     }

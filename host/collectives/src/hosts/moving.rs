@@ -144,7 +144,7 @@ impl Endpoint {
                 Route::Pairs(_) => others.map(|host| (vec![host], frame(host))).collect(),
             };
             for (hosts, frame) in frames.into_iter().filter(|(_, frame)| !frame.is_empty()) {
-                self.bytes_sent += self.send(hosts.into_iter(), Kind::Piece, frame, tracker);
+                self.bytes_sent += self.send(hosts.into_iter(), Kind::Piece, &frame, tracker);
             }
         }
         Ok(())
@@ -186,7 +186,7 @@ impl Endpoint {
                 self.slots().1[..len].copy_from_slice(&frame);
                 self.bytes_sent += len as u64;
             }
-            self.bytes_sent += self.send(after.into_iter(), Kind::Piece, frame, tracker);
+            self.bytes_sent += self.send(after.into_iter(), Kind::Piece, &frame, tracker);
             if has_followers {
                 self.round()?;
             }

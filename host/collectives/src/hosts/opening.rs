@@ -77,7 +77,7 @@ impl Endpoint {
         let last = (bundle.len() - 1) / MAX_FRAME_BYTES;
         for (position, fragment) in bundle.chunks(MAX_FRAME_BYTES).enumerate() {
             let kind = if position == last { Kind::Opening } else { Kind::Fragment };
-            self.send(hosts.clone(), kind, fragment.to_vec(), tracker);
+            self.send(hosts.clone(), kind, fragment, tracker);
         }
     }
 
@@ -112,7 +112,7 @@ impl Endpoint {
         let mut bundle = Vec::new();
         loop {
             let frame = self.receive(host, deadline)?;
-            bundle.extend(frame.payload);
+            bundle.extend_from_slice(&frame.payload);
             match frame.header.kind {
                 Kind::Opening => return Ok(bundle),
                 Kind::Fragment if bundle.len() < MAX_BUNDLE_BYTES => {}

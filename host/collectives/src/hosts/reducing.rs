@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bucketline_kernels::Reduction;
+use bucketline_kernels::{Buffer, Operand, Reduction};
 
 use super::opening::OPENING_BYTES;
 use super::waiting::Window;
@@ -73,6 +73,17 @@ impl Tensors<'_, '_> {
         }
     }
 
+    /// This rank's input for `piece`, and the place of its result.
+    fn operands(&mut self, piece: &Piece) -> Vec<Operand<'_>> {
+        let range = piece.range.clone();
+        match self {
+            Self::InPlace(data, ..) => vec![Operand::InOut(&mut data[range])],
+            Self::Scattered(inputs, output) => {
+                vec![Operand::In(&inputs[piece.target.unwrap_or(0)][range.clone()]), Operand::Out(&mut output[range])]
+            }
+        }
+    }
+
     fn keep(&mut self, rank: usize, piece: &Piece, result: &[u8]) {
         if piece.target.is_none_or(|target| target == rank) {
             let (Self::InPlace(output, ..) | Self::Scattered(_, output)) = self;
@@ -85,12 +96,21 @@ impl Tensors<'_, '_> {
 struct Pipeline {
     header: Arc<SharedHeader>,
     reduction: Reduction,
-    /// Of the pieces that this host owns.
-    subtotals: VecDeque<Vec<u8>>,
-    totals: VecDeque<Vec<u8>>,
+    /// Whether this rank is alone on its host and gets values in their own type. It then sums a piece where it lies.
+    sums_in_place: bool,
+    /// Otherwise, those of the pieces that this host owns.
+    subtotals: VecDeque<Buffer>,
+    totals: VecDeque<Buffer>,
 }
 
 impl Pipeline {
+    fn new(header: &Arc<SharedHeader>, reduction: Reduction) -> Self {
+        let is_uniform = reduction.widening() == 1 || header.topology.hosts() == header.size;
+        let (sums_in_place, subtotals, totals) =
+            (header.local_ranks().len() == 1 && is_uniform, VecDeque::new(), VecDeque::new());
+        Self { header: Arc::clone(header), reduction, sums_in_place, subtotals, totals }
+    }
+
     /// A host with one rank has nothing to sum, so its values travel as they are and the owner widens them.
     fn travels_narrow(&self, host: usize) -> bool {
         self.header.topology.ranks_of(host).len() == 1
@@ -98,20 +118,50 @@ impl Pipeline {
 
     fn contribute(&mut self, end: &mut Endpoint, piece: &Piece, own: &[u8], tracker: &SendTracker) {
         let (peer_slots, others) = (end.slots().0, &self.header.local_ranks()[1..]);
-        let inputs: Vec<_> =
-            [own].into_iter().chain(others.iter().map(|&rank| &peer_slots.from(rank)[..own.len()])).collect();
+        let inputs = [own].into_iter().chain(others.iter().map(|&rank| &peer_slots.from(rank)[..own.len()]));
+        let subtotal = || self.reduction.subtotal(&inputs.collect::<Vec<_>>());
         if piece.owner == self.header.host {
-            return self.subtotals.push_back(self.reduction.subtotal(&inputs));
+            let subtotal = (!self.sums_in_place).then(subtotal);
+            return self.subtotals.extend(subtotal);
         }
-        let bytes = if self.travels_narrow(self.header.host) { own.to_vec() } else { self.reduction.subtotal(&inputs) };
-        end.bytes_sent += end.send([piece.owner].into_iter(), Kind::Piece, bytes, tracker);
+        let subtotal = (!others.is_empty()).then(subtotal);
+        end.bytes_sent += end.send([piece.owner].into_iter(), Kind::Piece, subtotal.as_deref().unwrap_or(own), tracker);
     }
 
-    fn total(&mut self, end: &mut Endpoint, piece: &Piece, tracker: &SendTracker) -> Result<()> {
-        let (host, len, widening) = (self.header.host, piece.range.len(), self.reduction.widening());
-        let mut subtotals = Vec::new();
+    fn total(
+        &mut self,
+        end: &mut Endpoint,
+        piece: &Piece,
+        tensors: &mut Tensors<'_, '_>,
+        tracker: &SendTracker,
+    ) -> Result<()> {
+        let total = if self.sums_in_place {
+            self.sum_in_place(end, piece, tensors)?;
+            tensors.input(piece)
+        } else {
+            let total = self.sum_subtotals(end, piece.range.len())?;
+            &*self.totals.push_back_mut(total)
+        };
+        if piece.target.is_none() {
+            end.bytes_sent += end.send(self.header.topology.hosts_but(self.header.host), Kind::Piece, total, tracker);
+        }
+        Ok(())
+    }
+
+    fn sum_in_place(&self, end: &mut Endpoint, piece: &Piece, tensors: &mut Tensors<'_, '_>) -> Result<()> {
+        let (host, len) = (self.header.host, piece.range.len());
+        let received = self.header.topology.hosts_but(host).map(|other| end.receive_piece(other, len));
+        let received: Vec<_> = received.collect::<Result<_>>()?;
+        let mut operands: Vec<_> = received.iter().map(|bytes| Operand::In(bytes)).collect();
+        operands.splice(host..host, tensors.operands(piece));
+        self.reduction.apply(&mut operands);
+        Ok(())
+    }
+
+    fn sum_subtotals(&mut self, end: &mut Endpoint, len: usize) -> Result<Buffer> {
+        let (widening, mut subtotals) = (self.reduction.widening(), Vec::new());
         for other in 0..self.header.topology.hosts() {
-            subtotals.push(if other == host {
+            subtotals.push(if other == self.header.host {
                 self.subtotals.pop_front().unwrap_or_default()
             } else if widening > 1 && self.travels_narrow(other) {
                 self.reduction.subtotal(&[&end.receive_piece(other, len)?])
@@ -119,21 +169,22 @@ impl Pipeline {
                 end.receive_piece(other, len * widening)?
             });
         }
-        let mut total = vec![0; len];
-        self.reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut total);
-        if piece.target.is_none() {
-            end.bytes_sent += end.send(self.header.topology.hosts_but(host), Kind::Piece, total.clone(), tracker);
-        }
-        self.totals.push_back(total);
-        Ok(())
+        let mut total = Buffer::scratch(len);
+        self.reduction.total(&slices(&subtotals), &mut total);
+        Ok(total)
     }
 
-    fn collect(&mut self, end: &mut Endpoint, piece: &Piece) -> Result<Vec<u8>> {
+    /// The result of `piece`, unless it is in its place already.
+    fn collect(&mut self, end: &mut Endpoint, piece: &Piece) -> Result<Option<Buffer>> {
         if piece.owner == self.header.host {
-            return Ok(self.totals.pop_front().unwrap_or_default());
+            return Ok(self.totals.pop_front());
         }
-        end.receive_piece(piece.owner, piece.range.len())
+        end.receive_piece(piece.owner, piece.range.len()).map(Some)
     }
+}
+
+fn slices(buffers: &[Buffer]) -> Vec<&[u8]> {
+    buffers.iter().map(|buffer| &**buffer).collect()
 }
 
 impl Endpoint {
@@ -158,7 +209,7 @@ impl Endpoint {
             let of_host = |host| self.header().topology.ranks_of(host).iter().map(|&rank| &inputs[rank][..]).collect();
             let subtotals: Vec<_> =
                 (0..self.header().topology.hosts()).map(of_host).map(|of: Vec<_>| reduction.subtotal(&of)).collect();
-            reduction.total(&subtotals.iter().map(Vec::as_slice).collect::<Vec<_>>(), data);
+            reduction.total(&slices(&subtotals), data);
         }
         Ok(())
     }
@@ -170,8 +221,7 @@ impl Endpoint {
         let lag = LAG.max(2 * self.header().topology.hosts()).min(pieces.len());
         let piece_at = |tick: usize, delay: usize| pieces.get(tick.checked_sub(delay)?);
         let is_wanted = |piece: &&Piece| piece.target.is_none_or(|target| header.is_local(target));
-        let mut pipeline =
-            Pipeline { header: Arc::clone(&header), reduction, subtotals: VecDeque::new(), totals: VecDeque::new() };
+        let mut pipeline = Pipeline::new(&header, reduction);
         let (mut window, followers) = (Window::new(lag), header.local_ranks().len() as u64 - 1);
 
         for tick in 0..=pieces.len() + 2 * lag {
@@ -195,10 +245,11 @@ impl Endpoint {
                 pipeline.contribute(self, piece, tensors.input(piece), &tracker);
             }
             if let Some(piece) = piece_at(tick, lag).filter(|piece| piece.owner == header.host) {
-                pipeline.total(self, piece, &tracker)?;
+                pipeline.total(self, piece, &mut tensors, &tracker)?;
             }
-            if let Some(piece) = piece_at(tick, 2 * lag).filter(is_wanted) {
-                let result = pipeline.collect(self, piece)?;
+            if let Some(piece) = piece_at(tick, 2 * lag).filter(is_wanted)
+                && let Some(result) = pipeline.collect(self, piece)?
+            {
                 tensors.keep(header.rank, piece, &result);
                 if followers > 0 {
                     self.slots().1[..result.len()].copy_from_slice(&result);

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use bucketline_kernels::Buffer;
+
 use crate::deadline::Deadline;
 use crate::endpoint::Endpoint;
 use crate::interrupt::SLICE;
@@ -54,7 +56,7 @@ impl Endpoint {
         &self,
         hosts: impl Iterator<Item = usize>,
         kind: Kind,
-        bytes: Vec<u8>,
+        bytes: &[u8],
         tracker: &SendTracker,
     ) -> u64 {
         self.links().send(hosts, kind, bytes, tracker)
@@ -87,7 +89,7 @@ impl Endpoint {
         outcome.map_err(|error| self.abandon_stage(error))
     }
 
-    pub(super) fn receive_piece(&mut self, host: usize, len: usize) -> Result<Vec<u8>> {
+    pub(super) fn receive_piece(&mut self, host: usize, len: usize) -> Result<Buffer> {
         let frame = self.receive(host, &mut Deadline::new(self.timeout))?;
         if (frame.header.kind, frame.payload.len()) != (Kind::Piece, len) {
             return Err(self.abandon_stage(self.out_of_step(host)));

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io;
 use std::num::NonZeroU32;
 
+use bucketline_kernels::Buffer;
+
 use crate::shm::Report;
 
 /// Of the handshake and the frames.
@@ -42,7 +44,7 @@ pub struct FrameHeader {
 
 pub struct Frame {
     pub header: FrameHeader,
-    pub payload: Vec<u8>,
+    pub payload: Buffer,
 }
 
 pub fn garbled(what: impl Display) -> io::Error {
@@ -128,7 +130,7 @@ mod tests {
             let mut payload = postcard::to_stdvec(&sender.header.report()).unwrap();
             damage(&mut payload, &changes);
             payload.truncate(cut);
-            if let Ok(report) = (Frame { header: FrameHeader::new(Kind::Heartbeat, &payload), payload }).report() {
+            if let Ok(report) = (Frame { header: FrameHeader::new(Kind::Heartbeat, &payload), payload: payload[..].into() }).report() {
                 receiver.header.apply_report(1, &report);
                 prop_assert!(!receiver.header.has_given_up(0) && receiver.header.end_of(0).is_none());
                 prop_assert!(!changes.is_empty() || receiver.header.last_signature(1).1 == "barrier #7");

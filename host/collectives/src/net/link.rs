@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use bucketline_kernels::Buffer;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
@@ -36,7 +37,11 @@ const CARRIED: [u8; 1] = [1];
 /// A frame on its way out.
 pub struct OutgoingFrame {
     pub header: FrameHeader,
-    pub payload: Arc<Vec<u8>>,
+    pub payload: Arc<Buffer>,
+    /// How many bytes of the two are with the kernel already.
+    pub written: usize,
+    /// Shows that the link has a frame left to write.
+    pub _queued: Arc<()>,
     pub _token: Option<mpsc::Sender<()>>,
 }
 
@@ -79,7 +84,7 @@ impl Link {
     /// Runs until both connections have ended. Why they did is in the shared header before `deliveries` is dropped.
     pub async fn serve(
         &self,
-        socket: Socket,
+        socket: Arc<Socket>,
         outgoing: UnboundedReceiver<OutgoingFrame>,
         deliveries: mpsc::Sender<IncomingFrame>,
         reports: watch::Receiver<EncodedReport>,
@@ -177,7 +182,7 @@ impl Link {
             if let Some(tag) = frame.header.tag {
                 let (leader, len, mut carried) = (self.leader(), frame.header.len, CARRIED);
                 let receiving = self.by_carrier(move |carrier| carrier.receive(leader, tag.get(), len));
-                (frame.payload, ()) = tokio::try_join!(receiving, socket.read(&mut carried))?;
+                frame.payload = tokio::try_join!(receiving, socket.read(&mut carried))?.0[..].into();
             }
             match frame.header.kind {
                 Kind::Close => return frame.report().map(|report| self.header.apply_report(self.host, &report)),
@@ -194,7 +199,7 @@ impl Link {
         static TAGS: AtomicU32 = AtomicU32::new(0);
         while let Some(frame) = outgoing.recv().await {
             if self.carrier.is_none() || frame.header.len < CARRIED_BYTES || frame.header.kind == Kind::Close {
-                socket.write_frame(frame.header, &frame.payload).await?;
+                socket.write_after(frame.written, [&frame.header.encode(), &frame.payload]).await?;
                 if frame.header.kind == Kind::Close {
                     socket.drained().await?;
                 }

@@ -1,14 +1,15 @@
 //! A leader's links with all other hosts, as the thread that runs a collective sees them.
 
-use std::sync::Arc;
+use std::io::IoSlice;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
-use super::frame::{Frame, FrameHeader, Kind};
+use super::frame::{FRAME_HEADER_BYTES, Frame, FrameHeader, Kind};
 use super::link::{EncodedReport, IncomingFrame, Link, OutgoingFrame};
 use super::reactor::Reactor;
 use super::socket::Socket;
@@ -42,11 +43,30 @@ impl SendTracker {
     }
 }
 
+/// The way to one other host.
+struct Outlet {
+    queue: UnboundedSender<OutgoingFrame>,
+    /// Each frame in the queue has a clone.
+    queued: Arc<()>,
+    /// Empty once the link has ended, and where a carrier takes the payloads.
+    socket: Weak<Socket>,
+}
+
+impl Outlet {
+    /// Writes what the kernel takes of a frame, unless others are queued. That saves a copy and a switch of threads.
+    fn write_at_once(&self, header: FrameHeader, payload: &[u8]) -> usize {
+        // The link's task must see the closing frame, and meets an error again by itself.
+        let is_first = header.kind != Kind::Close && Arc::strong_count(&self.queued) == 1;
+        let write = |socket: Arc<Socket>| socket.write_some(&[&header.encode(), payload].map(IoSlice::new)).ok();
+        self.socket.upgrade().filter(|_| is_first).and_then(write).unwrap_or(0)
+    }
+}
+
 /// Dropping it sends the closing frame.
 pub struct Links {
     header: Arc<SharedHeader>,
     /// For each other host.
-    outgoing: Vec<Option<UnboundedSender<OutgoingFrame>>>,
+    outgoing: Vec<Option<Outlet>>,
     /// For each other host, until the closing frame.
     incoming: Mutex<Vec<Option<mpsc::Receiver<IncomingFrame>>>>,
     reports: watch::Sender<EncodedReport>,
@@ -83,14 +103,15 @@ impl Links {
                     carrier: network.carrier.clone(),
                 };
                 link.heartbeats.fail_after_silence(network.link_timeout)?;
-                let (collectives, reports) = (collectives.move_to(&reactor.handle)?, reports.subscribe());
-                let ((sender, outgoing), (deliveries, receiver)) = (unbounded_channel(), mpsc::channel());
+                let (collectives, reports) = (Arc::new(collectives.move_to(&reactor.handle)?), reports.subscribe());
+                let socket = if network.carrier.is_some() { Weak::new() } else { Arc::downgrade(&collectives) };
+                let ((queue, outgoing), (deliveries, receiver)) = (unbounded_channel(), mpsc::channel());
                 let token = tasks.token.clone();
                 reactor.handle.spawn(async move {
                     link.serve(collectives, outgoing, deliveries, reports).await;
                     drop(token);
                 });
-                std::io::Result::Ok((sender, receiver))
+                std::io::Result::Ok((Outlet { queue, queued: Arc::default(), socket }, receiver))
             };
             let (sender, receiver) = pair.map(start).transpose().map_err(failed_to("set up a connection"))?.unzip();
             outgoing.push(sender);
@@ -117,18 +138,20 @@ impl Links {
         })
     }
 
-    /// Queues a frame of this rank's stage for each of `hosts`, and returns how many bytes that makes. It never waits.
-    pub fn send(&self, hosts: impl Iterator<Item = usize>, kind: Kind, payload: Vec<u8>, tracker: &SendTracker) -> u64 {
-        let frame_header = FrameHeader { stage: self.header.stage() as u32, ..FrameHeader::new(kind, &payload) };
-        let (payload, mut bytes) = (Arc::new(payload), 0);
-        for queue in hosts.filter_map(|host| self.outgoing[host].as_ref()) {
-            // A link that has ended has put the cause in the shared header.
-            let _ = queue.send(OutgoingFrame {
-                header: frame_header,
-                payload: Arc::clone(&payload),
-                _token: tracker.token.clone(),
-            });
-            bytes += frame_header.len as u64;
+    /// Sends or queues a frame of this rank's stage for each of `hosts`, and returns how many bytes that makes. It never
+    /// waits.
+    pub fn send(&self, hosts: impl Iterator<Item = usize>, kind: Kind, payload: &[u8], tracker: &SendTracker) -> u64 {
+        let header = FrameHeader { stage: self.header.stage() as u32, ..FrameHeader::new(kind, payload) };
+        let (mut copy, mut bytes) = (None, 0);
+        for outlet in hosts.filter_map(|host| self.outgoing[host].as_ref()) {
+            let written = outlet.write_at_once(header, payload);
+            if written < FRAME_HEADER_BYTES + payload.len() {
+                let payload = Arc::clone(copy.get_or_insert_with(|| Arc::new(payload.into())));
+                let (_queued, _token) = (Arc::clone(&outlet.queued), tracker.token.clone());
+                // A link that has ended has put the cause in the shared header.
+                let _ = outlet.queue.send(OutgoingFrame { header, payload, written, _queued, _token });
+            }
+            bytes += header.len as u64;
         }
         bytes
     }
@@ -148,8 +171,8 @@ impl Links {
     fn send_close(&self, tracker: &SendTracker) {
         publish_report(&self.header, &self.reports);
         if !std::mem::take(&mut *self.incoming.lock()).is_empty() {
-            let report = self.reports.borrow().report.to_vec();
-            self.send(0..self.outgoing.len(), Kind::Close, report, tracker);
+            let report = Arc::clone(&self.reports.borrow().report);
+            self.send(0..self.outgoing.len(), Kind::Close, &report, tracker);
         }
     }
 }

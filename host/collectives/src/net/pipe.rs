@@ -152,7 +152,7 @@ impl Peers {
             if frame.header != FrameHeader::new(Kind::Messages, &frame.payload) {
                 return Err(garbled("something other than a message"));
             }
-            peer_queues.queues.lock().incoming.extend(&frame.payload);
+            peer_queues.queues.lock().incoming.extend(&frame.payload[..]);
             self.wake_message_thread();
             while peer_queues.queues.lock().incoming.len() >= QUEUE_BYTES {
                 peer_queues.emptied.notified().await;

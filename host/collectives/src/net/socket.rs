@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::time::{Duration, Instant};
 
+use bucketline_kernels::Buffer;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sockopt};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -65,16 +66,25 @@ impl Socket {
     }
 
     pub async fn write(&self, parts: [&[u8]; 2]) -> io::Result<()> {
+        self.write_after(0, parts).await
+    }
+
+    /// Writes what is left of `parts` after that many bytes.
+    pub async fn write_after(&self, written: usize, parts: [&[u8]; 2]) -> io::Result<()> {
         let mut slices = parts.map(IoSlice::new);
         let mut left = &mut slices[..];
+        IoSlice::advance_slices(&mut left, written);
         while !left.is_empty() {
-            // Without the flag, a trainer that has restored SIGPIPE would die with its peer.
-            let control = SendAncillaryBuffer::default;
-            let send = || Ok(rustix::net::sendmsg(&self.stream, left, &mut control(), SendFlags::NOSIGNAL)?);
-            let count = self.stream.async_io(Interest::WRITABLE, send).await?;
+            let count = self.stream.async_io(Interest::WRITABLE, || self.write_some(left)).await?;
             IoSlice::advance_slices(&mut left, count);
         }
         Ok(())
+    }
+
+    /// Writes as much as the kernel takes now. Any thread may call it.
+    pub fn write_some(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // Without the flag, a trainer that has restored SIGPIPE would die with its peer.
+        Ok(rustix::net::sendmsg(&self.stream, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
     }
 
     /// Waits until all that was written has left this host. What a kernel still holds when the process ends is lost
@@ -95,7 +105,7 @@ impl Socket {
         let mut bytes = [0; FRAME_HEADER_BYTES];
         self.read(&mut bytes).await?;
         let header = FrameHeader::decode(bytes)?;
-        let mut payload = vec![0; if header.tag.is_some() { 0 } else { header.len }];
+        let mut payload = Buffer::scratch(if header.tag.is_some() { 0 } else { header.len });
         self.read(&mut payload).await?;
         Ok(Frame { header, payload })
     }
