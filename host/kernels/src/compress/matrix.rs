@@ -2,7 +2,7 @@
 
 use super::floats::Floats;
 use super::noise::fill_with_noise;
-use super::simd::vectorised;
+use super::simd::{vectorised, vectorised_widest};
 
 /// A tile of a product has this many rows and columns, which stay in registers.
 const ROWS: usize = 4;
@@ -66,41 +66,67 @@ impl<V> Factor<V> {
 /// Each value of `out` is summed in the order of the inner dimension.
 pub fn matmul(a: Factor<&[f32]>, b: Factor<&[f32]>, out: &mut [f32]) {
     let (Shape { rows, columns: inner }, columns) = (a.shape, b.shape.columns);
-    let ((a_row, a_column), (b_row, b_column)) = (a.strides(), b.strides());
-    // `b` in strips of a tile's width, and a few rows of `a` side by side, so that a tile reads both in order.
+    // `b` in strips of a tile's width, so that a tile reads it in order.
     let strips = Floats::filled(columns.next_multiple_of(COLUMNS) * inner, |strips| {
-        for (at, run) in strips.as_chunks_mut::<COLUMNS>().0.iter_mut().enumerate() {
-            let (first, row) = (at / inner * COLUMNS, at % inner);
-            *run = std::array::from_fn(|column| match first + column {
-                column if column < columns => b.values[row * b_row + column * b_column],
-                _ => 0.0,
-            });
-        }
+        let strips = strips.as_chunks_mut::<COLUMNS>().0.chunks_mut(inner);
+        strips.zip((0..columns).step_by(COLUMNS)).for_each(|(strip, first)| copy_strip(b, first, strip));
     });
-    let mut panel = vec![[0.0_f32; ROWS]; inner];
-    vectorised(
+    let (strips, mut band) = (strips.as_chunks::<COLUMNS>().0, Vec::new());
+    vectorised_widest(
         #[inline(always)]
         || {
             for (first, out) in (0..rows).step_by(ROWS).zip(out.chunks_mut(ROWS * columns)) {
-                let starts: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(rows - 1) * a_row);
-                for (column, run) in panel.iter_mut().enumerate() {
-                    *run = std::array::from_fn(|row| a.values[starts[row] + column * a_column]);
+                if !a.is_transposed {
+                    let row = |row: usize| &a.values[(first + row).min(rows - 1) * inner..][..inner];
+                    let rows = row(0).iter().zip(row(1)).zip(row(2)).zip(row(3));
+                    write_tiles(rows.map(|(((&a, &b), &c), &d)| [a, b, c, d]), strips, columns, out);
+                    continue;
                 }
-                for (left, strip) in (0..columns).step_by(COLUMNS).zip(strips.as_chunks::<COLUMNS>().0.chunks(inner)) {
-                    for (out, row) in out.chunks_mut(columns).zip(tile(&panel, strip)) {
-                        match out[left..].first_chunk_mut() {
-                            Some(whole) => *whole = row,
-                            None => out[left..].copy_from_slice(&row[..columns - left]),
-                        }
-                    }
+                // These rows lie side by side in memory, so several tiles' are fetched together.
+                if first % COLUMNS == 0 {
+                    band.resize(inner, [0.0; COLUMNS]);
+                    copy_strip(Factor { shape: a.shape.transposed(), is_transposed: false, ..a }, first, &mut band);
                 }
+                let part = first % COLUMNS / ROWS;
+                write_tiles(band.iter().map(|run| run.as_chunks::<ROWS>().0[part]), strips, columns, out);
             }
         },
     );
 }
 
+/// Gives `strip` the columns of `matrix` from `first` on, and zeros where there are none.
 #[inline(always)]
-fn tile(panel: &[[f32; ROWS]], strip: &[[f32; COLUMNS]]) -> [[f32; COLUMNS]; ROWS] {
+fn copy_strip(matrix: Factor<&[f32]>, first: usize, strip: &mut [[f32; COLUMNS]]) {
+    let ((row_step, column_step), count) = (matrix.strides(), COLUMNS.min(matrix.shape.columns - first));
+    for (row, run) in strip.iter_mut().enumerate() {
+        let values = &matrix.values[row * row_step + first * column_step..];
+        *run = match values.first_chunk() {
+            Some(whole) if (column_step, count) == (1, COLUMNS) => *whole,
+            _ => std::array::from_fn(|column| if column < count { values[column * column_step] } else { 0.0 }),
+        };
+    }
+}
+
+/// Fills a few rows of `out`, given the same rows of the left factor side by side.
+#[inline(always)]
+fn write_tiles(
+    panel: impl ExactSizeIterator<Item = [f32; ROWS]> + Clone,
+    strips: &[[f32; COLUMNS]],
+    columns: usize,
+    out: &mut [f32],
+) {
+    for (left, strip) in (0..columns).step_by(COLUMNS).zip(strips.chunks(panel.len())) {
+        for (out, row) in out.chunks_mut(columns).zip(tile(panel.clone(), strip)) {
+            match out[left..].first_chunk_mut() {
+                Some(whole) => *whole = row,
+                None => out[left..].copy_from_slice(&row[..columns - left]),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tile(panel: impl Iterator<Item = [f32; ROWS]>, strip: &[[f32; COLUMNS]]) -> [[f32; COLUMNS]; ROWS] {
     #[inline(always)]
     fn add(totals: &mut [f32; COLUMNS], factor: f32, values: &[f32; COLUMNS]) {
         for column in 0..COLUMNS {
@@ -108,7 +134,7 @@ fn tile(panel: &[[f32; ROWS]], strip: &[[f32; COLUMNS]]) -> [[f32; COLUMNS]; ROW
         }
     }
     let [mut first, mut second, mut third, mut fourth] = [[0.0; COLUMNS]; ROWS];
-    for (factors, values) in panel.iter().zip(strip) {
+    for (factors, values) in panel.zip(strip) {
         add(&mut first, factors[0], values);
         add(&mut second, factors[1], values);
         add(&mut third, factors[2], values);

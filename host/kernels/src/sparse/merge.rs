@@ -95,7 +95,13 @@ impl Kernel for Merge<'_> {
                 found += has_key;
                 *cursor += has_key;
             }
-            sum_rows::<E>(&sources[..found], self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
+            let (divisor, out) = (self.format.divisor, &mut self.values[row * row_bytes..][..row_bytes]);
+            // Most rows come from one or two parts, and a loop of known length is unrolled.
+            match sources[..found] {
+                [one] => sum_rows::<E>(&[one], divisor, out),
+                [one, other] => sum_rows::<E>(&[one, other], divisor, out),
+                ref all => sum_rows::<E>(all, divisor, out),
+            }
         }
     }
 }
