@@ -129,6 +129,9 @@ class TestTraining:
         pair = Pair(me, Tagger())
         pair.wrapped.register_comm_hook(None, allreduce_hook)
         pair.train(tagger_loss)
+        pair = Pair(me, small_net(), bucket_cap_mb=ONE_EACH)
+        pair.wrapped.register_comm_hook(None, allreduce_hook)
+        pair.train(net_loss)
 
     def test_state_and_buffers_come_from_rank_0(me):
         def make(rank):

@@ -55,6 +55,8 @@ pub struct Rivals {
     pub is_shared: bool,
     /// Of the models in one backward, only the one whose step ends first launches buckets on a device in it.
     pub gives_way: bool,
+    /// No other wrapper can have a step in this backward.
+    pub is_alone: bool,
 }
 
 /// A process's wrappers. A call with the id of one that was removed does nothing.
@@ -179,6 +181,7 @@ impl Wrappers {
         Ok(Rivals {
             is_shared: sharing.any(|other| other.phase != Phase::Retired),
             gives_way: self.all.range(..id).any(|(_, other)| is_ahead(other)),
+            is_alone: !self.all.iter().any(|(&number, other)| number != id && other.phase.is_armed()),
         })
     }
 

@@ -44,7 +44,7 @@ pub use records::{
 };
 pub use reduction::{DenseSum, Scaling, Sum};
 pub use shares::Shares;
-pub use step::actions::{Action, AheadResult, Event, GuestFault, HookBucket, OpenBucket, Put, TailBucket};
+pub use step::actions::{Action, AheadResult, Event, GuestFault, HookBucket, Offer, OpenBucket, Put, TailBucket};
 pub use step::machine::StepMachine;
 pub use step::options::{Forecast, Job, Role, StepOptions};
 pub use step::report::Report;

@@ -63,9 +63,10 @@ impl Arming {
         WRAPPERS.lock().disarm(self.id);
     }
 
-    /// Whether the parameters are shared, and whether this wrapper gives way to another.
-    fn check_backward(&self) -> PyResult<(bool, bool)> {
-        WRAPPERS.lock().check_backward(self.id).map(|rivals| (rivals.is_shared, rivals.gives_way)).map_err(refused)
+    /// The fields of the package's `Rivals`.
+    fn check_backward(&self) -> PyResult<(bool, bool, bool)> {
+        let rivals = WRAPPERS.lock().check_backward(self.id).map_err(refused)?;
+        Ok((rivals.is_shared, rivals.gives_way, rivals.is_alone))
     }
 
     fn backward_began(&self) {

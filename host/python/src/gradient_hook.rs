@@ -15,6 +15,7 @@ use crate::arming::WRAPPERS;
 use crate::device::Device;
 use crate::errors::IntoException;
 use crate::gradients::{Held, Slot};
+use crate::trainer::TorchTrainer;
 use crate::views::Views;
 use crate::waiting::blocking;
 
@@ -25,11 +26,15 @@ pub struct Backward {
     pub is_shared: bool,
     /// Gives the number of collectives that this backward has made on devices.
     pub count_collectives: Option<Py<PyAny>>,
+    /// The package's `CommHook`.
+    pub hook: Option<Py<PyAny>>,
+    /// Under a hook, the stream on which the last gradient came.
+    pub last_stream: Option<StreamId>,
     /// For each parameter.
     pub owners: Vec<Owner>,
     /// For each parameter that its bucket owns from its arrival, the view that it becomes. They are made ahead, since a
     /// small block between two large gradients would keep glibc from reusing those.
-    views: Vec<Option<Py<PyAny>>>,
+    pub views: Vec<Option<Py<PyAny>>>,
 }
 
 pub struct State {
@@ -46,15 +51,20 @@ impl State {
         Ok(())
     }
 
+    /// A hook reads its whole bucket on the current stream of `device`, which must therefore follow the earlier gradients'.
+    fn follow_earlier_gradients(&mut self, py: Python<'_>, device: &Device) -> PyResult<()> {
+        let stream = device.stream(py)?;
+        match (self.backward.last_stream.replace(stream), &self.reducer.gpus()[..]) {
+            (Some(last), [gpu]) if last != stream => {
+                gpu.mark(last).and_then(|mark| gpu.order_after(stream, &mark)).map_err(|error| error.into_exception(py))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// For a step that has just begun.
-    pub fn prepare(
-        &mut self,
-        py: Python<'_>,
-        slots: &[Slot],
-        is_shared: bool,
-        count: Option<Py<PyAny>>,
-    ) -> PyResult<()> {
-        let mut backward = Backward { is_shared, count_collectives: count, ..Backward::default() };
+    pub fn prepare(&mut self, py: Python<'_>, slots: &[Slot]) -> PyResult<()> {
+        let (is_shared, backward) = (self.backward.is_shared, &mut self.backward);
         for (index, slot) in slots.iter().enumerate() {
             let usage = GradientUse { is_shared, is_kept: self.reducer.is_kept(index) };
             let owner = self.reducer.machine().owner_of(index, usage, || slot.grad(py).map(|grad| grad.is_none()))?;
@@ -62,7 +72,6 @@ impl State {
             backward.views.push(place.map(|lease| slot.view_of(py, lease).map(Bound::unbind)).transpose()?);
             backward.owners.push(owner);
         }
-        self.backward = backward;
         Ok(())
     }
 }
@@ -136,16 +145,20 @@ impl Shared {
         if state.reducer.machine().counts_collectives() {
             state.note_collectives(py, Some(index))?;
         }
+        if let Some(device) = slot.device.as_ref().filter(|_| state.backward.hook.is_some()) {
+            state.follow_earlier_gradients(py, device)?;
+        }
         let State { reducer, backward, views } = &mut *state;
         let went_in =
             reducer.arrive(index, gradient.as_ref().map(Held::view)).map_err(|error| error.into_exception(py))?;
         let is_view = went_in && backward.owners.get(index) == Some(&Owner::BucketAlways);
         let place = is_view.then(|| reducer.place_of(index)).flatten();
         if reducer.machine().has_actions() {
-            let packed = if self.devices.is_empty() {
-                reducer.launch_due().map_err(|error| error.into_exception(py))
+            let trainer = &mut TorchTrainer::for_hook(backward.hook.as_ref(), views);
+            let packed = if self.devices.is_empty() && trainer.hook.is_none() {
+                reducer.launch_due(trainer).map_err(|error| error.into_exception(py))
             } else {
-                blocking(py, || reducer.launch_due())
+                blocking(py, || reducer.launch_due(trainer))
             };
             packed?.into_iter().try_for_each(|index| views.adopt(py, index, &self.slots[index]))?;
         }

@@ -61,7 +61,8 @@ struct Forecast {
 struct Start {
     weight: Option<f64>,
     counts: bool,
-    is_hooked: bool,
+    hook: Option<Py<PyAny>>,
+    hook_may_overlap: bool,
     loss_scale: Option<f32>,
     adds_to_last: bool,
     is_shared: bool,
@@ -124,35 +125,38 @@ impl Reducer {
     }
 
     fn begin(&self, py: Python<'_>, start: Start) -> PyResult<()> {
-        let Start { weight, counts, is_hooked, loss_scale, adds_to_last, is_shared, forecast } = start;
+        let Start { weight, counts, hook, hook_may_overlap, loss_scale, adds_to_last, is_shared, forecast } = start;
+        let is_hooked = hook.is_some();
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let Forecast { unreached, skips_unreached, communicates, gives_way, count_collectives } =
             forecast.unwrap_or_default();
         let options = StepOptions {
             role: weight.map_or(Role::Joined { counts }, Role::Trains),
             is_hooked,
+            hook_may_overlap,
             loss_scale,
             adds_to_last,
         };
         let mut state = self.shared.state()?;
         let State { reducer, backward, views } = &mut *state;
-        *backward = Backward::default();
+        *backward = Backward { is_shared, count_collectives, hook, ..Backward::default() };
         let memories =
             if is_hooked { Vec::new() } else { views.provide(py, reducer.machine().in_place_buckets(), slots)? };
-        let trainer =
-            &mut TorchTrainer { slots: Some(slots), views, snapshot: is_shared, hook: None, streams, memories };
+        let hook = backward.hook.as_ref();
+        let trainer = &mut TorchTrainer { slots: Some(slots), views, snapshot: is_shared, hook, streams, memories };
         let forecast = adapter::Forecast { unreached, skips_unreached, communicates, gives_way };
         reducer.begin(options, forecast, trainer).map_err(|error| error.into_exception(py))?;
-        state.prepare(py, slots, is_shared, count_collectives)
+        state.prepare(py, slots)
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.state()?.backward = Backward::default();
-        self.shared.blocking(py, Steps::abandon)
+        let Backward { hook, .. } = std::mem::take(&mut self.shared.state()?.backward);
+        self.shared
+            .blocking(py, |reducer| reducer.abandon(&mut TorchTrainer::for_hook(hook.as_ref(), &Views::default())))
     }
 
     /// Ends the step and hands the results over. Returns the steps that have been found not to be finite.
-    fn finish(&self, py: Python<'_>, hook: Option<Py<PyAny>>) -> PyResult<Vec<NonFiniteFields>> {
+    fn finish(&self, py: Python<'_>) -> PyResult<Vec<NonFiniteFields>> {
         let (slots, streams) = (&self.shared.slots, self.shared.streams(py)?);
         let mut state = self.shared.state()?;
         state.note_collectives(py, None)?;
@@ -163,7 +167,7 @@ impl Reducer {
             slots: (!is_idle).then_some(slots),
             views,
             snapshot: false,
-            hook,
+            hook: backward.hook.as_ref(),
             streams,
             memories: Vec::new(),
         };

@@ -1,11 +1,14 @@
 //! Gives a step what it asks of PyTorch: the gradients that did not arrive by themselves, and the communication hook.
 
+use std::time::Duration;
+
 use bucketline::adapter::cuda::{DeviceSlice, StreamId};
 use bucketline::adapter::{Error, HookBucket, Layout, Result, Trainer, Visitor};
 use pyo3::prelude::*;
 
 use crate::gradients::{Held, Slot};
 use crate::views::Views;
+use crate::waiting::duration;
 
 fn from_python(error: PyErr) -> Error {
     Error::Trainer(Box::new(error))
@@ -17,9 +20,21 @@ pub struct TorchTrainer<'a> {
     pub views: &'a Views,
     /// Whether another wrapper may write a gradient before a device has read it.
     pub snapshot: bool,
-    pub hook: Option<Py<PyAny>>,
+    /// The package's `CommHook`.
+    pub hook: Option<&'a Py<PyAny>>,
     pub streams: Vec<StreamId>,
     pub memories: Vec<DeviceSlice>,
+}
+
+impl<'a> TorchTrainer<'a> {
+    /// For actions that read no gradient themselves.
+    pub fn for_hook(hook: Option<&'a Py<PyAny>>, views: &'a Views) -> Self {
+        Self { slots: None, views, snapshot: false, hook, streams: Vec::new(), memories: Vec::new() }
+    }
+
+    fn with_hook<T: Default>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
+        self.hook.map_or(Ok(T::default()), |hook| Python::attach(|py| call(hook.bind(py)))).map_err(from_python)
+    }
 }
 
 impl Trainer for TorchTrainer<'_> {
@@ -37,10 +52,17 @@ impl Trainer for TorchTrainer<'_> {
         })
     }
 
-    fn run_hook(&mut self, HookBucket { index, is_last, layout, members, factor, .. }: &HookBucket) -> Result<()> {
+    fn start_hook(&mut self, HookBucket { index, is_last, layout, members, factor, .. }: &HookBucket) -> Result<()> {
         let arguments = (index, is_last, *layout == Layout::Sparse, members, factor);
-        let call = |hook: &Py<PyAny>| Python::attach(|py| hook.call1(py, arguments).map(drop));
-        self.hook.as_ref().map_or(Ok(()), call).map_err(from_python)
+        self.with_hook(|hook| hook.call_method1("start", arguments).map(drop))
+    }
+
+    fn finish_hook(&mut self, HookBucket { index, members, .. }: &HookBucket) -> Result<Duration> {
+        self.with_hook(|hook| duration(hook.call_method1("finish", (index, members))?.extract()?))
+    }
+
+    fn drop_hooks(&mut self) -> Result<()> {
+        self.with_hook(|hook| hook.call_method0("drop_all").map(drop))
     }
 
     fn has_optimizer(&self) -> bool {

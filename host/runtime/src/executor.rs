@@ -9,7 +9,7 @@ use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Pending
 use bucketline_core::checks::{NonFinite, NonFiniteGradient, Samples};
 use bucketline_core::plan::Plan;
 use bucketline_core::{
-    Action, Event, GuestFault, Misuse, OpenBucket, Report, Role, StepMachine, StepOptions, StepRecord,
+    Action, Event, GuestFault, Misuse, Offer, OpenBucket, Report, Role, StepMachine, StepOptions, StepRecord,
 };
 use bucketline_kernels::Buffer;
 use bucketline_telemetry::{Event as MonitorEvent, unix_us};
@@ -68,7 +68,7 @@ pub struct Executor {
     timings: Timings,
     watch: NonFiniteWatch,
     last_started: Option<Instant>,
-    forecasts: Option<Pending<Vec<Option<Vec<usize>>>>>,
+    forecasts: Option<Pending<Vec<Offer>>>,
     /// Each rank's, from the close.
     findings: Vec<Findings>,
     vote: Option<Vote>,
@@ -172,6 +172,13 @@ impl Executor {
                 running(&mut self.step)?.due_ahead.push_back((open, sum));
                 self.launch_ahead(machine)?;
             }
+            Action::StartHook(bucket) => {
+                // The other ranks may be in a collective that this one has not made.
+                let give_up = |error: &Error| drop(fail(queue, collectives::Error::System(error.to_string())));
+                running(&mut self.step)?.start_hook(&bucket, trainer).inspect_err(give_up)?;
+            }
+            Action::DropHooks if running(&mut self.step)?.hook_has_failed => {}
+            Action::DropHooks => trainer.drop_hooks()?,
             Action::Withdraw => {
                 let withdrawn = running(&mut self.step)?.withdraw(self.in_place);
                 withdrawn.and(self.launch_ahead(machine))?;

@@ -256,7 +256,7 @@ impl Reducer {
 
     /// Starts a step.
     pub fn begin(&mut self, options: StepOptions, forecast: Forecast, trainer: &mut dyn Trainer) -> Result<()> {
-        self.abandon()?;
+        self.abandon(trainer)?;
         self.machine.begin(options, forecast);
         self.run(trainer)
     }
@@ -293,9 +293,9 @@ impl Reducer {
 
     /// Launches the buckets that are full. On a device that can wait for other ranks, while NCCL connects to them.
     /// Returns the parameters whose new gradients have been packed on a device.
-    pub fn launch_due(&mut self) -> Result<Vec<usize>> {
+    pub fn launch_due(&mut self, trainer: &mut dyn Trainer) -> Result<Vec<usize>> {
         self.executor.packed.clear();
-        self.run(&mut ()).map(|()| std::mem::take(&mut self.executor.packed))
+        self.run(trainer).map(|()| std::mem::take(&mut self.executor.packed))
     }
 
     /// Ends the step, and returns the reduced gradient of each parameter that some rank has a new one for. A hook has
@@ -317,10 +317,10 @@ impl Reducer {
     }
 
     /// Ends a step whose backward failed. It does not wait for the other ranks, except for buckets that are being
-    /// reduced in place.
-    pub fn abandon(&mut self) -> Result<()> {
+    /// reduced in place, and for a hook that overlaps backward.
+    pub fn abandon(&mut self, trainer: &mut dyn Trainer) -> Result<()> {
         self.machine.abandon();
-        self.run(&mut ())
+        self.run(trainer)
     }
 
     /// Says that this rank will take part in the next step with weight 0.

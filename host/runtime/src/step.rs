@@ -1,6 +1,6 @@
 //! The buckets and the results of one step on one rank.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use bucketline_collectives::{self as collectives, Channel, ChannelQueue, Lease, Pending};
@@ -32,6 +32,9 @@ pub struct Step {
     pub due_ahead: VecDeque<(OpenBucket, DenseSum)>,
     pub timing: OwnTiming,
     gaps: Gaps,
+    /// When the hook was given each of its buckets.
+    hooks_started_us: HashMap<usize, u64>,
+    pub hook_has_failed: bool,
     /// The buckets that the tail has reduced whole since it was last timed.
     tail_timing: OwnTiming,
     pub reduced: Vec<(usize, Reduced)>,
@@ -49,6 +52,8 @@ impl Step {
             due_ahead: VecDeque::new(),
             timing,
             gaps: Gaps::default(),
+            hooks_started_us: HashMap::new(),
+            hook_has_failed: false,
             tail_timing: OwnTiming::default(),
             reduced: Vec::new(),
             own_not_finite: Vec::new(),
@@ -211,6 +216,15 @@ impl Step {
         Ok(())
     }
 
+    /// After a failure it does nothing, since the hook's later collectives would be paired with the wrong ones.
+    pub fn start_hook(&mut self, bucket: &HookBucket, trainer: &mut dyn Trainer) -> Result<()> {
+        if self.hook_has_failed {
+            return Ok(());
+        }
+        self.hooks_started_us.insert(bucket.index, self.context.now_us());
+        trainer.start_hook(bucket).inspect_err(|_| self.hook_has_failed = true)
+    }
+
     pub fn run_hook(
         &mut self,
         buckets: &[HookBucket],
@@ -225,16 +239,18 @@ impl Step {
             backend.forget_buffers();
             self.own_not_finite.extend(backend.inspect(&used, bucket.dtype, trainer)?);
         }
-        let ready_us = self.context.now_us();
+        for part in buckets.iter().filter(|part| !part.is_started) {
+            self.start_hook(part, trainer)?;
+        }
         for parts in buckets.chunk_by(|a, b| a.planned == b.planned) {
-            let start_us = self.context.now_us();
-            parts.iter().try_for_each(|part| trainer.run_hook(part))?;
-            let (first_us, met_us, end_us) = (ready_us, start_us, self.context.now_us());
-            self.tail_timing.add(
-                BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..Default::default() },
-                None,
-                None,
-            );
+            let started_us = |part: &HookBucket| self.hooks_started_us.get(&part.index).copied().unwrap_or_default();
+            let (start_us, mut end_us) = (started_us(&parts[0]), 0);
+            for part in parts {
+                end_us = end_us.max(started_us(part) + trainer.finish_hook(part)?.as_micros() as u64);
+            }
+            let (first_us, ready_us, met_us) = (start_us, start_us, start_us);
+            let timing = BucketTiming { first_us, ready_us, start_us, met_us, end_us, ..Default::default() };
+            self.tail_timing.add(timing, None, None);
         }
         Ok(())
     }

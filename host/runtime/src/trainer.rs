@@ -1,5 +1,7 @@
 //! How gradients pass between the trainer and the reducer.
 
+use std::time::Duration;
+
 use bucketline_collectives::Lease;
 use bucketline_core::{HookBucket, Layout};
 use bucketline_cuda::{DeviceCoo, DeviceRows, DeviceSlice, Portion, StreamId};
@@ -50,8 +52,18 @@ pub trait Trainer {
     /// Calls `visit` for each of `parameters` in turn. With `densify`, a sparse gradient is shown as a dense one.
     fn read(&mut self, parameters: &[usize], densify: bool, visit: &mut Visitor<'_>) -> Result<()>;
 
-    /// Reduces a bucket by the communication hook, from the trainer's gradients and into them.
-    fn run_hook(&mut self, _bucket: &HookBucket) -> Result<()> {
+    /// Gives a bucket of the trainer's gradients to the communication hook. It replaces an earlier call for that index.
+    fn start_hook(&mut self, _bucket: &HookBucket) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for that call, and puts its result into the gradients. Returns how long the call took.
+    fn finish_hook(&mut self, _bucket: &HookBucket) -> Result<Duration> {
+        Ok(Duration::ZERO)
+    }
+
+    /// Waits for the calls that have been started, and drops their results.
+    fn drop_hooks(&mut self) -> Result<()> {
         Ok(())
     }
 

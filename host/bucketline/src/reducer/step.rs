@@ -99,7 +99,7 @@ impl<'a> Step<'a> {
         held.check(parameter).map_err(refuse)?;
         inner.arrive(position, held.view(parameter)).map_err(Error::from_reducer)?;
         self.held[position] = Some(held);
-        inner.launch_due().map(drop).map_err(Error::from_reducer)
+        inner.launch_due(&mut ()).map(drop).map_err(Error::from_reducer)
     }
 
     /// A collective call. It waits for the reductions and writes the means, which have the same bits on every rank,
@@ -160,7 +160,7 @@ impl<'a> Step<'a> {
 impl Drop for Step<'_> {
     fn drop(&mut self) {
         // It does nothing after `finish`. If the other ranks cannot be told, the next step reports why.
-        _ = self.reducer.inner.abandon();
+        _ = self.reducer.inner.abandon(&mut ());
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::options::StepOptions;
 use super::report::Report;
 use crate::plan::{Bucket, Plan};
@@ -58,12 +60,23 @@ pub struct HookBucket {
     pub index: usize,
     /// Whether this is the step's last bucket.
     pub is_last: bool,
+    /// Whether the hook has had it during backward, and that call's result holds.
+    pub is_started: bool,
     /// The layout to reduce it in.
     pub layout: Layout,
     /// Its parameters, each with whether any rank used it. One that none did must be left as it is.
     pub members: Vec<(usize, bool)>,
     /// What this rank's gradients must be multiplied by, for a mean over all ranks to follow the ranks' weights.
     pub factor: f64,
+}
+
+/// What a rank tells the others as its backward begins, where their launches depend on that.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    /// The parameters that its backward will not reach, unless it cannot tell.
+    pub(super) unreached: Option<Vec<usize>>,
+    /// Its weight, if a hook may be called during its backward.
+    pub(super) weight_for_hook: Option<f64>,
 }
 
 /// A custom guest's failure, as all ranks see it.
@@ -80,8 +93,8 @@ pub struct GuestFault {
 pub enum Action {
     /// Make an empty buffer for each of the plan's buckets, for [`Event::Done`]. With a hook there are none.
     Open { step: u64, options: StepOptions, plan: Arc<Plan> },
-    /// Gather the ranks' unreached parameters in the background. A rank that cannot tell sends nothing.
-    OfferForecast(Option<Vec<usize>>),
+    /// Gather the ranks' offers in the background.
+    OfferForecast(Offer),
     /// Wait for those, for [`Event::Forecasts`].
     AwaitForecasts,
     /// Read these parameters' gradients, and put each where [`StepMachine::read`](crate::StepMachine::read) says.
@@ -92,6 +105,10 @@ pub enum Action {
     Launch(OpenBucket),
     /// Queue a bucket's sum on its device.
     LaunchAhead(OpenBucket, DenseSum),
+    /// Give a bucket to the communication hook, without waiting for the result.
+    StartHook(HookBucket),
+    /// The step has failed. Wait for the hook's calls, and drop their results.
+    DropHooks,
     /// Backward has raised. Make sure that nothing writes to the trainer's gradients any more.
     Withdraw,
     /// Reduce the `open` buckets and gather the ranks' reports, for [`Event::Closed`].
@@ -111,7 +128,7 @@ pub enum Action {
     Survey(Vec<(usize, bool)>),
     /// Fill a bucket from the trainer's gradients, and reduce it.
     Reduce(TailBucket),
-    /// Give these buckets to the communication hook.
+    /// Give these buckets to the communication hook, unless it has them, and take the results of all.
     RunHook(Vec<HookBucket>),
     /// Gather what the guests have done since, for [`Event::TailEnded`]. If the tail `is_whole_step`, its buckets'
     /// timings are the step's.
@@ -135,7 +152,7 @@ pub enum Action {
 pub enum Event {
     Done,
     /// One for each rank.
-    Forecasts(Vec<Option<Vec<usize>>>),
+    Forecasts(Vec<Offer>),
     /// One for each rank.
     Closed(Vec<Report>),
     /// Whether all ranks are willing.

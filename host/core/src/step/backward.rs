@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::actions::{Action, AheadResult, OpenBucket, Put};
+use super::actions::{Action, AheadResult, Offer, OpenBucket, Put};
+use super::hooks::EarlyHooks;
 use super::options::{Job, StepOptions};
 use super::overlap::StepOverlap;
 use super::report::{Report, is_used_anywhere};
@@ -45,6 +46,9 @@ pub struct Backward {
     pub options: StepOptions,
     pub overlap: StepOverlap,
     pub plan: Arc<Plan>,
+    /// Unless some rank is known to refuse them.
+    pub hooks: Option<EarlyHooks>,
+    rank: usize,
     progress: Vec<Progress>,
     arrivals: u32,
     buckets: Vec<Filling>,
@@ -60,13 +64,15 @@ pub struct Start<'a> {
     pub options: StepOptions,
     pub overlap: StepOverlap,
     pub plan: Arc<Plan>,
+    pub hooks: Option<EarlyHooks>,
     pub in_place: &'a [InPlaceBucket],
     pub unit_weight: f64,
     pub parameters: usize,
 }
 
 impl Backward {
-    pub fn new(job: Job, Start { step, options, overlap, plan, in_place, unit_weight, parameters }: Start<'_>) -> Self {
+    pub fn new(job: Job, start: Start<'_>) -> Self {
+        let Start { step, options, overlap, plan, hooks, in_place, unit_weight, parameters } = start;
         let filling = |index: usize| {
             let (bucket, weight) = (&plan.buckets[index], options.weight() / unit_weight);
             let is_in_place = in_place.binary_search_by_key(&index, |bucket| bucket.index).is_ok();
@@ -82,6 +88,8 @@ impl Backward {
             step,
             options,
             overlap,
+            hooks,
+            rank: job.rank,
             progress: vec![Progress::default(); parameters],
             arrivals: 0,
             buckets: (0..plan.buckets.len()).map(filling).collect(),
@@ -90,6 +98,24 @@ impl Backward {
             holds_last: job.hosts == 1 && !job.in_place && plan.can_hold_last(),
             plan,
         }
+    }
+
+    /// Whether the close must wait for the other ranks' offers.
+    pub fn awaits_offers(&self) -> bool {
+        self.overlap.awaits_offers() || self.hooks.as_ref().is_some_and(|hooks| !hooks.is_agreed())
+    }
+
+    /// Whether a launch must wait for them. Once backward `has_raised`, all that is left is due.
+    pub fn is_undecided(&self, has_raised: bool) -> bool {
+        let waits = |hooks: &EarlyHooks| !hooks.is_agreed() && (has_raised || hooks.is_due());
+        self.overlap.is_undecided() || self.hooks.as_ref().is_some_and(waits)
+    }
+
+    pub fn note_offers(&mut self, offers: Vec<Offer>) {
+        let (unreached, weights): (_, Vec<_>) =
+            offers.into_iter().map(|offer| (offer.unreached, offer.weight_for_hook)).unzip();
+        self.overlap.note_offers(unreached);
+        self.hooks = self.hooks.take().and_then(|hooks| hooks.agree(&weights, self.rank));
     }
 
     /// Counts an arrival of `parameter`'s gradient, and returns how many there have been.
@@ -146,6 +172,19 @@ impl Backward {
             }
         }
         self.queues = Some(queues);
+        while let Some(bucket) =
+            self.hooks.as_mut().filter(|hooks| hooks.is_due()).and_then(|hooks| hooks.start_next(true))
+        {
+            actions.push_back(Action::StartHook(bucket));
+        }
+    }
+
+    /// Gives the hook the buckets that other ranks may have given it. They are empty if backward `has_raised`.
+    pub fn start_remaining_hooks(&mut self, has_raised: bool, actions: &mut VecDeque<Action>) {
+        let has_gradients = !has_raised && !self.options.is_idle();
+        while let Some(bucket) = self.hooks.as_mut().and_then(|hooks| hooks.start_next(has_gradients)) {
+            actions.push_back(Action::StartHook(bucket));
+        }
     }
 
     /// Withholds all that is in the open buckets, so that no rank's memory is written for them.
@@ -179,6 +218,7 @@ impl Backward {
             left_out: all().filter(|&at| self.progress[at].fate == Fate::LeftOut || is_unplanned(at)).collect(),
             again: all().filter(|&at| self.progress[at].fate == Fate::ArrivedAgain).collect(),
             unused,
+            stale_for_hook: self.hooks.as_ref().map(EarlyHooks::stale).unwrap_or_default(),
             weight,
             dropped: all().filter(|&at| weight == 0.0 && touched[at]).collect(),
             order: self.overlap.report(),

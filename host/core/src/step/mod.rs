@@ -2,6 +2,7 @@
 
 pub mod actions;
 mod backward;
+mod hooks;
 pub mod machine;
 pub mod options;
 mod overlap;

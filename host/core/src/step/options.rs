@@ -45,8 +45,10 @@ pub struct Forecast {
 pub struct StepOptions {
     /// This rank's.
     pub role: Role,
-    /// Whether a communication hook does the reducing, once backward has ended. The plan then only ever grows.
+    /// Whether a communication hook does the reducing. The plan then only ever grows.
     pub is_hooked: bool,
+    /// Whether, for this rank's part, the hook's collectives may be made during backward.
+    pub hook_may_overlap: bool,
     /// The factor that the loss was scaled by, where it is known.
     pub loss_scale: Option<f32>,
     /// Whether the gradients still hold the last step's result, so that the optimizer takes both steps or neither.
@@ -55,7 +57,13 @@ pub struct StepOptions {
 
 impl Default for StepOptions {
     fn default() -> Self {
-        Self { role: Role::Trains(1.0), is_hooked: false, loss_scale: None, adds_to_last: false }
+        Self {
+            role: Role::Trains(1.0),
+            is_hooked: false,
+            hook_may_overlap: false,
+            loss_scale: None,
+            adds_to_last: false,
+        }
     }
 }
 

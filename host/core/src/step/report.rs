@@ -19,6 +19,8 @@ pub struct Report {
     pub(super) again: Vec<usize>,
     /// Parameters, in order, for which it put no new gradient into a bucket that was launched ahead.
     pub(super) unused: Vec<usize>,
+    /// Buckets in which a gradient changed after the hook had got them.
+    pub(super) stale_for_hook: Vec<usize>,
     pub(super) weight: f64,
     /// With weight 0, the parameters whose gradients it has dropped, together with what those held before.
     pub(super) dropped: Vec<usize>,

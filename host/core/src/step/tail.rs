@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::actions::{Action, HookBucket, TailBucket};
+use super::hooks::factor_for_hook;
 use super::options::StepOptions;
 use crate::plan::{Bucket, Launch, Plan};
 use crate::{DenseSum, Layout, Parameter, Shares, Waiting};
@@ -21,6 +22,8 @@ pub struct Tail {
     pub dropped: BTreeSet<usize>,
     /// Those of the leftovers that some rank has a new gradient for, in order, each with its layout.
     pub used: Vec<(usize, Layout)>,
+    /// By their index, the buckets that the hook has had during backward, where the result holds.
+    pub started: Vec<Option<Arc<Bucket>>>,
     /// Whether no bucket has run before it.
     pub is_whole_step: bool,
 }
@@ -71,19 +74,24 @@ impl Tail {
 
     /// Every bucket of `plan`, a sparse one table by table.
     pub fn hook_buckets(&self, plan: &Plan, ranks: usize) -> Vec<HookBucket> {
-        let weight = self.options.weight();
-        let share = if weight > 0.0 { self.shares.factor(weight) } else { 0.0 };
-        let factor = share * ranks as f64 / self.shares.ranks.max(1) as f64;
+        let factor = factor_for_hook(self.shares, self.options.weight(), ranks);
         let is_used = |parameter| self.used.binary_search_by_key(&parameter, |&(used, _)| used).is_ok();
         let mut buckets = Vec::new();
         for (planned, bucket) in plan.buckets.iter().enumerate() {
             let (members, layout) = (&bucket.members, bucket.layout);
             for part in members.chunks(if layout == Layout::Dense { members.len() } else { 1 }) {
                 let members = part.iter().map(|member| (member.parameter, is_used(member.parameter))).collect();
-                buckets.push(HookBucket { planned, index: buckets.len(), is_last: false, layout, members, factor });
+                let (index, is_last, is_started) = (buckets.len(), false, false);
+                buckets.push(HookBucket { planned, index, is_last, is_started, layout, members, factor });
             }
         }
-        buckets.last_mut().into_iter().for_each(|last| last.is_last = true);
+        if let Some((last, others)) = buckets.split_last_mut() {
+            last.is_last = true;
+            for (bucket, started) in others.iter_mut().zip(&self.started) {
+                let now = (bucket.layout, plan.buckets[bucket.planned].parameters());
+                bucket.is_started = started.as_ref().is_some_and(|then| (then.layout, then.parameters()) == now);
+            }
+        }
         buckets
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketline_core::plan::{Arrival, Bucket};
-use bucketline_core::{BucketHeader, Draft, Layout, Report};
+use bucketline_core::{BucketHeader, Draft, Layout, Offer, Report};
 
 #[derive(Clone)]
 pub enum Message {
@@ -18,10 +18,10 @@ pub enum Message {
         values: Vec<u64>,
     },
     Hook {
-        used: Vec<usize>,
+        index: usize,
         values: Vec<u64>,
     },
-    Forecast(Option<Vec<usize>>),
+    Forecast(Offer),
     Report(Report),
     /// Nothing until the rank has decided.
     Vote(Option<bool>),

@@ -22,11 +22,12 @@ use crate::trainer::{Outcome, Trainer};
 /// How often each kind of collective, and each end of a batch, has occurred.
 type Counts = BTreeMap<&'static str, usize>;
 
-const NOTABLE_CALLS: [&str; 12] = [
+const NOTABLE_CALLS: [&str; 13] = [
     "vote",
     "survey",
     "tail (",
-    "hook",
+    ", hook",
+    "early hook",
     "forecast",
     "reviewing",
     "Swap",
@@ -70,10 +71,12 @@ fn run(ranks: &mut [Trainer<'_>], random: &mut Random, counts: &mut Counts) -> R
             has_moved |= (0..=random.below(12)).take_while(|_| rank.advance(random)).count() > 0;
         }
         has_moved |= complete_next(ranks, |runtime| &mut runtime.channel, counts)?;
+        has_moved |= complete_next(ranks, |runtime| &mut runtime.group, counts)?;
         has_moved |= complete_next(ranks, |runtime| &mut runtime.stream, counts)?;
         if !has_moved {
             let waits = ranks.iter().map(|rank| {
-                [&rank.runtime.channel, &rank.runtime.stream].map(|queue| queue.front().map(|call| &call.name))
+                [&rank.runtime.channel, &rank.runtime.group, &rank.runtime.stream]
+                    .map(|queue| queue.front().map(|call| &call.name))
             });
             return Err(format!("the ranks wait for good in {:?}", waits.collect::<Vec<_>>()));
         }

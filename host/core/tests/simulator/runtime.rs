@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bucketline_core::plan::{Bucket, Plan};
 use bucketline_core::{
-    Action, Agreement, BucketHeader, CodecChange, Error, Event, GuestFault, HookBucket, Layout, OpenBucket, Owner, Put,
-    Status, StepMachine, StepOptions, SwapAction, SwapEvent, SwapStatus,
+    Action, Agreement, BucketHeader, CodecChange, Error, Event, GuestFault, HookBucket, Layout, Offer, OpenBucket,
+    Owner, Put, Status, StepMachine, StepOptions, SwapAction, SwapEvent, SwapStatus,
 };
 
 use crate::calls::{Call, Message, of_ranks, totals};
@@ -22,6 +22,8 @@ enum Then {
     Voted,
     Settle(Vec<(Arc<Bucket>, Vec<usize>)>),
     Surveyed,
+    /// It waits for the hook's collectives too.
+    TakeHooks(Vec<HookBucket>),
     TailEnded,
     Swap,
 }
@@ -36,8 +38,9 @@ pub struct Runtime {
     pub error: Option<Error>,
     pub guest_fails: bool,
     pub policies: Policies,
-    /// The collectives that it has queued on the CPU, and on its device.
+    /// The collectives that it has queued on its own channel, on the hook's group, and on its device.
     pub channel: VecDeque<Call>,
+    pub group: VecDeque<Call>,
     pub stream: VecDeque<Call>,
     /// A planted bug.
     pub forgets_late_gradients: bool,
@@ -51,7 +54,9 @@ pub struct Runtime {
     codec: Option<String>,
     sent: Option<String>,
     then: Option<Then>,
-    forecasts: Vec<Option<Vec<usize>>>,
+    forecasts: Vec<Offer>,
+    /// By the index of the hook's bucket.
+    hook_totals: HashMap<usize, Vec<u64>>,
     /// From the last collective on the channel.
     last: Vec<Message>,
 }
@@ -85,6 +90,8 @@ impl Runtime {
             sent,
             then,
             forecasts,
+            hook_totals: HashMap::new(),
+            group: VecDeque::new(),
             last,
         }
     }
@@ -96,7 +103,9 @@ impl Runtime {
     /// Carries out one action, unless it must wait for other ranks.
     pub fn advance(&mut self, random: &mut Random) -> bool {
         let needs_device = matches!(self.then, Some(Then::Settle(_)));
-        match self.then.take_if(|_| self.channel.is_empty() && (self.stream.is_empty() || !needs_device)) {
+        let needs_group = matches!(self.then, Some(Then::TakeHooks(_)));
+        let waits = (needs_device && !self.stream.is_empty()) || (needs_group && !self.group.is_empty());
+        match self.then.take_if(|_| self.channel.is_empty() && !waits) {
             Some(then) => self.resume(then),
             None if self.then.is_some() => return false,
             None => self.then = self.machine.next_action().and_then(|action| self.carry_out(action, random)),
@@ -118,9 +127,8 @@ impl Runtime {
             Message::Ahead { label, .. } => {
                 self.ahead_totals.insert(label, totals(&of_ranks!(all, Message::Ahead { values, .. } => values)));
             }
-            Message::Hook { used, .. } => {
-                self.results
-                    .extend(used.into_iter().zip(totals(&of_ranks!(all, Message::Hook { values, .. } => values))));
+            Message::Hook { index, .. } => {
+                self.hook_totals.insert(index, totals(&of_ranks!(all, Message::Hook { values, .. } => values)));
             }
             Message::Forecast(_) => self.forecasts = of_ranks!(all, Message::Forecast(own) => own),
             Message::Own => {}
@@ -178,6 +186,13 @@ impl Runtime {
             let put = self.machine.read(parameter, self.gradients[parameter].map(|(layout, _)| layout));
             self.put(put, parameter);
         }
+    }
+
+    fn start_hook(&mut self, when: &str, HookBucket { index, layout, members, is_last, .. }: &HookBucket) {
+        let values = members.iter().map(|&(at, is_used)| if is_used { self.value_of(at) } else { 0 }).collect();
+        let parameters: Vec<_> = members.iter().map(|(at, _)| at).collect();
+        let name = format!("step {}, {when} {index}, {is_last}, {layout} {parameters:?}", self.step);
+        self.group.push_back(Call { name, message: Message::Hook { index: *index, values } });
     }
 
     fn decide(&mut self, skips: bool) {
@@ -261,12 +276,11 @@ impl Runtime {
                 }
                 self.queue_bucket(&tail.bucket, vec![Status::Used; members.len()], values);
             }
+            Action::StartHook(bucket) => self.start_hook("early hook", &bucket),
+            Action::DropHooks => return Some(Then::TakeHooks(Vec::new())),
             Action::RunHook(buckets) => {
-                for HookBucket { index, layout, members, .. } in buckets {
-                    let used: Vec<_> = members.iter().filter_map(|&(at, is_used)| is_used.then_some(at)).collect();
-                    let values = used.iter().map(|&at| self.value_of(at)).collect();
-                    self.gather(&format!("hook {index}, {layout} {members:?}"), Message::Hook { used, values });
-                }
+                buckets.iter().filter(|bucket| !bucket.is_started).for_each(|bucket| self.start_hook("hook", bucket));
+                return Some(Then::TakeHooks(buckets));
             }
             Action::EndTail { .. } => {
                 self.gather("end of the tail", Message::Nothing);
@@ -319,6 +333,14 @@ impl Runtime {
         let all = std::mem::take(&mut self.last);
         let event = match then {
             Then::Nothing => return,
+            Then::TakeHooks(buckets) => {
+                let totals = std::mem::take(&mut self.hook_totals);
+                for HookBucket { index, members, .. } in buckets {
+                    let results = members.into_iter().zip(&totals[&index]).filter(|((_, is_used), _)| *is_used);
+                    self.results.extend(results.map(|((at, _), &total)| (at, total)));
+                }
+                return;
+            }
             Then::Forecasts => Event::Forecasts(self.forecasts.clone()),
             Then::Closed => Event::Closed(of_ranks!(all, Message::Report(report) => report)),
             Then::Voted => {

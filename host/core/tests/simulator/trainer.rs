@@ -92,6 +92,7 @@ impl<'a> Trainer<'a> {
         self.lines.is_empty()
             && !self.runtime.is_busy()
             && self.runtime.channel.is_empty()
+            && self.runtime.group.is_empty()
             && self.runtime.stream.is_empty()
     }
 
@@ -127,7 +128,10 @@ impl<'a> Trainer<'a> {
             }
             Line::Begin(role, forecast) => {
                 let is_hooked = self.batch >= self.history.hooked_from;
-                runtime.machine.begin(StepOptions { role, is_hooked, ..StepOptions::default() }, forecast);
+                let hook_may_overlap = !random.one_in(4 * self.history.job.ranks);
+                runtime
+                    .machine
+                    .begin(StepOptions { role, is_hooked, hook_may_overlap, ..StepOptions::default() }, forecast);
             }
             Line::ChooseOwners => {
                 let usage = GradientUse { is_shared: false, is_kept: false };

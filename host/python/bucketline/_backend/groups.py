@@ -55,3 +55,8 @@ def count_unseen_collectives(group: dist.ProcessGroup) -> int:
     """The same for `group` and the default group, as far as they are another backend's, whose waits cannot be timed."""
     groups = {group, dist.group.WORLD}
     return sum(count_collectives(each) for each in groups if each is not None and not isinstance(each, Collectives))
+
+
+def count_all_collectives() -> int:
+    """The same for all of the process's groups."""
+    return sum(map(count_collectives, [*dist.distributed_c10d._world.pg_map]))

@@ -1,87 +1,72 @@
 """Runs a user's communication hook on the buckets of a plan."""
 
+import contextlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
+from .._backend.groups import count_all_collectives
 from .declared import Declared
+from .grad_bucket import GradBucket, flatten, rows, split, store
+
+# They have made all of their collectives when they return.
+_PLAIN_HOOKS = (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
 
 
-class GradBucket:
-    """Has the methods of `torch.distributed.GradBucket`, which Python cannot construct."""
+def _undoing(state: object, index: int) -> Callable[[], None]:
+    """Gives the function that puts PowerSGD's state for a bucket back as it is now."""
+    if not isinstance(state, PowerSGDState):
+        return lambda: None
+    # The hook replaces its error, but overwrites its factors.
+    tables = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
+    saved = [table[index].clone() if index in table else None for table in tables[1:]]
+    saved.insert(0, state.error_dict.get(index))
 
-    def __init__(self, index: int, is_last: bool, buffer: Tensor, members: Sequence[Declared]) -> None:
-        self._index = index
-        self._is_last = is_last
-        self._buffer = buffer
-        self._members = members
+    def undo() -> None:
+        for table, tensor in zip(tables, saved, strict=True):
+            if tensor is None:
+                table.pop(index, None)
+            else:
+                table[index] = tensor
 
-    def index(self) -> int:
-        return self._index
-
-    def is_last(self) -> bool:
-        return self._is_last
-
-    def buffer(self) -> Tensor:
-        return self._buffer
-
-    def set_buffer(self, buffer: Tensor) -> None:
-        self._buffer = buffer
-
-    def parameters(self) -> list[Tensor]:
-        return [member.tensor for member in self._members]
-
-    def gradients(self) -> list[Tensor]:
-        return _split(self._buffer, self._members)
+    return undo
 
 
-def _split(buffer: Tensor, members: Sequence[Declared]) -> list[Tensor]:
-    if buffer.is_sparse:
-        return [buffer]
-    shapes = [torch.Size([*member.shape, 2] if member.dtype.is_complex else member.shape) for member in members]
-    parts = torch.split(buffer.reshape(-1), [shape.numel() for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+class _Call:
+    """The hook's work on one bucket."""
 
+    def __init__(self, future: torch.futures.Future[Any], length: int, began: float, undo: Callable[[], None]) -> None:
+        self.future, self.length, self.undo = future, length, undo
+        self._began = began
+        ends: list[float] = []
+        self._ends = ends
+        # The callback must not refer to this object, as the collector cannot see into a future.
+        future.add_done_callback(lambda _: ends.append(time.perf_counter()))
 
-def _flatten(member: Declared, gradient: Tensor | None) -> Tensor:
-    if gradient is not None and gradient.is_sparse:
-        # `to_dense` would write wherever a bad index points.
-        gradient = torch.sparse_coo_tensor(gradient._indices(), gradient._values(), member.shape, check_invariants=True)
-    dense = member.tensor.new_zeros(member.shape, dtype=member.dtype) if gradient is None else gradient.to_dense()
-    # Hooks cast and compress real numbers, so a complex one goes as two.
-    return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
-
-
-def _rows(member: Declared, gradient: Tensor | None) -> Tensor:
-    if gradient is not None:
-        return gradient.clone()
-    no_indices = member.tensor.new_empty((1, 0), dtype=torch.int64)
-    no_values = member.tensor.new_empty((0, *member.shape[1:]), dtype=member.dtype)
-    return torch.sparse_coo_tensor(no_indices, no_values, member.shape, check_invariants=False)
-
-
-def _store(member: Declared, result: Tensor) -> None:
-    parameter = member.tensor
-    if result.is_sparse:
-        parameter.grad = result.to(member.dtype)
-        return
-    if parameter.grad is None or parameter.grad.is_sparse:
-        parameter.grad = torch.empty_like(parameter, dtype=member.dtype)
-    if member.dtype.is_complex:
-        result = torch.view_as_complex(result.to(member.dtype.to_real()).contiguous())
-    parameter.grad.detach().copy_(result)
+    def seconds(self) -> float:
+        return (self._ends[0] if self._ends else time.perf_counter()) - self._began
 
 
 class CommHook:
-    """Buckets go to the hook one at a time, so collectives that its callbacks make keep one order on all ranks."""
+    """A hook's callbacks may make collectives, which keep one order on all ranks if its calls come one at a time."""
 
     def __init__(self, hook: Callable[[Any, Any], Any], state: object, declared: Sequence[Declared]) -> None:
         self._hook = hook
         self._state = state
         self._declared = declared
+        # Each device has its own thread in backward, which is not on the other devices' streams.
+        self._is_on_one_device = len({each.device for each in declared}) == 1
+        self._calls: dict[int, _Call] = {}
+        # From the start of a backward until the hook's first call.
+        self._collectives_before: int | None = None
+        # None until a backward has shown it.
+        self._backward_communicates: bool | None = None
 
     @property
     def keeps_replicas_equal(self) -> bool:
@@ -92,20 +77,53 @@ class CommHook:
         )
         return is_pytorchs and not isinstance(self._state, PostLocalSGDState)
 
+    def begin_step(self, has_backward: bool) -> bool:
+        """Says whether the hook may be called during backward, where its collectives could fall among others."""
+        self._collectives_before = count_all_collectives() if has_backward else None
+        return self._is_on_one_device and (self._backward_communicates is False or not has_backward)
+
     @torch.no_grad()
-    def reduce(self, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]], factor: float) -> None:
+    def start(self, index: int, is_last: bool, sparse: bool, usage: list[tuple[int, bool]], factor: float) -> None:
+        began = time.perf_counter()
+        if (before := self._collectives_before) is not None:
+            self._backward_communicates = self._backward_communicates or count_all_collectives() != before
+            self._collectives_before = None
         members = [self._declared[position] for position, _ in usage]
         gradients = [self._declared[position].tensor.grad if used else None for position, used in usage]
-        buffer = _rows(members[0], gradients[0]) if sparse else torch.cat([*map(_flatten, members, gradients)])
+        buffer = rows(members[0], gradients[0]) if sparse else torch.cat([*map(flatten, members, gradients)])
         if factor != 1:
             buffer *= factor
-        future = self._hook(self._state, GradBucket(index, is_last, buffer, members))
+        if self._calls and self._hook not in _PLAIN_HOOKS:
+            latest = next(reversed(self._calls.values())).future
+            # A device's future is done once its work is queued, and waiting would hold up backward's stream.
+            if not latest.done():
+                latest.wait()
+        self._drop(index)
+        undo = _undoing(self._state, index)
+        future: Any = self._hook(self._state, GradBucket(index, is_last, buffer, members))
         if not isinstance(future, torch._C.Future):
             raise RuntimeError(f"a communication hook must return a torch.futures.Future, not {type(future).__name__}")
-        value = future.wait()
+        self._calls[index] = _Call(future, buffer.numel(), began, undo)
+
+    @torch.no_grad()
+    def finish(self, index: int, usage: list[tuple[int, bool]]) -> float:
+        """Returns the seconds that the call took."""
+        call, members = self._calls.pop(index), [self._declared[position] for position, _ in usage]
+        value, seconds = call.future.wait(), call.seconds()
         result = value[0] if isinstance(value, list | tuple) else value
-        if not isinstance(result, Tensor) or result.numel() != buffer.numel():
-            raise RuntimeError(f"the hook's future for bucket {index} must hold a tensor of {buffer.numel()} elements")
-        for member, (_, used), part in zip(members, usage, _split(result, members), strict=True):
+        if not isinstance(result, Tensor) or result.numel() != call.length:
+            raise RuntimeError(f"the hook's future for bucket {index} must hold a tensor of {call.length} elements")
+        for member, (_, used), part in zip(members, usage, split(result, members), strict=True):
             if used:
-                _store(member, part)
+                store(member, part)
+        return seconds
+
+    def drop_all(self) -> None:
+        for index in [*self._calls]:
+            self._drop(index)
+
+    def _drop(self, index: int) -> None:
+        if (call := self._calls.pop(index, None)) is not None:
+            with contextlib.suppress(Exception):
+                call.future.wait()
+            call.undo()

@@ -24,6 +24,7 @@ from .declared import Declared, memory_orders
 from .gradient_hooks import GradientHooks
 from .plan import Plan, parse_plan
 from .settings import Settings
+from .start import Rivals
 from .steps import Steps
 from .unreduced import Tracker
 
@@ -202,10 +203,10 @@ class Reducer:
                 other._watch.enter()
 
     def backward_began(self) -> None:
-        is_shared, gives_way = self._arming.check_backward()
+        rivals = Rivals(*self._arming.check_backward())
         if (count := count_unseen_collectives(self._group) - self._unseen_collectives) > 0:
             self.native.note_unseen_collectives(count)
-        self.steps.begin_backward(self.native, is_shared, gives_way)
+        self.steps.begin_backward(self.native, rivals)
         self._arming.backward_began()
 
     def backward_ended(self) -> None:

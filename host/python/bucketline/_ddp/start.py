@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
+from .comm_hook import CommHook
 from .forecast import Forecast
+
+
+class Rivals(NamedTuple):
+    """What other wrappers mean for a step. The fields are explained in `host/core/src/arming.rs`."""
+
+    is_shared: bool = False
+    gives_way: bool = False
+    is_alone: bool = True
 
 
 class Start(NamedTuple):
@@ -10,7 +19,8 @@ class Start(NamedTuple):
     """None on a rank that has run out of input."""
     counts: bool
     """Whether the mean is taken over such a rank too."""
-    is_hooked: bool
+    hook: CommHook | None
+    hook_may_overlap: bool
     loss_scale: float | None
     adds_to_last: bool
     """Whether `.grad` still holds the last step's result."""

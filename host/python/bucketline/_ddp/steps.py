@@ -20,10 +20,11 @@ from .layouts import raise_if_buffers_differ
 from .nonfinite import NonFinite, NonFiniteHandler
 from .optimizer_steps import OptimizerSteps
 from .settings import Settings
-from .start import Start
+from .start import Rivals, Start
 from .unreduced import Tracker
 
 _FIRST_STEP_TO_TRIM = 32
+_NO_RIVALS = Rivals()
 
 
 class Steps:
@@ -56,14 +57,13 @@ class Steps:
             raise ValueError(f"a rank's weight must be finite and not negative, but is {weight}")
         self._next_weight = weight
 
-    def begin_backward(self, native: _native.Reducer, is_shared: bool, gives_way: bool) -> None:
-        """`is_shared` if another wrapper has some of the parameters."""
+    def begin_backward(self, native: _native.Reducer, rivals: Rivals) -> None:
         weight, self._next_weight = self._next_weight, 1.0
         self._tracker.step_began()
         self.totals.take_out(is_skipping=False)
         if weight == 0:
             self._copy_out_of_buckets()
-        self._begin(native, weight, is_shared=is_shared, gives_way=gives_way)
+        self._begin(native, weight, rivals=rivals)
 
     def skip(self, native: _native.Reducer) -> None:
         """The step of a rank that drops its batch."""
@@ -105,13 +105,7 @@ class Steps:
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def _begin(
-        self,
-        native: _native.Reducer,
-        weight: float | None,
-        *,
-        counts: bool = False,
-        is_shared: bool = False,
-        gives_way: bool = False,
+        self, native: _native.Reducer, weight: float | None, *, counts: bool = False, rivals: Rivals = _NO_RIVALS
     ) -> None:
         """A rank that has run out of input has no `weight`, and says whether it `counts`."""
         is_due = self.finished >= _FIRST_STEP_TO_TRIM and self.finished.bit_count() == 1
@@ -119,13 +113,15 @@ class Steps:
             self._plan_version = native.plan_version
             allocator.give_back()
         self._drops_gradients = weight == 0
-        forecast = self.forecaster.of_running_backward(gives_way) if self.forecaster and weight else None
+        forecast = self.forecaster.of_running_backward(rivals.gives_way) if self.forecaster and weight else None
         scale, adds_to_last = loss_scale.of_step(self, self._parameters), False
         if self.may_have_policy and weight is not None and native.has_policy_state():
             adds_to_last = self.optimizer_steps.begin_pass()
             scale = scale or self.optimizer_steps.scale_of_pytorchs_scaler()
+        hook = self.comm_hook
+        overlaps = hook is not None and hook.begin_step(has_backward=bool(weight)) and rivals.is_alone
         try:
-            native.begin(Start(weight, counts, self.comm_hook is not None, scale, adds_to_last, is_shared, forecast))
+            native.begin(Start(weight, counts, hook, overlaps, scale, adds_to_last, rivals.is_shared, forecast))
         except dist.DistBackendError as error:
             raise_if_buffers_differ(native, error)
             raise
@@ -134,7 +130,7 @@ class Steps:
         for index in native.unreduced() if self._drops_gradients else ():
             self._parameters[index].grad = None
         with profiler.event("reduce", self._settings.model_name):
-            findings = native.finish(self.comm_hook.reduce if self.comm_hook else None)
+            findings = native.finish()
         self.finished += 1
         self.totals.put_back()
         self._tracker.step_finished()

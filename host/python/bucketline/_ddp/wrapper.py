@@ -334,7 +334,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     # Hooks
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As in PyTorch, except that the hook is called for each bucket in turn once backward has ended."""
+        """As in PyTorch, except that a call may wait for the future of the one before it."""
         # Under its own name, a bf16 hook is refused by any build of PyTorch that lacks NCCL.
         nameless: Any = functools.partial(hook)
         nameless.__name__ = ""

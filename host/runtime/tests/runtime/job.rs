@@ -34,7 +34,7 @@ impl Rank {
         self.reducer.begin(StepOptions::default(), Forecast::default(), &mut ())?;
         for (at, gradient) in gradients.iter().enumerate().rev() {
             self.reducer.arrive(at, Some(Gradient::Dense(bytemuck::cast_slice(gradient))))?;
-            self.reducer.launch_due()?;
+            self.reducer.launch_due(&mut ())?;
         }
         let mut results = vec![Vec::new(); gradients.len()];
         for (at, reduced) in self.reducer.finish(&mut Vectors(gradients))? {

@@ -136,10 +136,7 @@ impl PolicyBackend for OnCpu<'_> {
     }
 
     fn read(&mut self, pieces: &[Bytes]) -> Result<Buffer> {
-        let joined = self.all(pieces)?.concat();
-        let mut aligned = Buffer::scratch(joined.len());
-        aligned.copy_from_slice(&joined);
-        Ok(aligned)
+        Ok(self.all(pieces)?.concat()[..].into())
     }
 
     fn exceed(&mut self, chains: &[Chain<Bytes>], limit: f32) -> Result<Vec<bool>> {
