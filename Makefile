@@ -56,7 +56,9 @@ compare: install test-tools
 	$(BENCHMARK) reductions
 
 benchmark: install test-tools
+	$(INSTALL) --group compare
 	"$(BIN)/bucketline" bench
+	$(BENCHMARK) open_mpi
 	$(BENCHMARK) growth
 	$(BENCHMARK) growth --compressed
 	$(BENCHMARK) auto
@@ -69,6 +71,7 @@ benchmark: install test-tools
 	$(BENCHMARK) between_hosts
 	$(BENCHMARK) auto --rate 1gbit
 	$(BENCHMARK) slow_link
+	$(BENCHMARK) slow_link --rate 1gbit
 	$(BENCHMARK) hsdp
 
 check-install: install

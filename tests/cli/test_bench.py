@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from bucketline._bench import all_reduce, steps
-from bucketline._bench.catalogue import WORK, choose
+from bucketline._bench.advice import REDUCTIONS, advise
+from bucketline._bench.catalogue import WORK, choose, usual_work
 from bucketline._bench.models import MODELS, Model
 from bucketline._bench.report import Table, summarise
 from bucketline._bench.timing import Clock, Peer
@@ -57,13 +58,18 @@ def test_as_ranks_on_two_hosts_it_prints_json_once():
         MODELS["deep"] = tiny_table(is_sparse=False)
         path = me.folder / f"output-{me.rank}"
         with path.open("w") as output, contextlib.redirect_stdout(output):
-            assert main(["bench", *work, *QUICK, "--json"]) == 0
+            assert main(["bench", "reductions", *work, *QUICK, "--json"]) == 0
         return path.read_text()
 
     with make_site(2) as site:
         first, *others = run_on_hosts(functools.partial(rank, address=site.address(0)), layout, site, backend=None)
     assert others == ["", ""]
     report = json.loads(first)
+    assert report.pop("advice")["reduction"] in REDUCTIONS
+    losses = {result["peer"]: result["loss"] for result in report["results"] if result["work"] == "reductions"}
+    assert [*losses] == [*REDUCTIONS, "stock DDP", "stock DDP, fp16 hook", "stock DDP, PowerSGD hook"]
+    assert losses["mean"] == pytest.approx(losses["stock DDP"], rel=1e-5) != losses["top-k"]
+    del report["results"][: len(losses)]
     assert list(report) == ["bucketline", "torch", "device", "hosts", "ranks", "threads_a_rank", "rounds", "results"]
     assert (report["hosts"], report["ranks"]) == (2, 3)
     assert [(result["work"], result["peer"]) for result in report["results"]] == [
@@ -82,6 +88,34 @@ def test_ratios_are_taken_within_a_round(capsys):
     Table({}, sys.stdout).add(summarise("work", peers, [[0.001, 0.002, 0.5], [0.004, 0.003, 1.25]]))
     *_, ours, other = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
     assert (ours, other) == ("work bucketline 2.00 1.00 to 500", "other 4.00 3.00 to 1250 2.50 1.50 to 4.00 cap=5")
+
+
+def measured(**changes):
+    """Each peer has its seconds and its loss."""
+    figures = {"mean": (1, 2), "half": (0.95, 2), "quantize": (0.93, 2), "top-k": (0.1, 2.1), "stock DDP": (1.2, 2)}
+    figures.update(changes)
+    peers, times = [Peer(name, print, bool) for name in figures], [[seconds] for seconds, _ in figures.values()]
+    return [{**result, "loss": figures[result["peer"]][1]} for result in summarise("reductions", peers, times)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reduction", "words"),
+    [
+        ({}, "mean", "Keep the default, which is exact and 1.20 times as fast as stock DDP."),
+        ({"quantize": (0.3, 2.01)}, "quantize", "quantize`. It is 4.00 times as fast as stock DDP, for +0.5% of loss"),
+        ({"quantize": (0.3, 2.01), "half": (0.32, 2)}, "half", "--reduction half"),
+        ({"quantize": (0.3, float("nan"))}, "mean", "Keep"),
+        ({"a hook": (0.5, 2.01)}, "mean", "It is 0.50 times as fast as a hook, which costs +0.5%."),
+    ],
+)
+def test_the_advice_is_the_safest_of_the_fast_reductions_that_keep_the_loss(changes, reduction, words, capsys):
+    advice, table = advise(measured(**changes)), Table({}, sys.stdout)
+    table.add_reductions(measured(**changes), advice)
+    table.end()
+    output = " ".join(capsys.readouterr().out.split())
+    assert advice["reduction"] == reduction
+    assert words in output
+    assert "top-k 100 100 to 100 12.0 12.0 to 12.0 2.100 (+5.0%)" in output
 
 
 def refused(peer, ranks):
@@ -129,7 +163,7 @@ class TestOnRanks:
 
 
 def test_work_is_chosen_by_kind_or_by_name():
-    assert choose([]) == list(WORK)
+    assert (choose([]), usual_work(hosts=2), usual_work(hosts=1)) == ([], [*WORK], [*WORK][:-1])
     assert choose(["STEP/deep", "step"]) == ["step/deep", "step/wide", "step/convolutional", "step/recommender"]
 
 

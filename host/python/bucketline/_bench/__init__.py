@@ -18,6 +18,8 @@ The CUDA mode has not yet been run on a GPU.
 
 Alone, it starts its ranks on this host. Under torchrun it is one of the ranks, on any number of hosts:
   torchrun --nnodes 2 --nproc-per-node 4 --rdzv-backend c10d --rdzv-endpoint HOST -m bucketline bench
+On several hosts it also trains a small model under each built-in reduction and each of stock DDP's hooks, and says
+which to use. A slow link makes the other work long, so `bucketline bench reductions` runs that part alone.
 
 work:
 {textwrap.fill(", ".join(WORK), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)}"""
@@ -27,7 +29,9 @@ def add_commands(subparsers: Subparsers) -> None:
     examples = ["", "dense step/deep --ranks 4", "--device cuda --json > figures.json"]
     summary = "measure all-reduce and training steps, beside Gloo, NCCL and stock DDP"
     parser = add_command(subparsers, "bench", summary, examples, _run, _DESCRIPTION)
-    parser.add_argument("work", metavar="WORK", nargs="*", help="dense, sparse, step, or one name (default: all)")
+    parser.add_argument(
+        "work", metavar="WORK", nargs="*", help="dense, sparse, step, or one name (default: all that apply)"
+    )
     parser.add_argument(
         "--ranks",
         type=whole_number(1, MAX_RANKS),

@@ -25,7 +25,12 @@ class Step:
     model: str
 
 
-WORK: dict[str, Dense | Sparse | Step] = {
+@dataclass(frozen=True)
+class Reductions:
+    """The built-in reductions beside stock DDP's hooks."""
+
+
+WORK: dict[str, Dense | Sparse | Step | Reductions] = {
     "dense/4KiB": Dense(4 << 10),
     "dense/64KiB": Dense(64 << 10),
     "dense/1MiB": Dense(1 << 20),
@@ -39,12 +44,14 @@ WORK: dict[str, Dense | Sparse | Step] = {
     "step/deep": Step("deep"),
     "step/convolutional": Step("convolutional"),
     "step/recommender": Step("recommender"),
+    "reductions": Reductions(),
 }
 
 
 @dataclass(frozen=True)
 class Settings:
     work: list[str]
+    """If it is empty, the usual work."""
     device: str
     rounds: int
     turn_s: float
@@ -52,7 +59,7 @@ class Settings:
 
 
 def choose(patterns: Sequence[str]) -> list[str]:
-    """A pattern is a name in `WORK` or its part before the slash, in any case. None at all chooses everything."""
+    """A pattern is a name in `WORK` or its part before the slash, in any case."""
     meanings = {name: [name] for name in WORK}
     for name in WORK:
         meanings.setdefault(name.partition("/")[0], []).append(name)
@@ -60,4 +67,9 @@ def choose(patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         if pattern.lower() not in by_lower_case:
             raise UserError(f"there is no work {pattern!r}{did_you_mean(pattern, [*meanings])}; --help lists it all")
-    return [*dict.fromkeys(name for pattern in patterns for name in by_lower_case[pattern.lower()])] or [*WORK]
+    return [*dict.fromkeys(name for pattern in patterns for name in by_lower_case[pattern.lower()])]
+
+
+def usual_work(hosts: int) -> list[str]:
+    """Compression cannot pay on one host."""
+    return [name for name, work in WORK.items() if hosts > 1 or not isinstance(work, Reductions)]

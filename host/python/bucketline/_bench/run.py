@@ -12,9 +12,10 @@ import torch.distributed as dist
 from .. import _native
 from .._backend import registry
 from .._support.command import UserError
-from . import report
+from . import reductions, report
+from .advice import advise
 from .all_reduce import Groups, dense_peers, sparse_peers
-from .catalogue import WORK, Dense, Settings, Sparse
+from .catalogue import WORK, Dense, Reductions, Settings, Sparse, Step, usual_work
 from .models import MODELS
 from .steps import step_peers
 from .timing import OURS, Clock, Peer
@@ -48,15 +49,19 @@ def run(settings: Settings) -> None:
     gc.freeze()
     form = report.Json if settings.as_json else report.Table
     shown = form(setup, output) if dist.get_rank() == 0 else None
-    for name in settings.work:
+    for name in settings.work or usual_work(setup["hosts"]):
+        work = WORK[name]
         try:
-            peers = _peers(name, groups, device, clock)
-            results = report.summarise(name, peers, clock.rounds(peers, settings.rounds))
+            if isinstance(work, Reductions):
+                results = reductions.compare(name, groups, device, clock, settings)
+            else:
+                results = _time(name, _peers(work, groups, device, clock), clock, settings)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        if shown:
+        if shown and isinstance(work, Reductions):
+            shown.add_reductions(results, advise(results))
+        elif shown:
             shown.add(results)
-        del peers
         gc.collect()
     if shown:
         shown.end()
@@ -73,8 +78,11 @@ def _take_stdout() -> TextIO:
     return output
 
 
-def _peers(name: str, groups: Groups, device: torch.device, clock: Clock) -> list[Peer]:
-    work = WORK[name]
+def _time(name: str, peers: list[Peer], clock: Clock, settings: Settings) -> list[dict[str, Any]]:
+    return report.summarise(name, peers, clock.rounds(peers, settings.rounds))
+
+
+def _peers(work: Dense | Sparse | Step, groups: Groups, device: torch.device, clock: Clock) -> list[Peer]:
     if isinstance(work, Dense):
         return dense_peers(work, groups, device)
     if isinstance(work, Sparse):

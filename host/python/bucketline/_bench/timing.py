@@ -19,7 +19,7 @@ class Peer:
     name: str
     act: Callable[[], object]
     is_right: Callable[[], bool]
-    """Acts once, and looks at this rank's result."""
+    """Looks at this rank's result, for which it may act once."""
     warm_up: int = 2
     options: dict[str, object] = field(default_factory=dict)
     """Those that a reader needs to repeat the figure."""
@@ -32,7 +32,16 @@ class Clock:
 
     def rounds(self, peers: Sequence[Peer], count: int) -> list[list[float]]:
         """For each peer, the seconds that one action took in each round."""
-        repeats = [self._prepare(peer) for peer in peers]
+        return self._take_turns(peers, [self._prepare(peer) for peer in peers], count)
+
+    def rounds_of(self, repeats: int, peers: Sequence[Peer], count: int) -> list[list[float]]:
+        """The same with that many actions in every turn, and none besides. The peers are checked afterwards."""
+        times = self._take_turns(peers, [repeats] * len(peers), count)
+        for peer in peers:
+            _check(peer)
+        return times
+
+    def _take_turns(self, peers: Sequence[Peer], repeats: Sequence[int], count: int) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in peers]
         for number in range(count):
             # Each round starts with another peer, so that none always has the caches as the same other one left them.
@@ -72,4 +81,4 @@ def _check(peer: Peer) -> None:
     is_wrong[dist.get_rank()] = not peer.is_right()
     dist.all_reduce(is_wrong)
     if ranks := is_wrong.nonzero().flatten().tolist():
-        raise UserError(f"{peer.name} gave a wrong result on ranks {ranks}, so it was not timed; please report this")
+        raise UserError(f"{peer.name} gave a wrong result on ranks {ranks}, so it has no figure; please report this")
