@@ -112,7 +112,9 @@ class ReplacementCheck:
         self._remember()
 
     def _remember(self) -> None:
-        self._tables = [table for layer in self._module.modules() for table in (layer._parameters, layer._modules)]
+        tables = [table for layer in self._module.modules() for table in (layer._parameters, layer._modules)]
+        # Half of them are empty, and are quicker to test for that.
+        self._tables, self._empty = [*filter(None, tables)], [table for table in tables if not table]
         self._entries = self._present_entries()
 
     def _present_entries(self) -> list[object]:
@@ -127,7 +129,8 @@ class ReplacementCheck:
                 )
         # Walking the model in every step would cost ten times as much as this.
         entries = self._present_entries()
-        if len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries)):
+        is_same = len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries))
+        if is_same and not any(self._empty):
             return
         unknown = {
             name: parameter
