@@ -41,7 +41,7 @@ def _undoing(state: object, index: int) -> Callable[[], None]:
 class _Call:
     """The hook's work on one bucket."""
 
-    def __init__(self, future: torch.futures.Future[Any], length: int, began: float, undo: Callable[[], None]) -> None:
+    def __init__(self, future: "torch._C.Future[Any]", length: int, began: float, undo: Callable[[], None]) -> None:
         self.future, self.length, self.undo = future, length, undo
         self._began = began
         ends: list[float] = []

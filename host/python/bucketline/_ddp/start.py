@@ -15,15 +15,15 @@ class Rivals(NamedTuple):
 
 
 class Start(NamedTuple):
-    weight: float | None
+    weight: float | None = 1.0
     """None on a rank that has run out of input."""
-    counts: bool
+    counts: bool = False
     """Whether the mean is taken over such a rank too."""
-    hook: CommHook | None
-    hook_may_overlap: bool
-    loss_scale: float | None
-    adds_to_last: bool
+    hook: CommHook | None = None
+    hook_may_overlap: bool = False
+    loss_scale: float | None = None
+    adds_to_last: bool = False
     """Whether `.grad` still holds the last step's result."""
-    is_shared: bool
+    is_shared: bool = False
     """Whether another wrapper has some of the parameters."""
-    forecast: Forecast | None
+    forecast: Forecast | None = None

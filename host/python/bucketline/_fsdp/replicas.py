@@ -114,8 +114,8 @@ class Replicas:
                 is_accumulating = any(earlier is not None for earlier, _ in taken.values())
                 adds_to_last = self._optimizer_steps.follows_a_pass() and is_accumulating
                 loss_scale = loss_scale or self._optimizer_steps.scale_of_pytorchs_scaler()
-            self.native.begin(Start(1.0, False, False, loss_scale, adds_to_last, False, self._forecast))
-            self.native.finish(None)
+            self.native.begin(Start(loss_scale=loss_scale, adds_to_last=adds_to_last, forecast=self._forecast))
+            self.native.finish()
         finally:
             for index, (member, declared) in enumerate(zip(self._members, self._declared, strict=True)):
                 if index in taken or declared.tensor.grad is not None:
