@@ -166,6 +166,14 @@ def test_every_collective_takes_every_kind_of_tensor(me, run):
 
 
 @on_ranks()
+def test_a_blocking_all_reduce_meets_one_in_the_background(me):
+    run = in_background if me.rank == 1 else at_once
+    typed = {dtype: functools.partial(values, dtype=dtype) for dtype in [*FLOATS, *INTEGERS]}
+    for name, make in (KINDS | typed).items():
+        check(me, all_reduce, name, make, run)
+
+
+@on_ranks()
 def test_every_type_is_moved_and_summed(me):
     for dtype in [*FLOATS, *INTEGERS, *COMPLEX, torch.float8_e4m3fn, torch.uint32]:
         for collective in MOVING if dtype in (torch.float8_e4m3fn, torch.uint32) else MOVING + REDUCING:

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use bucketline::adapter::DType;
 use bucketline::adapter::collectives::{self, Call, Channel, ChannelQueue, PointToPoint, Reduction, all_reduce_coo};
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::{IntoPyObjectExt, intern};
 
 use crate::device::Device;
 use crate::device_group::DeviceGroup;
 use crate::errors::IntoException;
-use crate::request::{Request, op_named};
+use crate::gradients::is_sparse;
+use crate::request::{Request, op_named, usual_op};
 use crate::sparse::SparseParts;
 use crate::store::Rendezvous;
 use crate::tensor::Tensor;
@@ -42,6 +43,24 @@ impl Group {
     fn all_reduce(&self, py: Python<'_>, request: Request, op: &str, mut tensor: Tensor) -> PyResult<Py<PyAny>> {
         let reduction = self.reduction(py, op, tensor.dtype)?;
         self.dense(py, request, move |channel, call| channel.all_reduce(call, reduction, tensor.as_mut_slice()))
+    }
+
+    /// The same from PyTorch's own arguments, which saves the package reading them. Says whether it could make the call.
+    fn all_reduce_if_usual(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        options: &Bound<'_, PyAny>,
+        op_names: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
+        let py = tensor.py();
+        let op = if is_sparse(tensor)? { None } else { usual_op(options, op_names)? };
+        let Some(op) = op else { return Ok(false) };
+        let Some(mut plain) = Tensor::if_usual(tensor)? else { return Ok(false) };
+        // As the package describes it, since other ranks may take the general way.
+        let about = &format!("{}{:?}", plain.dtype, tensor.getattr(intern!(py, "shape"))?.extract::<Vec<usize>>()?);
+        let (call, reduction) = (Call { name: "all_reduce", about }, self.reduction(py, op.to_str()?, plain.dtype)?);
+        let bytes = plain.as_mut_slice();
+        blocking(py, || self.queue.run(|channel| channel.all_reduce(call, reduction, bytes))).map(|()| true)
     }
 
     fn all_reduce_sparse(

@@ -3,7 +3,9 @@
 use bucketline::adapter::collectives::Op;
 use bucketline::adapter::collectives::{Call, Channel, Result};
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use crate::waiting::duration;
 
@@ -39,6 +41,23 @@ impl Request {
             }
         })
     }
+}
+
+/// The name of the operation, if PyTorch's `options` are those of a call that blocks, and has neither a factor nor a timeout
+/// of its own. `op_names` has the names by their operations' hashes.
+pub fn usual_op<'py>(
+    options: &Bound<'py, PyAny>,
+    op_names: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyString>>> {
+    let py = options.py();
+    if options.getattr_opt(intern!(py, "asyncOp"))?.map_or(Ok(true), |is_async| is_async.is_truthy())? {
+        return Ok(None);
+    }
+    // PyTorch marks an unset timeout by a negative one.
+    let days: i64 = options.getattr(intern!(py, "timeout"))?.getattr(intern!(py, "days"))?.extract()?;
+    let name: Bound<'py, PyString> =
+        op_names.get_item(options.getattr(intern!(py, "reduceOp"))?.hash()?)?.cast_into()?;
+    Ok((days < 0 && name != "premul_sum").then_some(name))
 }
 
 /// The operation that PyTorch's `ReduceOp` has this name for, in a group of `size`.

@@ -73,12 +73,18 @@ pub struct Tensor {
 unsafe impl Send for Tensor {}
 
 impl Tensor {
+    /// The quick part of [`Self::if_plain`], which knows only real values in an ordinary `torch.Tensor`.
+    pub fn if_usual(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let Some((bytes, dtype)) = dlpack::bytes_on_cpu(tensor) else { return Ok(None) };
+        let plain = || Self { _owner: tensor.clone().unbind(), start: bytes.cast(), len: bytes.len(), dtype };
+        Ok((!tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()?).then(plain))
+    }
+
     /// Nothing if the values of `tensor` are not simply its bytes in order.
     pub fn if_plain(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let py = tensor.py();
-        if let Some((bytes, dtype)) = dlpack::bytes_on_cpu(tensor) {
-            let plain = || Self { _owner: tensor.clone().unbind(), start: bytes.cast(), len: bytes.len(), dtype };
-            return Ok((!tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?).then(plain));
+        if let Some(usual) = Self::if_usual(tensor)? {
+            return Ok(Some(usual));
         }
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             let device = tensor.getattr("device")?;

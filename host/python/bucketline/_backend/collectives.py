@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .options import Options
+from .._support import cuda
+from .options import OP_NAMES, Options
 from .pending import PendingWork
 from .routes import Routes, needs_cpu
 from .tensors import Staging, describe, type_name
-from .work import Work
+from .work import FinishedWork, Work
 
 
 def _only(tensors: Sequence[Any] | Tensor) -> Any:
@@ -74,7 +75,13 @@ class Collectives(dist.ProcessGroup):
     # Reductions
 
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
-        tensor, options = _only(tensors), Options(given, named)
+        tensor = _only(tensors)
+        # The general way takes four times as long as the exchange of a few KiB does.
+        is_direct = len(given) == 1 and not named and not self._pending.to_copy_back and cuda.device_of(tensor) is None
+        if is_direct and self._native.all_reduce_if_usual(tensor, given[0], OP_NAMES):
+            self.collectives_called += 1
+            return FinishedWork(tensor)
+        options = Options(given, named)
         staging = Staging(needs_cpu(options.op, [tensor]), self._pending)
         started = [self._all_reduce("all_reduce", tensor, options, staging)]
         return self._work(started, [tensor], staging)

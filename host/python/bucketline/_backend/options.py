@@ -11,7 +11,7 @@ from .tensors import Staging, type_name
 _KEYWORDS = frozenset({"opts", "op", "root", "timeout"})
 _Kind = dist.ReduceOp.RedOpType
 # Looked up by number, since an enum's `name` takes longer than a small all-reduce.
-_OP_NAMES = {hash(kind): name.lower() for name, kind in _Kind.__members__.items()}
+OP_NAMES = {hash(kind): name.lower() for name, kind in _Kind.__members__.items()}
 
 
 class Options:
@@ -45,7 +45,7 @@ class Options:
             self.timeout_s = seconds
 
     def _set_op(self, op: Any) -> None:
-        self.op = _OP_NAMES[hash(op)]
+        self.op = OP_NAMES[hash(op)]
         if self.op == "premul_sum":
             # In some releases only the pickled state shows the factor.
             factor = None if isinstance(op, _Kind) else op.__getstate__()[1]

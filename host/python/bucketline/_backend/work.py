@@ -38,7 +38,7 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self._outputs = list(outputs)
-        self._running = [work for work in started if isinstance(work, _native.Work)]
+        self._running: Sequence[_native.Work] = [work for work in started if isinstance(work, _native.Work)]
         if self._running:
             self._started, self._on_done, self._lock = started, on_done, threading.Lock()
         else:
@@ -150,3 +150,14 @@ class Work(dist.Work):
             self._error = error
         ended.set_result(self._outputs)
         _completers.discard(threading.current_thread())
+
+
+class FinishedWork(Work):
+    """That of a call which has run, and has left its result in `output`. It is quick to make."""
+
+    _running = ()
+    _results = (None,)
+
+    def __init__(self, output: Tensor) -> None:
+        dist.Work.__init__(self)
+        self._outputs = [output]
