@@ -1,6 +1,8 @@
 """Communication hooks that are called during backward."""
 
 import copy
+import time
+import weakref
 
 import pytest
 import torch
@@ -52,9 +54,9 @@ def events_of_a_step(twins, events, loss=net_loss):
     return events[: len(events) - twins.me.size]
 
 
-def under_power_sgd(model):
+def under_power_sgd(model, state=None):
     wrapped = DistributedDataParallel(model, bucket_cap_mb=ONE_EACH)
-    wrapped.register_comm_hook(power.PowerSGDState(None, 2, start_powerSGD_iter=2), power.powerSGD_hook)
+    wrapped.register_comm_hook(state or power.PowerSGDState(None, 2, start_powerSGD_iter=2), power.powerSGD_hook)
     return wrapped
 
 
@@ -78,6 +80,46 @@ class TestOverlap:
 
         twins = noted(me, chain(when_backward_passes(communicate)), events).train(net_loss, steps=2)
         assert events_of_a_step(twins, events) == ["backward", 0, 1, 2]
+
+    def test_a_forward_that_begins_to_make_collectives_does_so_too(me):
+        events = []
+        twins = noted(me, chain(when_backward_passes(lambda: events.append("backward"))), events).train(net_loss)
+        twins.model.first.register_forward_pre_hook(lambda *_: dist.barrier())
+        assert events_of_a_step(twins, events) == ["backward", 0, 1, 2]
+
+    def test_a_bucket_lives_until_its_result_is_taken(me):
+        def hook(buffers, bucket):
+            assert all(earlier() is not None for earlier in buffers[len(buffers) - bucket.index() :])
+            buffers.append(weakref.ref(bucket.buffer()))
+            mean = bucket.buffer() / me.size
+            return dist.all_reduce(mean, async_op=True).get_future()
+
+        twins = Twins(me, chain(), bucket_cap_mb=ONE_EACH)
+        twins.wrapped.register_comm_hook(buffers := [], hook)
+        twins.train(net_loss, steps=3)
+        assert [each() for each in buffers] == [None] * 9
+
+    def test_a_hook_may_pad_its_bucket_until_its_future_is_done(me):
+        def hook(_, bucket):
+            buffer, length = bucket.buffer().div_(me.size), bucket.buffer().numel()
+            summed = dist.all_reduce(buffer.resize_(length + 7), async_op=True).get_future()
+            return summed.then(lambda _: time.sleep(0.01) or buffer.resize_(length))
+
+        twins = Twins(me, chain(), bucket_cap_mb=ONE_EACH)
+        twins.wrapped.register_comm_hook(None, hook)
+        twins.train(net_loss)
+
+    def test_a_step_that_fails_on_all_ranks_leaves_power_sgd_as_it_was(me):
+        model, state = chain(), power.PowerSGDState(None, 2, start_powerSGD_iter=2)
+        wrapped, optimizer = under_power_sgd(model, state), torch.optim.SGD(model.parameters(), lr=0)
+        with pytest.raises(RuntimeError, match="differ"):
+            for number in range(9):
+                optimizer.param_groups[0]["lr"] = me.rank if number > 3 else 0
+                errors = dict(state.error_dict)
+                optimizer.zero_grad()
+                net_loss(wrapped, me.rank, number).backward()
+                optimizer.step()
+        assert [state.error_dict[index] is errors[index] for index in range(3)] == [True] * 3
 
     def test_two_wrappers_whose_backward_passes_come_in_different_orders(me):
         both = [noted(me, chain(), []) for _ in range(2)]

@@ -41,8 +41,14 @@ def _undoing(state: object, index: int) -> Callable[[], None]:
 class _Call:
     """The hook's work on one bucket."""
 
-    def __init__(self, future: "torch._C.Future[Any]", length: int, began: float, undo: Callable[[], None]) -> None:
-        self.future, self.length, self.undo = future, length, undo
+    def __init__(self, hook: Callable[[Any, Any], Any], state: object, bucket: GradBucket, began: float) -> None:
+        # A callback's kernels may read the buffer on another stream, so its memory must not be used again before the
+        # wait. And the hook may resize it until then.
+        self._buffer = bucket.buffer()
+        self.length, self.undo = self._buffer.numel(), _undoing(state, bucket.index())
+        self.future = future = hook(state, bucket)
+        if not isinstance(future, torch._C.Future):
+            raise RuntimeError(f"a communication hook must return a torch.futures.Future, not {type(future).__name__}")
         self._began = began
         ends: list[float] = []
         self._ends = ends
@@ -67,6 +73,7 @@ class CommHook:
         self._collectives_before: int | None = None
         # None until a backward has shown it.
         self._backward_communicates: bool | None = None
+        self._collectives_before_forward = 0
 
     @property
     def keeps_replicas_equal(self) -> bool:
@@ -76,6 +83,14 @@ class CommHook:
             ("default_hooks", "powerSGD_hook", "quantization_hooks")
         )
         return is_pytorchs and not isinstance(self._state, PostLocalSGDState)
+
+    def forward_began(self) -> None:
+        self._collectives_before_forward = count_all_collectives()
+
+    def forward_ended(self) -> None:
+        """Its collectives foretell some in backward, which could not be told from the hook's once that has begun."""
+        if count_all_collectives() != self._collectives_before_forward:
+            self._backward_communicates = True
 
     def begin_step(self, has_backward: bool) -> bool:
         """Says whether the hook may be called during backward, where its collectives could fall among others."""
@@ -99,11 +114,7 @@ class CommHook:
             if not latest.done():
                 latest.wait()
         self._drop(index)
-        undo = _undoing(self._state, index)
-        future: Any = self._hook(self._state, GradBucket(index, is_last, buffer, members))
-        if not isinstance(future, torch._C.Future):
-            raise RuntimeError(f"a communication hook must return a torch.futures.Future, not {type(future).__name__}")
-        self._calls[index] = _Call(future, buffer.numel(), began, undo)
+        self._calls[index] = _Call(self._hook, self._state, GradBucket(index, is_last, buffer, members), began)
 
     @torch.no_grad()
     def finish(self, index: int, usage: list[tuple[int, bool]]) -> float:

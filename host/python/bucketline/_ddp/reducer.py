@@ -151,8 +151,7 @@ class Reducer:
         if torch.is_grad_enabled() and not in_backward():
             self.pending_forward = is_training
             self._begin_batch(is_counted=self._may_sync())
-        if self.steps.forecaster:
-            self.steps.forecaster.forward_began()
+        self.steps.forward_began()
 
     def _begin_batch(self, is_counted: bool) -> None:
         if self._native is not None:
@@ -162,8 +161,7 @@ class Reducer:
                 self._native.sample_weights(False)
 
     def prepare_for_backward(self, outputs: object) -> None:
-        if self.steps.forecaster:
-            self.steps.forecaster.forward_ended()
+        self.steps.forward_ended()
         # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
         nodes = output_nodes(outputs)
         for node in nodes:

@@ -57,6 +57,18 @@ class Steps:
             raise ValueError(f"a rank's weight must be finite and not negative, but is {weight}")
         self._next_weight = weight
 
+    def forward_began(self) -> None:
+        if self.forecaster:
+            self.forecaster.forward_began()
+        if self.comm_hook:
+            self.comm_hook.forward_began()
+
+    def forward_ended(self) -> None:
+        if self.forecaster:
+            self.forecaster.forward_ended()
+        if self.comm_hook:
+            self.comm_hook.forward_ended()
+
     def begin_backward(self, native: _native.Reducer, rivals: Rivals) -> None:
         weight, self._next_weight = self._next_weight, 1.0
         self._tracker.step_began()

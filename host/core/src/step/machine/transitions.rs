@@ -246,6 +246,8 @@ impl StepMachine {
 
     /// A waiting swap is taken up after a step that failed on all ranks too, since it may be what mends that.
     fn end(&mut self, tail: &Tail) {
+        // Such a step has not taken the hook's results, and the user's next collective must not race with them.
+        self.actions.extend((!tail.started.is_empty()).then_some(Action::DropHooks));
         self.actions.push_back(Action::Announce);
         if let Some(waiting) = tail.waiting.clone() {
             let first = self.swaps.take_up(self.next_step, waiting);
