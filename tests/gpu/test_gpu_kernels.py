@@ -1,12 +1,14 @@
 """Every kernel on one rank, against PyTorch and against the CPU's kernels. compute-sanitizer runs these."""
 
 import math
+import os
 
 import torch
 import torch.distributed as dist
 
-from card import DEVICE, IS_REAL, cases_on_cards
+from card import DEVICE, IS_REAL, cases_on_cards, claim
 from given import FLOATS, SHAPES, STRATEGIES, assert_same_bits, dense, recipe, reduced, rows, wrap
+from ranks import run_ranks
 
 
 @cases_on_cards(1)
@@ -45,3 +47,19 @@ class TestKernels:
         )
         dist.all_reduce(result := doubled.clone().to(DEVICE))
         assert_same_bits([result], [doubled.coalesce()])
+
+
+def test_a_later_job_takes_kernels_from_the_cache_unless_they_are_damaged(tmp_path):
+    def job(me):
+        claim(me)
+        os.environ["BUCKETLINE_CACHE"] = str(tmp_path)
+        assert_same_bits(reduced(wrap(), dense(0, 0)), dense(0, 0))
+
+    def cached_after_a_job():
+        run_ranks(job, 1)
+        return {path: path.stat().st_ino for path in tmp_path.glob("compiled/*")}
+
+    first = cached_after_a_job()
+    kernel, *_ = (path for path in first if b".nv.info" in path.read_bytes())
+    kernel.write_bytes(kernel.read_bytes()[::-1])
+    assert {path for path, _ in cached_after_a_job().items() - first.items()} == {kernel}

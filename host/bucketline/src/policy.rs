@@ -1,10 +1,9 @@
 //! The process's library of policies, and the policies that a trainer names.
 
-use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use bucketline_core::{Component, Library, MAX_COMPONENT_BYTES};
@@ -21,14 +20,9 @@ pub fn set_compiler(command: Vec<OsString>) {
 /// The built-in policies and those uploaded to this process.
 pub fn library() -> Arc<Sandbox> {
     static LIBRARY: OnceLock<Arc<Sandbox>> = OnceLock::new();
-    let start = || Arc::new(Sandbox::new(Options { compiler: COMPILER.get().cloned(), cache: cache_folder() }));
+    let start =
+        || Arc::new(Sandbox::new(Options { compiler: COMPILER.get().cloned(), cache: bucketline_cache::folder() }));
     Arc::clone(LIBRARY.get_or_init(start))
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let folder = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let of_all_programs = || folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
-    Some(folder("BUCKETLINE_CACHE").or_else(|| Some(of_all_programs()?.join("bucketline")))?.join("compiled"))
 }
 
 /// The library's policy of that name, or else the component at that path. `config` is JSON.

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bucketline_cache::Entry;
 use bucketline_core::{Component, World};
 use parking_lot::Mutex;
 use wasmtime::component::InstancePre;
@@ -13,7 +14,7 @@ use crate::compiler::Compiler;
 use crate::engine::{Code, engine_for};
 use crate::error::{LoadError, explain};
 use crate::imports::{self, HostState};
-use crate::{builtin, contract, disk_cache, identity, limits};
+use crate::{builtin, contract, identity, limits};
 
 /// A compiled and linked component.
 pub struct Compiled {
@@ -67,8 +68,9 @@ impl Loader {
     fn compile(&self, component: &Component) -> Result<wasmtime::component::Component, LoadError> {
         let wasm = &component.bytes;
         let engine = engine_for(wasm)?;
-        let entry = self.disk_cache.as_ref().and_then(|at| disk_cache::Entry::new(at, &engine, &component.sha256));
-        if let Some(cached) = entry.as_ref().and_then(|entry| entry.read()?.load(&engine).ok()) {
+        let entry =
+            self.disk_cache.as_ref().and_then(|at| Entry::new(at, wasm, engine.precompile_compatibility_hash()));
+        if let Some(cached) = entry.as_ref().and_then(|entry| Code(entry.read()?).load(&engine).ok()) {
             return Ok(cached);
         }
         let code = match &self.compiler {
@@ -77,7 +79,7 @@ impl Loader {
         };
         let loaded = code.load(&engine)?;
         if let Some(entry) = entry {
-            entry.write(&code);
+            entry.write(&code.0);
         }
         Ok(loaded)
     }

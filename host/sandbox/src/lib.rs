@@ -6,7 +6,6 @@ mod compiled;
 mod compiler;
 mod config;
 mod contract;
-mod disk_cache;
 mod engine;
 mod error;
 mod guest_log;

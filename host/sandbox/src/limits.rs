@@ -32,9 +32,6 @@ pub const CODE_BYTES: u64 = 512 << 20;
 /// The compiled components that are kept in memory for later.
 pub const COMPILED_KEPT: usize = 64;
 
-/// The compiled code that is kept on disk.
-pub const DISK_CACHE_BYTES: u64 = 1 << 30;
-
 /// For each call but `encode` and `combine`; about one unit an instruction.
 pub const FUEL: u64 = 2_000_000_000;
 

@@ -10,6 +10,7 @@ pub mod sketch;
 pub mod sort;
 pub mod sparse;
 
+use bucketline_cache::Entry;
 use bucketline_collectives::{Error, Result};
 use bucketline_kernels::DType;
 use bytemuck::NoUninit;
@@ -39,6 +40,16 @@ pub fn compile(name: &str, architecture: u32) -> Result<Vec<u8>> {
         .or_else(|error| nvrtc::compile(&source, architecture / 10 * 10).map_err(|_| error))
 }
 
+/// A kernel takes a while to compile, so it is kept for other ranks and later jobs.
+fn cubin(name: &str, architecture: u32) -> Result<Vec<u8>> {
+    let (folder, settings) = (bucketline_cache::folder(), (name, architecture, nvrtc::version()?, nvrtc::OPTIONS));
+    let entry = folder.as_ref().and_then(|folder| Entry::new(folder, SOURCE.as_bytes(), settings));
+    if let Some(kept) = entry.as_ref().and_then(Entry::read) {
+        return Ok(kept);
+    }
+    compile(name, architecture).inspect(|code| entry.iter().for_each(|entry| entry.write(code)))
+}
+
 /// # Safety
 ///
 /// As for [`Function::launch`].
@@ -55,7 +66,7 @@ fn load(context: &Context, name: &str) -> Result<Function> {
     if let Some(&known) = context.functions.lock().get(name) {
         return Ok(known);
     }
-    let function = Function::load(context, &compile(name, context.architecture)?, name)?;
+    let function = Function::load(context, &cubin(name, context.architecture)?, name)?;
     Ok(*context.functions.lock().entry(name.to_owned()).or_insert(function))
 }
 

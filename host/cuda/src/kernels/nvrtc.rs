@@ -12,6 +12,9 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 
 use crate::library::{find, function_table};
 
+/// Without fused multiply-adds the results are those of the CPU kernels. Warning 177 is about unused functions.
+pub const OPTIONS: [&CStr; 3] = [c"--std=c++17", c"--fmad=false", c"--diag-suppress=177"];
+
 function_table!(Nvrtc {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
     nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
@@ -42,8 +45,7 @@ pub fn version() -> Result<String> {
 pub fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
     let (nvrtc, text) = (nvrtc()?, |text: &str| CString::new(text).map_err(|error| Error::Internal(error.to_string())));
     let (source, target) = (text(source)?, text(&format!("--gpu-architecture=sm_{architecture}"))?);
-    // Without fused multiply-adds the results are those of the CPU kernels. Warning 177 is about unused functions.
-    let options = [&*target, c"--std=c++17", c"--fmad=false", c"--diag-suppress=177"].map(CStr::as_ptr);
+    let options: Vec<_> = OPTIONS.into_iter().chain([&*target]).map(CStr::as_ptr).collect();
     let mut program = ptr::null_mut();
     // SAFETY: the strings outlive the calls, each buffer has the length that NVRTC asked for, and the program is
     // used only between its making and its end.
