@@ -235,10 +235,15 @@ def test_the_check_is_turned_off_by_its_argument_or_the_environment(me):
 
 
 @on_ranks(3)
-def test_clipping_by_a_ranks_own_value_without_an_optimizer(me):
-    wrapped = bucketline.DistributedDataParallel(small_net())
-    with pytest.raises(RuntimeError, match=r"before step 1, .* on rank 0 and rank 2 as on rank 1"):
-        for step in range(3):
+@pytest.mark.parametrize(("idle_optimizer", "found_at"), [("dropped", 1), ("kept", 257)])
+def test_clipping_by_a_ranks_own_value_without_an_optimizer(me, idle_optimizer, found_at):
+    wrapped, idle = bucketline.DistributedDataParallel(small_net()), torch.optim.SGD(small_net().parameters())
+    idle.cycle = idle
+    if idle_optimizer == "dropped":
+        del idle
+    with pytest.raises(RuntimeError, match=rf"before step {found_at}, .* on rank 0 and rank 2 as on rank 1"):
+        for step in range(300):
+            wrapped.zero_grad()
             loss_of(wrapped, me.rank, step).backward()
             for weight in wrapped.parameters():
-                weight.data -= weight.grad / (1 + me.rank)
+                weight.data -= 1e-3 * weight.grad / (1 + me.rank)

@@ -15,6 +15,9 @@ use crate::{Incident, IncidentKind, Parameter, name_ranks};
 /// A host is never this many steps ahead of its device. What is older has lost a part to a step that failed.
 pub const MOST_STEPS_AHEAD: usize = 64;
 
+/// Weights that differ in this many steps, with no optimizer's step between, are not merely moved aside.
+const MOST_STEPS_ASIDE: usize = 256;
+
 /// What is sent of a block.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Digest {
@@ -76,6 +79,8 @@ pub struct Replicas {
     trained: Vec<usize>,
     schedule: Schedule,
     turn: u64,
+    /// Those in which the weights differed, since an optimizer's last step.
+    steps_aside: usize,
     waiting: BTreeMap<u64, Vec<Option<Sampled>>>,
     histories: HashMap<Part, History>,
 }
@@ -114,9 +119,14 @@ impl Replicas {
             self.waiting.pop_first();
         }
         for (step, ranks) in complete {
+            let follows_optimizer = ranks.iter().flatten().any(|sampled| sampled.follows_optimizer);
+            if follows_optimizer {
+                self.steps_aside = 0;
+            }
             let Err(divergence) = self.judge_step(step, &ranks, parameters) else { continue };
             // Where an optimizer has let its turn pass, one moment alone may show weights that are only moved aside.
-            if !ranks.iter().flatten().any(|sampled| sampled.follows_optimizer) {
+            if !follows_optimizer && self.steps_aside < MOST_STEPS_ASIDE {
+                self.steps_aside += 1;
                 self.has_optimizer = self.has_optimizer || has_optimizer();
                 if self.has_optimizer {
                     continue;

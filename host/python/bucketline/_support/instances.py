@@ -1,6 +1,7 @@
 """Finds objects of PyTorch's that give no sign of themselves. It is slow, and so only for rare events."""
 
 import gc
+import weakref
 from typing import TypeVar
 
 import torch
@@ -16,10 +17,13 @@ def _find(kind: type[Kind]) -> list[Kind]:
     is_frozen = gc.get_freeze_count() > _FROZEN_BY_THE_USER
     if is_frozen:
         gc.unfreeze()
-    found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    found = [weakref.ref(each) for each in gc.get_objects() if issubclass(type(each), kind)]
+    if found:
+        # One that the user has dropped must not count.
+        gc.collect()
     if is_frozen:
         gc.freeze()
-    return found
+    return [each for reference in found if (each := reference()) is not None]
 
 
 def find_scalers() -> list[torch.amp.GradScaler]:
