@@ -61,6 +61,8 @@ benchmark: install test-tools
 	$(BENCHMARK) open_mpi
 	$(BENCHMARK) growth
 	$(BENCHMARK) growth --compressed
+	$(BENCHMARK) growth --trials
+	$(BENCHMARK) floors
 	$(BENCHMARK) auto
 	$(BENCHMARK) safeguards
 	$(BENCHMARK) swaps

@@ -23,12 +23,14 @@ import bucketline
 from bucketline._support.instances import find_scalers
 from ranks import run_ranks, seeded
 
+SETTLING_STEPS = 28
 WRAPPERS = {
     "no sync": (lambda model: model, 3),
     "stock": (nn.parallel.DistributedDataParallel, 3),
-    # It needs these steps to settle on its buckets.
-    "bucketline": (bucketline.DistributedDataParallel, 28),
+    "bucketline": (bucketline.DistributedDataParallel, SETTLING_STEPS),
 }
+# With no warm-up, the steps that are watched include those in which `auto` tries plans.
+FROM_THE_START = {name: (WRAPPERS[name][0], 0) for name in ("stock", "bucketline")}
 REDUCTIONS = {
     name: (functools.partial(bucketline.DistributedDataParallel, reduction=name, bucket_cap_mb=25), 3)
     for name in ("mean", "quantize", "low-rank", "top-k")
@@ -93,7 +95,8 @@ def measure(me, make, wrap, warm_up):
     for _ in range(warm_up):
         step()
     dist.barrier()
-    return statistics.median(step() for _ in range(11)), peak_mib(lambda: [step() for _ in range(6)]) - before
+    mib = peak_mib(lambda: [step() for _ in range(6 if warm_up else SETTLING_STEPS)]) - before
+    return statistics.median(step() for _ in range(11)), mib
 
 
 def measure_job(make, wrapper):
@@ -105,12 +108,13 @@ def measure_job(make, wrapper):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compressed", action="store_true", help="compare reduction policies on the large layers")
+    parser.add_argument("--trials", action="store_true", help="give the peak of the first steps, on the large layers")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    wrappers = REDUCTIONS if options.compressed else WRAPPERS
+    wrappers = REDUCTIONS if options.compressed else FROM_THE_START if options.trials else WRAPPERS
     print("| model |", *(f"{name}, ms | MiB a rank |" for name in wrappers))
     print("|---|" + "--:|--:|" * len(wrappers))
-    for title, make in list(MODELS.items())[: 2 if options.compressed else None]:
+    for title, make in list(MODELS.items())[: None if wrappers is WRAPPERS else 2]:
         rounds = [[measure_job(make, wrapper) for wrapper in wrappers.values()] for _ in range(options.rounds)]
         cells = []
         for jobs in zip(*rounds, strict=True):
