@@ -19,7 +19,7 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test lint compare benchmark check-install check-arm wheel install venv test-tools browser
+.PHONY: demo test clippy lint compare benchmark check-install check-arm wheel install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
@@ -40,9 +40,11 @@ else
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --ignore tests/dashboard
 endif
 
-lint: venv test-tools
-	cargo fmt --all --check
+clippy:
 	cargo clippy $(CARGO_SELECTION) --all-targets -- -D warnings
+
+lint: venv test-tools clippy
+	cargo fmt --all --check
 	guest-policies/build --lint
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/ruff" check .

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bucketline._bench import all_reduce, steps
+from bucketline._bench import all_reduce, reductions, steps
 from bucketline._bench.advice import REDUCTIONS, advise
 from bucketline._bench.catalogue import WORK, choose, usual_work
 from bucketline._bench.models import MODELS, Model
@@ -55,7 +55,7 @@ def test_as_ranks_on_two_hosts_it_prints_json_once():
     def rank(me, address):
         os.environ.update(RANK=str(me.rank), WORLD_SIZE="3", LOCAL_RANK=str(me.rank % 2))
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        MODELS["deep"] = tiny_table(is_sparse=False)
+        MODELS["deep"], reductions._WIDTHS["cpu"] = tiny_table(is_sparse=False), 48
         path = me.folder / f"output-{me.rank}"
         with path.open("w") as output, contextlib.redirect_stdout(output):
             assert main(["bench", "reductions", *work, *QUICK, "--json"]) == 0

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
@@ -135,3 +136,5 @@ def test_a_sharded_optimizer_does_not_apply_scaled_gradients_on_a_joined_rank(me
             scaler.scale(net_loss(wrapped, me.rank, number)).backward()
             scaler.step(optimizer)
             scaler.update()
+    # Otherwise the others would wait for rank 0 until their timeout.
+    dist.destroy_process_group()
