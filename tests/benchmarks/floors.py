@@ -108,6 +108,23 @@ def sparse_all_reduce(me, work):
     row(title, ms(gloo), ms(ours), ratio(gloo, ours), ratio(gloo, floor))
 
 
+def spare_cores():
+    """One rank, in fresh processes. One that takes itself for one of many on its host copies on one thread."""
+
+    def cost_over_no_sync(_, local_ranks):
+        os.environ["LOCAL_WORLD_SIZE"] = str(local_ranks)
+        module, batch = MODELS["wide"].build(), MODELS["wide"].batch(seeded(0))
+        wrapped = training(module, batch, bucketline.DistributedDataParallel, settle=30)
+        ours, alone = take_turns({"ours": wrapped, "alone": training(module, batch)}, rounds=5).values()
+        return statistics.median(ours) / statistics.median(alone)
+
+    def job(local_ranks):
+        return run_ranks(lambda me: cost_over_no_sync(me, local_ranks), 1, "gloo")[0]
+
+    spread, single = zip(*((job(1), job(os.cpu_count())) for _ in range(5)), strict=True)
+    print(f"\nOne rank's step on one thread, over that on all cores: {ratio(single, spread)}")
+
+
 def table(heading, measure, cases):
     print(f"\n| {heading} |", flush=True)
     for case in cases:
@@ -115,7 +132,7 @@ def table(heading, measure, cases):
 
 
 def main():
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["dense", "recommenders", "sparse"]
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["dense", "recommenders", "sparse", "cores"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parts = parser.parse_args().only
     if "dense" in parts:
@@ -125,6 +142,8 @@ def main():
         table("step | tuned, ms | bucketline | ratio | that of a barrier alone", recommender_step, TABLES)
     if "sparse" in parts:
         table("rows | Gloo, ms | bucketline | ratio | the bare loop's", sparse_all_reduce, [(work,) for work in SPARSE])
+    if "cores" in parts:
+        spare_cores()
 
 
 if __name__ == "__main__":
