@@ -1,5 +1,6 @@
 """`attach` on a model that is sharded over all ranks, or under `replicate`."""
 
+import copy
 import gc
 import json
 import time
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -165,6 +167,27 @@ class TestSharded:
         with pytest.raises(RuntimeError, match="this model has none"):
             handle.set_policy(reduction="half")
         handle.load_policy_state_dict(handle.policy_state_dict())
+
+    def test_a_rank_that_uses_no_trained_parameter_ends_the_step_too(me):
+        net = new_net().requires_grad_(False)
+        net.spare.requires_grad_()
+        model = fully_shard(copy.deepcopy(net), mesh=mesh_of(3))
+        model.set_reduce_scatter_unused_params(True)
+        handle = bucketline.attach(model)
+        model(batch(me.rank, 0).requires_grad_(), uses_spare=me.rank == 0).backward()
+        (net(batch(0, 0), uses_spare=True) / me.size).backward()
+        torch.testing.assert_close(model.spare.weight.grad.full_tensor(), net.spare.weight.grad)
+        assert len(handle.timings()) == 1
+
+    def test_replicate_takes_a_hook_after_attach(me):
+        def hook(calls, bucket):
+            calls.append(bucket.index())
+            return default_hooks.allreduce_hook(None, bucket)
+
+        bucketline.attach(model := replicate(new_net()))
+        model.register_comm_hook(calls := [], hook)
+        backward(model, 0)
+        assert calls == [0]
 
     def test_the_composable_replicate(me):
         def accumulate(model, number):

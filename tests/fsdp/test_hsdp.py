@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 import bucketline
 from bucketline import Policy
 from dashboard_client import Client, policy
-from ranks import TEST_GUESTS, cases_on_ranks, on_ranks
+from ranks import TEST_GUESTS, cases_on_ranks, on_ranks, seeded
 from reference import batch
 from sharded_models import (
+    WIDTH,
     assert_replicas_equal,
     assert_same_weights,
     backward,
@@ -67,6 +69,17 @@ def test_without_a_policy_it_matches_one_process_on_any_release(me):
     assert_same_weights(train(model, range(3)), train(new_net(), range(3), backward_alone))
     # Half of a block's 68 x 68 values go to the other shard, and the other half to the other replica.
     assert handle.timings(1)[0]["ranks"][me.rank]["buckets"][0]["bytes_sent"] == 4 * 68 * 68
+
+
+@on_ranks(5, backend="gloo", timeout=20)
+def test_ranks_outside_the_mesh_can_make_groups_with_those_inside(me):
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("replicas", "shards"))
+    for _ in range(2 if me.rank < 4 else 0):
+        handle = bucketline.attach(model := fully_shard(new_net(), mesh=mesh))
+        backward(model, 0)
+        assert len(handle.timings()) == 1
+    dist.all_reduce(total := torch.ones(1), group=dist.new_group())
+    assert total == 5
 
 
 @pytest.mark.skipif(not HAS_HOOK, reason="needs PyTorch 2.16")
@@ -141,6 +154,25 @@ class TestPolicies:
             for number in range(2):
                 backward(model, number), backward(expected, number)
             torch.testing.assert_close(gradients(model), gradients(expected), rtol=tolerance, atol=tolerance / 4)
+
+    def test_a_group_that_one_replica_uses_under_a_sum(me):
+        model, net = shard(2, 2), new_net()
+        for module in [*model.blocks, model]:
+            module.set_force_sum_reduction_for_comms(True)
+        losslessly(model)
+
+        def inputs_of(rank):
+            return {"blocks": [0, 1] if rank < 2 else [0]}
+
+        backward(model, 0, **inputs_of(me.rank)), backward_alone(net, 0, inputs_of)
+        assert_same_gradients(model, net)
+
+    def test_parts_that_are_called_without_the_root_are_reduced_exactly(me):
+        bucketline.attach(model := shard(2, 2), reduction="top-k")
+        net, inputs = new_net(), torch.randn(me.size, 3, WIDTH, generator=seeded(0))
+        model.blocks[0](inputs[me.rank]).mean().backward()
+        net.blocks[0](inputs).mean().backward()
+        assert_same_gradients(model, net)
 
     def test_an_optimizer_in_backward_gets_exact_gradients(me):
         seen, net = [], new_net()

@@ -44,6 +44,8 @@ def wrap(state: Any, initialise: Callable[[], None], options: Mapping[str, Any])
         initialise()
     finally:
         module.DistributedDataParallel = stock
+    # PyTorch queues communication hooks, and hands them over only while it makes the wrapper.
+    state.module.register_forward_pre_hook(lambda *_: state.register_comm_hook(), prepend=True)
     wrapper: DistributedDataParallel = state._ddp
     models.add(state.module, wrapper)
     return wrapper

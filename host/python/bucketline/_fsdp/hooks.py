@@ -85,6 +85,9 @@ class GroupHooks:
         return work
 
     def _reduce_scatter(self, inner: Any, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        if not hasattr(self._group.fsdp.mesh_info, "replicate_process_group"):
+            # This rank may bring only zeros for unused parameters.
+            self._listener.reduction_began()
         start = self._now()
         work = inner(output_tensor=output_tensor, input_tensor=input_tensor, **options)
         self._scattered = self._note("reduction", start, input_tensor.nbytes - output_tensor.nbytes)

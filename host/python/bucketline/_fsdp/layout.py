@@ -1,5 +1,6 @@
 """How FSDP2 has laid a model out: its groups of parameters, and the ranks that share them."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+
+_made_groups: "weakref.WeakValueDictionary[tuple[int, ...], dist.ProcessGroup]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,19 @@ def all_ranks(groups: list[Group]) -> dist.ProcessGroup:
     if len(widest.ranks) == dist.get_world_size():
         return dist.distributed_c10d._get_default_group()
     mesh = widest.fsdp.mesh_info.mesh
-    made = mesh.get_group() if mesh.ndim == 1 else dist.new_group(widest.ranks, use_local_synchronization=True)
-    return cast(dist.ProcessGroup, made)
+    return cast(dist.ProcessGroup, mesh.get_group()) if mesh.ndim == 1 else _group_of(tuple(widest.ranks))
+
+
+def _group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    world = dist.distributed_c10d._world
+    if _made_groups.get(ranks) not in world.pg_map:
+        # The count names the script's later groups, so it must stay that of the ranks outside this one.
+        count, world.group_count = world.group_count, -1
+        try:
+            _made_groups[ranks] = cast(dist.ProcessGroup, dist.new_group([*ranks], use_local_synchronization=True))
+        finally:
+            world.group_count = count
+    return _made_groups[ranks]
 
 
 def why_no_policy(groups: list[Group]) -> str | None:

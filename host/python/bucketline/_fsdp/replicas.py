@@ -58,8 +58,9 @@ class Replicas:
         self._optimizer_steps = OptimizerSteps([])
         self._plan_version: int | None = None
         self._has_had_policy = False
+        self._states = {group.state for group in groups}
         self._has_warned = False
-        # By parameter: the gradient that it had before this step, and what the replicas' mean must be multiplied by.
+        # By parameter: the gradient that it had before this step, and what turns FSDP's operation into a mean.
         self._taken: dict[int, tuple[Any, int]] = {}
 
     @property
@@ -78,7 +79,7 @@ class Replicas:
         if self._indices[group] and self._indices[group].start in self._taken:
             return True
         # Only the last backward tells of its end.
-        if not group.state._state_ctx.is_last_backward or self._has_readers(group):
+        if not group.state._state_ctx.is_last_backward or self._must_be_exact(group):
             return False
         for index in self._indices[group]:
             parameter = self._members[index].sharded_param
@@ -86,28 +87,34 @@ class Replicas:
             parameter.grad = None
         return True
 
-    def _has_readers(self, group: Group) -> bool:
-        """Whether a hook of the user's expects reduced gradients during backward."""
+    def _must_be_exact(self, group: Group) -> bool:
         hooks = [member.sharded_param._post_accumulate_grad_hooks for member in group.members.values()]
-        has_readers = any(hooks) or group.fsdp._all_reduce_hook is not None
-        if has_readers and not self._has_warned:
+        if any(hooks) or group.fsdp._all_reduce_hook is not None:
+            cause = "a hook reads them during backward, and a reduction policy runs only afterwards"
+        elif not self._states.issubset(group.state._state_ctx.all_states):
+            # Each part is then a root, and none tells of the end of the whole backward.
+            cause = "parts of the model are called without its forward, which a reduction policy needs"
+        else:
+            return False
+        if not self._has_warned:
             self._has_warned = True
             logging.getLogger("bucketline").warning(
-                "a hook reads the gradients of %s or its group during backward, and a reduction policy runs only "
-                "afterwards; FSDP reduces such groups exactly",
-                next(iter(group.members)),
+                "FSDP reduces the gradients of %s and its group exactly: %s", next(iter(group.members)), cause
             )
-        return has_readers
+        return True
 
     @torch.no_grad()
     def step(self, loss_scale: float | None) -> float | None:
         """A collective call. One without gradients still takes up a swap. Returns the loss scale, if it is known."""
         taken, self._taken = self._taken, {}
         try:
-            for index in taken:
+            for index, (_, factor) in taken.items():
                 if (gradient := self._members[index].sharded_param.grad) is not None:
                     stand_in = self._declared[index].tensor
                     stand_in.grad = gradient._local_tensor.to(stand_in.device, stand_in.dtype)
+                    # Before the mean, since a replica that did not use the group has no factor.
+                    if factor != 1:
+                        stand_in.grad.mul_(factor)
                     self.native.hook(index, True)
             adds_to_last = False
             if taken and self.native.has_policy_state():
@@ -119,7 +126,8 @@ class Replicas:
         finally:
             for index, (member, declared) in enumerate(zip(self._members, self._declared, strict=True)):
                 if index in taken or declared.tensor.grad is not None:
-                    _deliver(member, declared.tensor.grad, *taken.get(index, (member.sharded_param.grad, 1)))
+                    earlier = taken[index][0] if index in taken else member.sharded_param.grad
+                    _deliver(member, declared.tensor.grad, earlier)
                     declared.tensor.grad = None
         return loss_scale
 
@@ -148,12 +156,11 @@ def _declare(name: str, member: Any) -> Declared:
     )
 
 
-def _deliver(member: Any, mean: Tensor | None, earlier: Any, factor: int) -> None:
+def _deliver(member: Any, mean: Tensor | None, earlier: Any) -> None:
     parameter = member.sharded_param
     own, parameter.grad = parameter.grad, earlier
     if mean is None:
         return
-    mean = mean if factor == 1 else mean.mul_(factor)
     if earlier is not None:
         earlier._local_tensor.add_(mean.to(earlier._local_tensor))
     elif own is not None:

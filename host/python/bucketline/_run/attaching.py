@@ -16,9 +16,11 @@ def before_sharded_forward(state: Any) -> None:
     if not torch.is_grad_enabled() or in_backward():
         return
     model = state._modules[0]
+    # It may be unfrozen later, as a GAN's discriminator is.
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return
     state._bucketline_has_looked = True
-    is_attached = any(hasattr(group.fsdp, "_bucketline") for group in layout.find_groups(model))
-    if not is_attached and any(parameter.requires_grad for parameter in model.parameters()):
+    if not any(hasattr(group.fsdp, "_bucketline") for group in layout.find_groups(model)):
         try:
             attach(model)
         except ValueError as refusal:
