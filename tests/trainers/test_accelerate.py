@@ -42,8 +42,9 @@ def new_accelerator(**options):
 
 
 class Job:
-    def __init__(self, examples=48, **options):
+    def __init__(self, examples=48, before_prepare=lambda _: None, **options):
         self.accelerator = new_accelerator(**options)
+        before_prepare(self.accelerator)
         # Each rank starts from other weights, which the wrapper must replace.
         torch.manual_seed(self.accelerator.process_index)
         self.bare = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1))
@@ -132,11 +133,14 @@ class TestAgainstStock:
         assert steps_of(second) == 3
 
     def test_a_policys_state_resumes_bit_for_bit(me):
+        def load_by_hand(models, _):
+            models.pop().load_state_dict(first.bare.state_dict())
+
         with enabled(reduction="top-k"):
             whole, first = Job().epoch().epoch(), Job().epoch()
             first.accelerator.save_state("with-state")
             first.accelerator.wait_for_everyone()
-            second = Job()
+            second = Job(before_prepare=lambda accelerator: accelerator.register_load_state_pre_hook(load_by_hand))
             second.accelerator.load_state("with-state")
         assert first.losses + second.epoch().losses == whole.losses
 
@@ -232,6 +236,9 @@ class TestAgainstStock:
         with enabled(reduction="top-k"):
             whole = TrainerJob("lossy")
             assert TrainerJob("lossy-resumed", resume="lossy/checkpoint-3").losses == whole.losses
+            with mock.patch.object(bucketline.DistributedDataParallel, "load_policy_state_dict") as load:
+                TrainerJob("streamed", resume="lossy/checkpoint-3", ignore_data_skip=True)
+            load.assert_called_once()
 
     def test_tensorboard_gets_the_figures_at_the_trainers_steps_also_after_a_resume(me):
         options = {"callbacks": [bucketline.transformers.MetricsCallback], "report_to": "tensorboard"}

@@ -76,8 +76,11 @@ def _load_policy_state(prepared: list[nn.Module], folder: str) -> None:
 def _keep_policy_state_in_checkpoints(accelerator: Accelerator) -> None:
     _adapt_the_trainer_once()
     if _save_policy_state not in accelerator._save_model_state_pre_hook.values():
-        accelerator.register_save_state_pre_hook(_save_policy_state)
-        accelerator.register_load_state_pre_hook(_load_policy_state)
+        # They go first, since a script's own hooks take the models that they have dealt with out of the list.
+        saving = accelerator.register_save_state_pre_hook(_save_policy_state)
+        accelerator._save_model_state_pre_hook.move_to_end(saving.id, last=False)
+        loading = accelerator.register_load_state_pre_hook(_load_policy_state)
+        accelerator._load_model_state_pre_hook.move_to_end(loading.id, last=False)
 
 
 @functools.cache
@@ -86,8 +89,8 @@ def _adapt_the_trainer_once() -> None:
 
 
 def _adapt_the_trainer(module: ModuleType) -> None:
-    """It writes its checkpoints by itself. These are the calls for what each rank has of its own."""
-    save, load = module.Trainer._save_rng_state, module.Trainer._load_rng_state
+    """It writes its checkpoints by itself. Every rank makes these two calls, for every checkpoint."""
+    save, load = module.Trainer._save_rng_state, module.Trainer._load_optimizer_and_scheduler
 
     def save_with_policy_state(trainer: Any, folder: str) -> None:
         save(trainer, folder)
@@ -98,7 +101,8 @@ def _adapt_the_trainer(module: ModuleType) -> None:
         if folder is not None:
             checkpoints.load_files([trainer.model_wrapped], folder)
 
-    module.Trainer._save_rng_state, module.Trainer._load_rng_state = save_with_policy_state, load_with_policy_state
+    module.Trainer._save_rng_state = save_with_policy_state
+    module.Trainer._load_optimizer_and_scheduler = load_with_policy_state
 
 
 def _replace_next_wrapper(options: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ has too. So each rank's part has a key of its own, and what only some steps have
 """
 
 import io
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,12 @@ def load(native: _native.Reducer, group: dist.ProcessGroup, state: Mapping[str, 
         native.load_policy_state({name: of_parameter(name) for name in {*states, *progress}})
     except ValueError as error:
         raise _refuse(str(error)) from None
+    if any(each["residual"] and each["residual"] not in states.get(name, {}) for name, each in progress.items()):
+        warnings.warn(
+            "bucketline: the policy's residuals were saved but not loaded, since torch.distributed.checkpoint loads "
+            "only those that the policy keeps at its start; save its state with torch.save to keep them",
+            stacklevel=4,
+        )
 
 
 def _has_begun(state: Mapping[str, Any]) -> bool:

@@ -24,7 +24,8 @@ class WrapsForFabric:
         raise ValueError("this model has no wrapper; pass the one that fabric.setup returned")
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        states = {key: checkpoints.gather(wrapper.policy_state_dict()) for key, wrapper in _with_state(state).items()}
+        own = {key: checkpoints.state_of(wrapper) for key, wrapper in _wrappers(state).items()}
+        states = {key: checkpoints.gather(each) for key, each in own.items() if each is not None}
         whole = {**state, checkpoints.KEY: states} if states else state
         super().save_checkpoint(path, whole, *args, **kwargs)  # type: ignore[misc]
 
@@ -32,10 +33,10 @@ class WrapsForFabric:
         rest: dict[str, Any] = super().load_checkpoint(path, state, *args, **kwargs)  # type: ignore[misc]
         if isinstance(state, dict):
             states = rest.pop(checkpoints.KEY, {})
-            for key, wrapper in _with_state(state).items():
+            for key, wrapper in _wrappers(state).items():
                 checkpoints.restore(wrapper, states.get(key))
         return rest
 
 
-def _with_state(state: dict[str, Any]) -> dict[str, DistributedDataParallel]:
-    return {key: wrapper for key, value in state.items() for wrapper in checkpoints.with_state([value])}
+def _wrappers(state: dict[str, Any]) -> dict[str, DistributedDataParallel]:
+    return {key: wrapper for key, value in state.items() for wrapper in checkpoints.wrappers_among([value])}

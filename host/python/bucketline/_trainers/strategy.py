@@ -31,8 +31,8 @@ class WrapsWithBucketline:
             self.model.reducer.prepare_for_backward(closure_loss)
 
     def _policy_state(self) -> dict[str, Any] | None:
-        wrappers = checkpoints.with_state([self.model])
-        return wrappers[0].policy_state_dict() if wrappers else self._state_after_fit
+        wrappers = checkpoints.wrappers_among([self.model])
+        return checkpoints.state_of(wrappers[0]) if wrappers else self._state_after_fit
 
     def teardown(self) -> None:
         # Lightning unwraps the model here, and a checkpoint may still follow.
@@ -47,5 +47,5 @@ class WrapsWithBucketline:
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
-        for wrapper in checkpoints.with_state([self.model]):
+        for wrapper in checkpoints.wrappers_among([self.model]):
             checkpoints.restore(wrapper, checkpoint.get(checkpoints.KEY))
