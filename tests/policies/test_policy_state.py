@@ -12,6 +12,7 @@ from torch import nn
 
 import bucketline
 from bucketline import Policy
+from bucketline._trainers import checkpoints
 from ranks import TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks, seeded
 
 WITH_STATE = [
@@ -135,6 +136,42 @@ class TestPolicyState:
                 assert step(wrapped, optimizer, FIRST * 8, FIRST * 8, overflow, scaler=scaler) == [4, 0, 0, 0]
                 assert [step(wrapped, optimizer, FIRST * 0, scaler=scaler) for _ in range(4)][2:] == [[4, 3, 2, 1]] * 2
             del scaler
+
+    def test_a_pass_that_served_only_another_model_is_undone(me):
+        (wrapped, optimizer), source = dot(), nn.Parameter(FIRST * 100)
+        assert step(wrapped, optimizer, FIRST) == [4, 0, 0, 0]
+        for _ in range(3):
+            wrapped(source).backward()
+            torch.optim.SGD([source], 0).step()
+            applied = step(wrapped, optimizer, FIRST * 0)
+        assert applied == [4, 3, 2, 1]
+
+    def test_an_optimizer_with_copies_of_the_weights_keeps_the_residual(me):
+        (wrapped, _), master = dot(), nn.Parameter(torch.zeros(4))
+        for factor in (1, 0, 0, 0):
+            wrapped(FIRST * factor).backward()
+            master.grad, wrapped.module.weight.grad = wrapped.module.weight.grad, None
+            torch.optim.SGD([master], 1).step()
+        assert master.tolist() == [-4, -3, -2, -1]
+
+    def test_a_trainer_loads_a_residual_that_the_policy_has_no_place_for_yet(me):
+        (first, optimizer), resumed = dot(), bucketline.DistributedDataParallel(Dot(), reduction="adaptive")
+        step(first, optimizer, FIRST)
+        # As `adaptive` saves it while it compresses.
+        state = {**first.policy_state_dict(), "policy": "adaptive"}
+        checkpoints.save_files([resumed], me.folder)
+        (file,) = me.folder.glob(f"policy_state_*_{me.rank}.pt")
+        torch.save(state, file)
+        checkpoints.load_files([resumed], me.folder)
+        assert step(resumed, torch.optim.SGD(resumed.parameters(), 1.0), FIRST * 0) == [0, 3, 2, 1]
+
+        with pytest.warns(UserWarning, match="saved but not loaded"):
+            resumed.load_policy_state_dict({**state, f"rank {me.rank}": {**state[f"rank {me.rank}"], "states": {}}})
+        resumed.set_policy(reduction="mean")
+        with pytest.warns(UserWarning, match="that of 'adaptive', and this model has 'mean'"):
+            checkpoints.load_files([resumed], me.folder)
+        checkpoints.save_files([resumed], me.folder)
+        assert not file.exists()
 
     def test_several_of_pytorchs_scalers_are_refused(me):
         (wrapped, optimizer), scalers = dot(), [torch.amp.GradScaler("cpu", init_scale=2.0**n) for n in (3, 4)]

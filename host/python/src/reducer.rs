@@ -233,6 +233,10 @@ impl Reducer {
         self.shared.state().map(|mut state| state.reducer.note_skipped())
     }
 
+    fn undo_policy_state(&self) -> PyResult<()> {
+        self.shared.state().map(|mut state| state.reducer.undo_policy_state())
+    }
+
     fn has_policy_state(&self) -> PyResult<bool> {
         self.shared.state().map(|state| state.reducer.has_policy_state())
     }

@@ -208,8 +208,13 @@ impl Reducer {
     /// Says that the optimizer did not take the last step, or those that it added to, so that the policy's state is
     /// left as it was before them.
     pub fn note_skipped(&mut self) {
-        self.executor.planner.state().undo();
+        self.undo_policy_state();
         self.machine.next_step().checked_sub(1).inspect(|&step| self.monitor().publish(Event::Skipped(step)));
+    }
+
+    /// No optimizer will apply the gradients of the steps since its last one.
+    pub fn undo_policy_state(&mut self) {
+        self.executor.planner.state().undo();
     }
 
     /// Whether the reduction policy keeps state from step to step, or may.

@@ -100,7 +100,7 @@ class _CheckedClosure:
 
 def _check_gradients(optimizer: Optimizer) -> None:
     _tentative_steps.pop(optimizer, None)
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     held = frozenset(map(id, parameters))
     shares = [(tracker, own) for tracker in TRACKERS.copy() if (own := tracker.share_of(held))]
     for tracker, _ in shares:
@@ -145,7 +145,7 @@ def _passes(optimizer: Optimizer, tentative: _TentativeStep) -> bool:
     return True
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     parameters: list[Tensor] = []
     for group in optimizer.param_groups:
         # Iterating over a group of master weights would widen its gradients.

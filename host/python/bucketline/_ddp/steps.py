@@ -128,6 +128,8 @@ class Steps:
         forecast = self.forecaster.of_running_backward(rivals.gives_way) if self.forecaster and weight else None
         scale, adds_to_last = loss_scale.of_step(self, self._parameters), False
         if self.may_have_policy and weight is not None and native.has_policy_state():
+            if self.optimizer_steps.was_discarded():
+                native.undo_policy_state()
             adds_to_last = self.optimizer_steps.begin_pass()
             scale = scale or self.optimizer_steps.scale_of_pytorchs_scaler()
         hook = self.comm_hook
