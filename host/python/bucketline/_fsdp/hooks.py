@@ -48,6 +48,7 @@ class GroupHooks:
         self._is_gathering = False
         self._scattered: Instant | None = None
         fsdp = group.fsdp
+        self._has_all_reduce = hasattr(fsdp.mesh_info, "replicate_process_group")
         fsdp._all_gather_comm = _Collective(fsdp._all_gather_comm, self._all_gather)
         fsdp._reduce_scatter_comm = _Collective(fsdp._reduce_scatter_comm, self._reduce_scatter)
         if hasattr(fsdp, "_all_reduce_comm"):
@@ -85,7 +86,7 @@ class GroupHooks:
         return work
 
     def _reduce_scatter(self, inner: Any, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        if not hasattr(self._group.fsdp.mesh_info, "replicate_process_group"):
+        if not self._has_all_reduce:
             # This rank may bring only zeros for unused parameters.
             self._listener.reduction_began()
         start = self._now()
@@ -131,7 +132,7 @@ class GroupHooks:
             with torch.no_grad():
                 measurements.note_gradients(self._number, gradients)
             self._scattered = measurements.ready[self._number] = self._now()
-            if fsdp.all_reduce_grads or not hasattr(fsdp.mesh_info, "replicate_process_group"):
+            if fsdp.all_reduce_grads or not self._has_all_reduce:
                 self._listener.reduction_began()
         original(*args)
         measurements.ended = self._now()

@@ -60,7 +60,7 @@ class Replicas:
         self._has_had_policy = False
         self._states = {group.state for group in groups}
         self._has_warned = False
-        # By parameter: the gradient that it had before this step, and what turns FSDP's operation into a mean.
+        # By parameter: the gradient that it had before this step, and the factor that turns a mean into FSDP's sum.
         self._taken: dict[int, tuple[Any, int]] = {}
 
     @property
