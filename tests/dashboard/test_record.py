@@ -18,7 +18,7 @@ from torch import nn
 import bucketline
 from bucketline._native import Viewer
 from dashboard_client import Client
-from ranks import PATIENCE_S, cases_on_ranks
+from ranks import cases_on_ranks, wait_until
 
 
 def wrap(record, **options):
@@ -34,13 +34,6 @@ def loss_of(wrapped):
 def kinds(path):
     """Of the lines that are complete."""
     return [next(iter(json.loads(line))) for line in path.read_text().split("\n")[:-1]]
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + PATIENCE_S
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @cases_on_ranks(3)
@@ -83,10 +76,11 @@ class TestRecord:
         wrapped = wrap(None, bucketing="size-cap")
         assert wrapped.summary()["steps"] == 0
         for _ in range(24):
-            time.sleep(0.03 * (me.rank == 2))
+            time.sleep(0.12 * (me.rank == 2))
             loss_of(wrapped).backward()
         if me.rank == 0:
-            assert any(each["text"].startswith("Rank 2 is last") for each in wrapped.summary()["findings"])
+            findings = wrapped.summary()["findings"]
+            assert findings and findings[0]["text"].startswith("Rank 2 is last"), findings
 
     def test_no_file_is_overwritten_and_neither_a_copy_nor_a_fork_records(me):
         path = me.folder / "taken" / "run.jsonl"

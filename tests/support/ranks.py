@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import socket
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,23 @@ CUSTOM_TOP_K = TEST_GUESTS / "custom-top-k.wasm"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    """The system gives it to no other socket that asks for any port, for the minute that a closed one lingers."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + PATIENCE_S
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def meet(me, name):
+    """A barrier that does without the group, and so can stand where a rank is about to break that."""
+    (me.folder / f"{name}-{me.rank}").touch()
+    wait_until(lambda: len(list(me.folder.glob(f"{name}-*"))) == me.size)
 
 
 def _values(answers, dies=()):

@@ -10,6 +10,8 @@ use serde::Serialize;
 use super::spread::{mean, median, notable_us};
 
 const LATE_SHARE_OF_STEP: f64 = 0.03;
+/// On a busy host every rank is often a little late, so delays are also counted from multiples of the least.
+const DELAY_FACTORS: [f64; 3] = [1.0, 4.0, 16.0];
 /// A rank is *far* behind from this share of a step and this time on, which a busy host seldom causes by chance.
 const FAR_SHARE_OF_STEP: f64 = 0.5;
 const FAR_US: f64 = 50_000.0;
@@ -29,8 +31,9 @@ pub(super) struct RankRow {
     /// The mean, less the longest, of the times that it was idle beside collectives that cannot be timed.
     #[serde(skip)]
     pub(super) idle_us: Option<f64>,
+    /// All its delays, and then only ever longer ones.
     #[serde(skip)]
-    pub(super) late: Lateness,
+    pub(super) late: [Lateness; DELAY_FACTORS.len()],
     /// Only the steps in which it was far behind, which small delays in the other steps would drown.
     #[serde(skip)]
     pub(super) far_behind: Lateness,
@@ -85,13 +88,13 @@ pub(super) fn rows(steps: &[Arc<StepRecord>], step_us: f64) -> Vec<RankRow> {
     }
     let late_from_us = notable_us(LATE_SHARE_OF_STEP, step_us);
     let row = |(rank, samples): (usize, Vec<RankInStep>)| {
-        let late = Lateness::of(&samples, late_from_us);
+        let late = DELAY_FACTORS.map(|factor| Lateness::of(&samples, factor * late_from_us));
         RankRow {
             rank,
             backward_us: median(samples.iter().map(|sample| sample.timing.backward_us as f64)).unwrap_or(0.0),
             exposed_us: median(samples.iter().map(|sample| sample.timing.exposed_us as f64)).unwrap_or(0.0),
-            late_share: late.share,
-            late_us: late.median_us,
+            late_share: late[0].share,
+            late_us: late[0].median_us,
             wait_before_us: median(samples.iter().map(|sample| sample.timing.wait_before_us as f64)).unwrap_or(0.0),
             gradient_norm: median(samples.iter().filter_map(|sample| sample.timing.gradient_norm())),
             skipped_batches: samples.iter().filter(|sample| sample.timing.skipped_batch).count(),

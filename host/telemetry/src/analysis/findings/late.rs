@@ -16,6 +16,8 @@ const FAR_BEHIND_SHARE_OF_RANKS: f64 = 0.75;
 const CLEAR_CAUSE_SHARE: f64 = 0.75;
 const SLOW_RANK_ADVICE: &str =
     "Check whether its batches are larger, or its device or cores are slower or shared. No policy helps.";
+/// A rank that is not the last matters little if its delay is less than this share of the costliest.
+const MINOR_SHARE: f64 = 0.25;
 const STANDARD_DEVIATIONS: f64 = 3.0;
 /// Ranks that are idle for this time and this share of a step may be waiting. A busy host seldom causes as much.
 const IDLE_US: f64 = 10_000.0;
@@ -23,29 +25,35 @@ const IDLE_SHARE_OF_STEP: f64 = 0.25;
 
 impl Evidence<'_> {
     pub(super) fn late_ranks(&self) -> Vec<Finding> {
-        let stands_out = |lateness: fn(&RankRow) -> &Lateness| {
-            // The lower quartile, so that up to half of the ranks can stand out together.
-            let mut counts = Vec::from_iter(self.ranks.iter().map(|row| lateness(row).times));
-            counts.sort_unstable();
-            let usual = counts.get(counts.len() / 4).map_or(0.0, |&times| times as f64);
-            // Two counts of the same cause differ by about the root of their sum.
-            move |times: usize| times as f64 - usual >= STANDARD_DEVIATIONS * (times as f64 + usual).sqrt()
-        };
-        let (is_often_late, is_often_far) = (stands_out(|row| &row.late), stands_out(|row| &row.far_behind));
+        let sizes = self.ranks.first().map_or(0, |row| row.late.len());
+        let usual_late = Vec::from_iter((0..sizes).map(|size| self.usual_times(|row| &row.late[size])));
+        let usual_far = self.usual_times(|row| &row.far_behind);
         let all_far_us = self.ranks.iter().map(|row| row.far_behind.total_us).sum::<f64>();
-        let finding = |RankRow { rank, late, far_behind: far, .. }: &RankRow| {
-            let is_frequent = late.share >= OFTEN_LATE_SHARE && is_often_late(late.times);
+        let mut named = Vec::new();
+        for RankRow { rank, late, far_behind: far, .. } in self.ranks {
+            let frequent = late.iter().zip(&usual_late).find_map(|(late, &usual)| {
+                (late.share >= OFTEN_LATE_SHARE && stands_out(late.times, usual)).then_some(late)
+            });
             let is_costly = far.times >= MIN_TIMES_FAR_BEHIND
                 && far.total_us - far.longest_us
                     >= FAR_BEHIND_SHARE_OF_TIME * self.mean_step_us * self.steps.len() as f64
-                && (far.total_us >= FAR_BEHIND_SHARE_OF_RANKS * all_far_us || is_often_far(far.times));
-            if is_costly && (!is_frequent || far.total_us >= CLEAR_CAUSE_SHARE * late.total_us) {
-                Some(late_rank(*rank, far))
+                && (far.total_us >= FAR_BEHIND_SHARE_OF_RANKS * all_far_us || stands_out(far.times, usual_far));
+            if is_costly && frequent.is_none_or(|late| far.total_us >= CLEAR_CAUSE_SHARE * late.total_us) {
+                named.push((*rank, far));
             } else {
-                is_frequent.then(|| late_rank(*rank, late))
+                named.extend(frequent.map(|late| (*rank, late)));
             }
-        };
-        self.ranks.iter().filter_map(finding).collect()
+        }
+        let most_us = named.iter().map(|(_, late)| late.total_us).fold(0.0, f64::max);
+        named.retain(|(_, late)| late.is_last || late.total_us >= MINOR_SHARE * most_us);
+        named.into_iter().map(|(rank, late)| late_rank(rank, late)).collect()
+    }
+
+    /// The lower quartile, so that up to half of the ranks can stand out together.
+    fn usual_times(&self, lateness: impl Fn(&RankRow) -> &Lateness) -> usize {
+        let mut counts = Vec::from_iter(self.ranks.iter().map(|row| lateness(row).times));
+        counts.sort_unstable();
+        counts.get(counts.len() / 4).copied().unwrap_or(0)
     }
 
     /// A wait in another backend's collective shows only as time in which a rank is idle. A rank that the others wait
@@ -76,6 +84,11 @@ impl Evidence<'_> {
             ..Finding::default()
         })
     }
+}
+
+/// Two counts of the same cause differ by about the root of their sum.
+fn stands_out(times: usize, usual: usize) -> bool {
+    times as f64 - usual as f64 >= STANDARD_DEVIATIONS * ((times + usual) as f64).sqrt()
 }
 
 fn late_rank(rank: usize, late: &Lateness) -> Finding {

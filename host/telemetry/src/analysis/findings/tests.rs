@@ -186,6 +186,20 @@ fn a_late_rank_is_named_with_where_it_loses_the_time() {
 }
 
 #[test]
+fn a_late_rank_alone_is_named_on_a_busy_host_where_the_others_are_often_a_little_late() {
+    let delays: [fn(u64, usize) -> u64; 2] = [
+        |step, rank| if rank == 2 { 35_000 } else { 5000 * u64::from((step + rank as u64).is_multiple_of(2)) },
+        |_, rank| [0, 5000, 35_000][rank],
+    ];
+    for (delay_us, steps) in delays.into_iter().flat_map(|delay_us| [12, 24, 200].map(|steps| (delay_us, steps))) {
+        assert_eq!(
+            Job { steps, delay_us, ..healthy() }.texts(),
+            ["Rank 2 is last in 100% of steps, by 35 ms. It starts backward after the others."]
+        );
+    }
+}
+
+#[test]
 fn a_rank_that_is_late_now_and_then_is_named() {
     let job = Job { ranks: 2, delay_us: |step, rank| 80_000 * u64::from(rank == 0 && step % 4 == 0), ..healthy() };
     assert_eq!(job.texts(), ["Rank 0 is last in 25% of steps, by 80 ms. It starts backward after the others."]);
