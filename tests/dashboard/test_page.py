@@ -99,15 +99,10 @@ def test_upload_preview_activate_compare_and_roll_back(page, job):
     expect(swap_entry(page, swap["id"])).to_contain_text("active")
     expect(region(page, "Before and after")).to_contain_text(re.compile("No clear change|Faster|Slower"))
 
-    roll_back = button(swap_entry(page, 0), "Roll back")
-    roll_back.hover()
-    page.mouse.down()
-    page.mouse.up()
+    button(swap_entry(page, 0), "Roll back").click()
     expect(swap_entry(page, swap["id"] + 1)).to_contain_text("active")
     # The second click of a slow double click, on the button that the longer list has moved there.
-    button(swap_entry(page, swap["id"]), "Roll back").hover()
-    page.mouse.down(click_count=2)
-    page.mouse.up(click_count=2)
+    button(swap_entry(page, swap["id"]), "Roll back").dispatch_event("click", {"detail": 2})
     expect(rows_of(buckets)).to_have_count(2)
     wait_for_a_later_step(page)
     assert Client(job.url).swaps()[-1]["id"] == swap["id"] + 1

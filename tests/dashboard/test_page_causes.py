@@ -136,6 +136,7 @@ def test_a_hang_outside_bucketline_and_a_frozen_rank_0_are_not_called_live(page,
         os.kill(rank_0, signal.SIGSTOP)
         try:
             expect(connection(page)).to_have_text("No answer")
+            expect(page).to_have_title(re.compile("^No answer"))
         finally:
             os.kill(rank_0, signal.SIGCONT)
         expect(region(page, "Stall")).to_contain_text("No step has ended for")
@@ -185,12 +186,21 @@ def test_a_held_step_can_be_saved_after_the_job_has_forgotten_it_and_after_a_cra
     client = Client(job.url)
     page.goto(url_of(job))
     held = pause(page)
+    expect(region(page, "Headline")).to_contain_text("Paused")
     (job.folder / "hurry").touch()
     deadline = time.monotonic() + HANG_TIMEOUT_S
     while client.get("models")[STEERED]["first_step"] <= held:
         assert time.monotonic() < deadline
         time.sleep(0.2)
+    page.context.set_offline(True)
+    expect(connection(page)).to_have_text("Disconnected")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.context.set_offline(False)
+    expect(connection(page)).to_have_text("Live")
     assert saved_trace_steps(page) == list(range(held - 9, held + 1))
+    assert [url for url in asked if "/summary?until" in url] == []
+    expect(rows_of(region(page, "Ranks"))).not_to_have_count(0)
 
     command = [sys.executable, "-m", "bucketline", "report", job.folder / "run.jsonl", "--watch"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:

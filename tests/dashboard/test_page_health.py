@@ -113,6 +113,25 @@ def test_the_first_nan_is_named_on_the_page_in_the_metrics_and_in_the_record(pag
     assert f"  {socket.gethostname()}\n" in report
 
 
+def test_figures_from_before_a_nan_do_not_pass_for_the_last_word(page, job):
+    # As if the page had last asked before that step.
+    page.route("**/summary", lambda route: route.continue_(url=f"{route.request.url}?until={NAN_STEP - 1}"))
+    show(page, job, "nan")
+    expect(region(page, "Findings")).to_be_visible()
+    page.context.set_offline(True)
+    expect(page.get_by_role("alert", name="Later incident")).to_contain_text("a gradient was not finite")
+
+
+def test_a_hidden_tab_still_renews_its_figures(page, job):
+    page.add_init_script("Object.defineProperty(document, 'hidden', { value: true })")
+    page.clock.install()
+    page.route("**/summary", lambda route: route.abort(), times=1)
+    show(page, job, "nan")
+    expect(page.get_by_role("main")).to_contain_text("The figures cannot be fetched")
+    page.clock.fast_forward(30_000)
+    expect(region(page, "Findings")).to_contain_text("infinite or NaN")
+
+
 def test_a_rank_whose_norm_is_far_from_the_others_is_named_and_drawn(page, job):
     finding = show(page, job, "large loss").get_by_role("listitem").first
     expect(finding).to_contain_text(re.compile(r"The norm of rank 1's gradient is [45]\d times as large"))

@@ -209,8 +209,10 @@ def test_a_fault_that_changed_no_plan_is_not_compared_as_a_swap(page, tmp_path):
     *lines, end = records.lines(steps=60, swap_at=30)
     swap = next(line["swap"] for line in reversed(lines) if "swap" in line)
     fault = {"step": 59, "rank": 1, "policy": "half", "error": "it trapped"}
-    raised = {"swap": {**swap, "id": 2, "step": 60, "fault": fault}}
-    with viewing(write(tmp_path / "run.jsonl", [*lines, raised, end])) as url:
+    # The bucketing policy has replanned since the swap.
+    replanned = {"plan": {**next(line["plan"] for line in reversed(lines) if "plan" in line), "version": 2}}
+    raised = {"swap": {**swap, "id": 2, "step": 60, "plan_version": 2, "fault": fault}}
+    with viewing(write(tmp_path / "run.jsonl", [*lines, replanned, raised, end])) as url:
         page.goto(url)
         expect(region(page, "Swaps")).to_contain_text("half failed on rank 1 in step 59")
         expect(region(page, "Before and after")).to_contain_text("Did swap #1 help?")
@@ -246,12 +248,13 @@ def test_names_and_logs_stay_text_in_a_record_that_was_cut_off(page, tmp_path):
         expect(region(page, "Log")).to_contain_text(f"{MARKUP} {MARKUP}")
 
 
-def test_a_sharded_models_gathers_are_in_the_bucket_table(page, tmp_path):
-    records.write(path := tmp_path / "run.jsonl", steps=3)
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
+def test_a_sharded_models_gathers_are_in_the_bucket_table_and_not_blamed_on_peers(page, tmp_path):
+    lines = list(records.lines(steps=14))
     for rank in (rank for line in lines if "step" in line for rank in line["step"]["ranks"]):
         rank["groups"] = [{"gather_us": 77_000, "bytes_gathered": 77 << 20, "bytes_saved": 0} for _ in rank["buckets"]]
-    with viewing(write(path, lines)) as url:
+        rank.update(exposed_us=rank["exposed_us"] + 5000, wait_before_us=4000)
+    with viewing(write(tmp_path / "run.jsonl", lines)) as url:
         page.goto(url)
+        expect(region(page, "Findings")).to_contain_text(re.compile("to gathers in backward.*to gathers in forward"))
         expect(region(page, "Buckets").get_by_role("columnheader", name="Gathering")).to_be_visible()
         expect(rows_of(region(page, "Buckets")).first).to_contain_text(re.compile(r"77(\.0)?\sMiB.*77(\.0)?\sms"))

@@ -20,7 +20,7 @@ from torch import nn
 import bucketline
 from ranks import run_ranks
 
-LAYER_S = 0.005
+LAYER_S = 0.01
 SPIKE_STEP = 9
 
 
@@ -39,7 +39,7 @@ class Cause:
 
 PLANTED = {
     "every third": Cause(steps=19, forward_s=0.03, late_every=3, late_s=0.15),
-    "every eighth": Cause(steps=33, forward_s=0.005, late_every=8, late_s=0.3),
+    "every eighth": Cause(steps=89, forward_s=0.005, late_every=8, late_s=0.15),
     "one slow layer": Cause(steps=15, slow_layers={4: 6}),
     "two slow layers": Cause(steps=15, slow_layers={4: 12, 9: 8}),
     "spike": Cause(steps=16, spike_s=0.6),
@@ -97,7 +97,7 @@ def main(me):
         train_as_steered(me.rank, Path(sys.argv[1]))
     gc.collect()
     # As long as a script takes to exit.
-    time.sleep(1)
+    time.sleep(3)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import bucketline
 from page_support import MARKUP
 from ranks import TEST_GUESTS, run_ranks, seeded
 
-LATE_S = 0.06
+LATE_S = 0.12
 STEPS = 14
 NAN_STEP = 5
 STEPS_A_SIDE = 21
@@ -54,7 +54,7 @@ def compute(seconds):
 def nothing(me):
     """It has all that the other jobs have, but for their causes. No rank is always the one that a busy host delays."""
     model, jitter = wrap(nn.Linear(64, 64), nn.BatchNorm1d(64), bucketing="auto"), random.Random(me.rank)
-    return train(me, model, before=lambda _: (time.sleep(0.1 + 0.01 * jitter.random()), dist.barrier()))
+    return train(me, model, before=lambda _: (time.sleep(0.2 + 0.01 * jitter.random()), dist.barrier()))
 
 
 def late_before_buffers(me):

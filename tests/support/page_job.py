@@ -63,6 +63,8 @@ def train(me, folder):
 def main(me):
     train(me, Path(sys.argv[1]))
     gc.collect()
+    # As long as a script takes to exit.
+    time.sleep(1)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 const threeDigits = new Intl.NumberFormat("en", { minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
 const threeDigitsAtMost = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const twoDigitsAtMost = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
-const plain = new Intl.NumberFormat("en");
+// Deep in a zoom, the ticks of a step of seconds are microseconds apart.
+const plain = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
 
 function timeUnit(microseconds: number): [name: string, microseconds: number] {
   if (microseconds >= 999_500) return ["s", 1e6];

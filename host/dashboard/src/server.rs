@@ -79,6 +79,11 @@ async fn serve(mut listener: TcpListener, router: Router, idle: Duration, stop: 
             Some(_) = connections.join_next() => {}
             // axum's `accept` backs off after an error, such as running out of file descriptors.
             (socket, _) = Listener::accept(&mut listener) => {
+                if connections.len() >= MAX_CONNECTIONS {
+                    // After a busy spell, some may have been closed without their tasks having run.
+                    task::yield_now().await;
+                    while connections.try_join_next().is_some() {}
+                }
                 if connections.len() < MAX_CONNECTIONS {
                     connections.spawn(serve_connection(socket, router.clone(), idle, stop.clone()));
                 }

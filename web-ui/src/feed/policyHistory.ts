@@ -27,6 +27,11 @@ function isRepeat(swap: Swap, earlier: Swap | undefined): boolean {
   return swap.fault !== null && earlier !== undefined && gist(swap) === gist(earlier);
 }
 
+/** Such an entry may have a new plan version, if the bucketing policy has replanned since the last swap. */
+function keepsItsFaultyPolicy({ fault, bucketing, reduction }: Swap): boolean {
+  return fault !== null && [bucketing?.name, reduction?.name].includes(fault.policy);
+}
+
 /** `all` has the oldest first. Of a row of like faults only the first is kept; the status counts them. */
 export function historyOf(all: Swap[]): PolicyHistory {
   const swaps = all
@@ -34,7 +39,8 @@ export function historyOf(all: Swap[]): PolicyHistory {
     .slice(-SWAPS_SHOWN)
     .reverse();
   const applied = swaps.filter(isApplied).sort((left, right) => right.plan_version - left.plan_version);
-  const replanned = applied.filter((swap, index) => swap.plan_version !== applied[index + 1]?.plan_version);
+  const changes = applied.filter((swap) => !keepsItsFaultyPolicy(swap));
+  const replanned = changes.filter((swap, index) => swap.plan_version !== changes[index + 1]?.plan_version);
   const choices = swaps.flatMap(({ bucketing, reduction }) => [bucketing ?? [], reduction ?? []].flat());
   const builds = new Map(choices.map(({ name, sha256 }) => [name, sha256]));
   const rebuilt = new Set(choices.filter(({ name, sha256 }) => builds.get(name) !== sha256).map(({ name }) => name));

@@ -11,6 +11,8 @@ const BYTES_PER_MS = 500;
 /** A question rests for this many times as long as its answer took. */
 const REST_FACTOR = 4;
 const LOOK_MS = 100;
+/** A hidden page still asks now and then, as its job may end before the reader comes back. */
+const HIDDEN_REST_MS = 30_000;
 
 export type Question<T> = (get: Get) => Promise<T>;
 
@@ -22,12 +24,13 @@ export interface Answer<T> {
 
 /**
  * Asks a new `question` at once, and again after `news` has changed, with at least `restMs` between. A null question
- * asks nothing, and neither does a hidden page.
+ * asks nothing. An answer is not fetched again without news, as the job may have forgotten its steps by then.
  */
 export function useAnswer<T>(source: Source, question: Question<T> | null, news: unknown, restMs: number): Answer<T> {
   const [answer, setAnswer] = useState<Answer<T>>({ value: null, problem: null });
   const newsRef = useRef(news);
   const askedAtRef = useRef(-Infinity);
+  const answeredRef = useRef<{ question: Question<T>; news: unknown } | null>(null);
   useLayoutEffect(() => {
     newsRef.current = news;
   }, [news]);
@@ -37,6 +40,11 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
     if (question === null) return;
     const stopped = new AbortController();
     const isWanted = () => !stopped.signal.aborted;
+    const isAnswered = () => answeredRef.current?.question === question && answeredRef.current.news === newsRef.current;
+    const isResting = () => document.hidden && performance.now() - askedAtRef.current < HIDDEN_REST_MS;
+    const waitWhile = async (holds: () => boolean) => {
+      while (isWanted() && holds()) await sleep(LOOK_MS);
+    };
     let bytes = 0;
     const get = async <Value>(route: string) => {
       const text = await source.client.text(source.path(route), stopped.signal);
@@ -47,6 +55,7 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
     const run = async () => {
       // A dragged slider makes a new question in every frame.
       await sleep(askedAtRef.current + LOOK_MS - performance.now());
+      await waitWhile(isAnswered);
       while (isWanted()) {
         const askedAbout = newsRef.current;
         askedAtRef.current = performance.now();
@@ -59,9 +68,10 @@ export function useAnswer<T>(source: Source, question: Question<T> | null, news:
           mayPass = !(error instanceof Refusal && error.status === 404);
           if (isWanted()) setAnswer(({ value }) => ({ value, problem: causeOf(error) }));
         }
+        if (isWanted()) answeredRef.current = mayPass ? null : { question, news: askedAbout };
         const took = performance.now() - askedAtRef.current;
         await sleep(mayPass ? RETRY_MS : Math.max(restMs, bytes / BYTES_PER_MS, took * REST_FACTOR));
-        while (isWanted() && (document.hidden || (!mayPass && newsRef.current === askedAbout))) await sleep(LOOK_MS);
+        await waitWhile(() => isResting() || isAnswered());
       }
     };
     void run();

@@ -19,20 +19,28 @@ const OVERDUE_MS = 4000;
 export interface Feed {
   connection: Connection;
   snapshot: Snapshot | null;
+  /** What the list of models gives as the cause, if the model ended between two polls. */
+  failure: string | null;
 }
 
-const CONNECTING: Feed = { connection: { state: "connecting" }, snapshot: null };
+const CONNECTING: Feed = { connection: { state: "connecting" }, snapshot: null, failure: null };
 
-/** A 404 alone does not say so, as it may be a proxy's. */
-async function isListedAsEnded({ client, model }: Source, signal: AbortSignal): Promise<boolean> {
+/** A 404 alone does not say that a model has ended, as it may be a proxy's. */
+async function listedState({ client, model }: Source, signal: AbortSignal): Promise<Pick<Model, "ended" | "failure">> {
   const models = await client.get<Model[]>("models", signal);
-  return models.find(({ number }) => number === model)?.ended ?? true;
+  return models.find(({ number }) => number === model) ?? { ended: true, failure: null };
 }
 
 /** Polls until the model ends, or the returned function is called. */
 function follow(source: Source, onChange: (feed: Feed) => void): () => void {
   let snapshot: Snapshot | null = null;
-  const report = (connection: Connection) => onChange({ connection, snapshot });
+  let failure: string | null = null;
+  let latest: Connection = CONNECTING.connection;
+  const report = (connection: Connection) => {
+    // A retry that hangs says nothing new.
+    if (connection.state !== "silent" || latest.state !== "disconnected") latest = connection;
+    onChange({ connection: latest, snapshot, failure });
+  };
 
   const pollToTheEnd = async (signal: AbortSignal) => {
     for (let wait = false; ;) {
@@ -57,7 +65,9 @@ function follow(source: Source, onChange: (feed: Feed) => void): () => void {
   const stop = repeat(
     async (signal) => {
       await pollToTheEnd(signal).catch(async (error: unknown) => {
-        if (!(error instanceof Refusal && error.status === 404 && (await isListedAsEnded(source, signal)))) throw error;
+        const listed = error instanceof Refusal && error.status === 404 ? await listedState(source, signal) : null;
+        if (!listed?.ended) throw error;
+        failure = listed.failure;
       });
       report({ state: source.isRecord ? "record" : "ended" });
       stop();

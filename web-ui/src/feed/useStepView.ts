@@ -61,7 +61,7 @@ export function useStepView(snapshot: Snapshot, model: Model, reachable: boolean
   const { source, ticks: latestTicks, incidentEvents } = snapshot;
   const lastTicked = latestTicks.at(-1)?.step ?? -1;
   const [hold, setHold] = useState<Hold | null>(null);
-  const [chosenRank, showRank] = useState<number | null>();
+  const [chosenRank, setChosenRank] = useState<number | null>();
   const [heldVersion, setHeldVersion] = useState<number | null>(null);
   const [held, until] = [hold?.step ?? null, hold?.until ?? null];
   const news = hold === null ? lastTicked + incidentEvents : null;
@@ -121,6 +121,9 @@ export function useStepView(snapshot: Snapshot, model: Model, reachable: boolean
     return { step, until: isInView ? end : Math.min(step + HISTORY_LENGTH / 2, last) };
   };
   const holdAt = (step: number | null) => setHold(holdFor(step));
+  const showRank = (wanted: number | null) => {
+    if (reachable) setChosenRank(wanted);
+  };
   const moving = { first, last, held, hold: holdAt, canMove };
   return { ticks, report, reportUntil, problem, frame, ...moving, rankCount, rank, showRank };
 }

@@ -32,7 +32,7 @@ export function Gradients({ source, view, report, bucket, onChoose, reachable }:
     }),
     [until, bucket],
   );
-  const { value } = useAnswer(source, reachable ? ask : null, until ?? ticks.at(-1)?.step, REST_MS);
+  const { value, problem } = useAnswer(source, reachable ? ask : null, until ?? ticks.at(-1)?.step, REST_MS);
   const picked = rank ?? report.summary.findings.find(({ kind }) => kind === "odd-norm")?.rank ?? null;
   const steps = useMemo(() => value?.steps.map(({ step }) => step) ?? [], [value]);
   const curves = useMemo(() => curvesOf(value?.steps ?? [], picked), [value, picked]);
@@ -59,6 +59,7 @@ export function Gradients({ source, view, report, bucket, onChoose, reachable }:
           ))}
         </select>
       </header>
+      {reachable && problem !== null && <p class="problem">The norms cannot be fetched: {problem}.</p>}
       {steps.length > 0 && <NormChart steps={steps} curves={curves} onPoint={point} />}
       {value !== null && steps.length === 0 && <p class="empty">No finite norm is kept of these steps.</p>}
       <footer>

@@ -1,8 +1,8 @@
-import { useContext, useEffect, useRef } from "preact/hooks";
-import uPlot from "uplot";
+import { useCallback, useContext, useEffect } from "preact/hooks";
+import type uPlot from "uplot";
 
-import { formatCount, formatNorm } from "../format";
-import { plotAxis, WHOLE_STEPS } from "../plotAxes";
+import { formatNorm } from "../format";
+import { plotAxis, stepAxis, usePlot } from "../plot";
 import { colour, ThemeContext } from "../shell/theme";
 import type { Curve } from "./curves";
 
@@ -26,14 +26,7 @@ function options(width: number, colours: string[], onPoint: Props["onPoint"]): u
     // eslint-disable-next-line @typescript-eslint/no-unsafe-enum-assignment
     scales: { x: { time: false }, y: { distr: 3, range: rangeOf } },
     axes: [
-      {
-        ...plotAxis,
-        size: 18,
-        space: 70,
-        incrs: WHOLE_STEPS,
-        grid: { show: false },
-        values: (_plot, steps) => steps.map(formatCount),
-      },
+      stepAxis,
       {
         ...plotAxis,
         size: 46,
@@ -63,28 +56,15 @@ function ifPowerOfTen(value: number): number | null {
 
 /** Curves over the steps, on a logarithmic axis. That has no place for a zero, which leaves a gap. */
 export function NormChart({ steps, curves, onPoint }: Props) {
-  const containerRef = useRef<HTMLDivElement>(null);
-  const plotRef = useRef<uPlot | null>(null);
   const { theme } = useContext(ThemeContext);
   const colours = curves.map((curve) => curve.colour).join(" ");
-
-  useEffect(() => {
-    const container = containerRef.current;
-    if (container === null) return;
-    const plot = new uPlot(options(container.clientWidth, colours.split(" "), onPoint), undefined, container);
-    plotRef.current = plot;
-    const resizes = new ResizeObserver(() => plot.setSize({ width: container.clientWidth, height: HEIGHT }));
-    resizes.observe(container);
-    return () => {
-      resizes.disconnect();
-      plot.destroy();
-    };
-  }, [colours, onPoint]);
+  const optionsFor = useCallback((width: number) => options(width, colours.split(" "), onPoint), [colours, onPoint]);
+  const { containerRef, plotRef } = usePlot(optionsFor);
 
   useEffect(() => {
     const drawn = ({ values }: Curve) => values.map((norm) => (norm !== null && norm > 0 ? norm : null));
     plotRef.current?.setData([steps, ...curves.map(drawn)]);
-  }, [steps, curves, theme]);
+  }, [plotRef, steps, curves, theme]);
 
   return <div ref={containerRef} class="norm-chart" style={{ height: `${HEIGHT}px` }} />;
 }

@@ -1,11 +1,10 @@
-import { useContext, useEffect, useRef } from "preact/hooks";
+import { useCallback, useContext, useEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
 
 import type { Tick } from "../api/schema";
 import type { AppliedSwap } from "../feed/policyHistory";
-import { formatCount } from "../format";
 import { greatest, quantile } from "../numbers";
-import { FONT, plotAxis, WHOLE_STEPS } from "../plotAxes";
+import { FONT, plotAxis, stepAxis, usePlot } from "../plot";
 import { colour, ThemeContext } from "../shell/theme";
 
 const HEIGHT = 92;
@@ -77,14 +76,7 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
     cursor: { y: false, drag: { x: false, y: false, click: () => undefined }, sync: { key: "history" } },
     scales: { x: { time: false }, y: { range: (plot) => [0, measure.most ?? ceiling(plot)] } },
     axes: [
-      {
-        ...plotAxis,
-        size: 18,
-        space: 70,
-        incrs: WHOLE_STEPS,
-        grid: { show: false },
-        values: (_plot, steps) => steps.map(formatCount),
-      },
+      stepAxis,
       {
         ...plotAxis,
         size: 46,
@@ -120,34 +112,18 @@ function options(measure: Measure, width: number, latest: () => Props): uPlot.Op
 /** One figure over the recent steps. */
 export function Trend(props: Props) {
   const { measure, ticks, swaps, held } = props;
-  const containerRef = useRef<HTMLDivElement>(null);
-  const plotRef = useRef<uPlot | null>(null);
   const propsRef = useRef(props);
   const { theme } = useContext(ThemeContext);
   useEffect(() => {
     propsRef.current = props;
   });
 
-  useEffect(() => {
-    const container = containerRef.current;
-    if (container === null) return;
-    const plot = new uPlot(
-      options(measure, container.clientWidth, () => propsRef.current),
-      [[], []],
-      container,
-    );
-    plotRef.current = plot;
-    const resizes = new ResizeObserver(() => plot.setSize({ width: container.clientWidth, height: HEIGHT }));
-    resizes.observe(container);
-    return () => {
-      resizes.disconnect();
-      plot.destroy();
-    };
-  }, [measure]);
+  const optionsFor = useCallback((width: number) => options(measure, width, () => propsRef.current), [measure]);
+  const { containerRef, plotRef } = usePlot(optionsFor);
 
   useEffect(() => {
     plotRef.current?.setData([ticks.map(({ step }) => step), ticks.map((tick) => tick[measure.key])]);
-  }, [measure, ticks, swaps, held, theme]);
+  }, [plotRef, measure, ticks, swaps, held, theme]);
 
   return <div ref={containerRef} class="trend" style={{ height: `${HEIGHT}px` }} />;
 }

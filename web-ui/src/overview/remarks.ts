@@ -9,6 +9,23 @@ const LEAST_STEPS = 12;
 /** Less of the time than this is not worth a reader's time. */
 const SMALL_SHARE = 0.03;
 
+/** What the time is spent on besides transfers: after backward, and before it. */
+const WAITS = {
+  after: {
+    what: "waiting for peers",
+    advice: "Uneven batches or shared cores make ranks late in turn. The table of ranks says how often.",
+  },
+  before: {
+    what: "collectives before backward",
+    advice: "Those are the broadcast of buffers, the script's own, and the exchange between hosts that ends a step.",
+  },
+};
+const GATHERS_ADVICE = "The table of buckets has the time of each group's gathers.";
+const SHARDED_WAITS: typeof WAITS = {
+  after: { what: "gathers in backward, and waiting for peers", advice: GATHERS_ADVICE },
+  before: { what: "gathers in forward", advice: GATHERS_ADVICE },
+};
+
 function remark(kind: string, text: string, advice: string, bucket: number | null = null): Finding {
   return { kind, topic: "time", text, advice, step: null, rank: null, bucket, parameter: null, suggestion: null };
 }
@@ -37,6 +54,7 @@ function causesIn({ mean, buckets, findings }: Summary): Finding[] {
 
   // The buckets have medians, which do not add up exactly, hence "about".
   const transferUs = Math.min(sum(buckets.map((bucket) => bucket.exposed_us)), mean.exposed_us);
+  const waits = buckets.some((bucket) => bucket.gather_us !== null) ? SHARDED_WAITS : WAITS;
   const parts = [
     {
       us: transferUs,
@@ -45,19 +63,11 @@ function causesIn({ mean, buckets, findings }: Summary): Finding[] {
       advice: `The longest is bucket ${longest.bucket}'s, at ${formatTime(longest.exposed_us)}.`,
       bucket: longest.bucket,
     },
-    {
-      us: mean.exposed_us - transferUs,
-      what: "waiting for peers",
-      explainedBy: ["late-rank"],
-      advice: "Uneven batches or shared cores make ranks late in turn. The table of ranks says how often.",
-      bucket: null,
-    },
+    { us: mean.exposed_us - transferUs, ...waits.after, explainedBy: ["late-rank"], bucket: null },
     {
       us: mean.wait_before_us >= SMALL_SHARE * mean.step_us ? mean.wait_before_us : 0,
-      what: "collectives before backward",
+      ...waits.before,
       explainedBy: ["late-rank"],
-      advice:
-        "Those are the broadcast of buffers, the script's own, and the exchange between hosts that ends a step.",
       bucket: null,
     },
   ];

@@ -119,6 +119,8 @@ export function Editor({ source, base, plan, suggested, planVersion, reachable }
     // eslint-disable-next-line react-hooks/exhaustive-deps -- only a click or the library's arrival may start it
   }, [suggested, library]);
 
+  // A sharded model's buckets are FSDP's groups.
+  const kinds = KINDS.filter((kind) => kind !== "bucketing" || plan?.bucketing !== "fsdp-groups");
   if (!reachable) return problem === null ? null : <p class="notice warning">{problem}</p>;
   return (
     <section ref={sectionRef} class="card editor" aria-label="Try a policy">
@@ -128,7 +130,7 @@ export function Editor({ source, base, plan, suggested, planVersion, reachable }
       </header>
       <DropZone onFile={(file) => run("Uploading and compiling", () => upload(file))} />
       <form onSubmit={onSubmit}>
-        {KINDS.map((kind) => (
+        {kinds.map((kind) => (
           <Picker
             key={kind}
             kind={kind}

@@ -10,11 +10,12 @@ import { formatCount, formatTime } from "../format";
 import { FaultNotice } from "../overview/FaultNotice";
 import { Stall } from "../overview/Stall";
 import { Sections } from "./Sections";
-import { Shell } from "./Shell";
+import { LABELS, Shell } from "./Shell";
 
 /** A step that is younger than this is as good as new. */
 const NOTABLE_AGE_US = 2e6;
-const TITLES = { stalled: "Stalled · ", failed: "Failed · " };
+/** The tab's title names every other state. */
+const CALM_STATES = ["connecting", "live", "record"];
 
 interface Props {
   client: Client;
@@ -28,17 +29,18 @@ interface Props {
 export function ModelPage({ client, model, listing, picker }: Props) {
   const { run, number, record } = model;
   const source = useMemo(() => new Source(client.forRun(run), number, record), [client, run, number, record]);
-  const { connection: polled, snapshot } = useFeed(source);
+  const { connection: polled, snapshot, failure: listedFailure } = useFeed(source);
   const connection = record && listing.state === "disconnected" ? listing : polled;
   const isLive = connection.state === "live";
   const status = snapshot?.status;
-  const failure = status?.failure ?? model.failure;
+  const failure = status?.failure ?? listedFailure ?? model.failure;
   const stall = isLive && failure === null && status?.stalled ? status : null;
   const trouble = failure !== null && !record ? "failed" : stall && "stalled";
   const latest = snapshot?.ticks.at(-1);
   const ageUs = isLive ? (status?.last_step_age_us ?? 0) : 0;
 
-  const title = `${trouble === null ? "" : TITLES[trouble]}${model.name} · bucketline`;
+  const state = trouble ?? connection.state;
+  const title = `${CALM_STATES.includes(state) ? "" : `${LABELS[state]} · `}${model.name} · bucketline`;
   useEffect(() => {
     document.title = title;
   }, [title]);

@@ -20,6 +20,8 @@ interface Props {
   reachable: boolean;
 }
 
+const INCIDENT_KINDS = ["nonfinite-gradient", "replicas-differ"];
+
 const scrollTo = (id: string) => document.getElementById(id)?.scrollIntoView({ block: "nearest" });
 
 /** A model's figures from the verdict down to the details, and the choices that they share. */
@@ -40,10 +42,16 @@ export function Sections({ snapshot, model, reachable }: Props) {
     markBucket(bucket);
     scrollTo(kind === "odd-norm" ? "gradients" : "waterfall");
   };
+  const problem = view.problem ?? (view.held === null && frame.value !== null ? frame.problem : null);
+  const followsTheJob = reachable && view.held === null;
+  const namesIncident = report?.summary.findings.some(({ kind }) => INCIDENT_KINDS.includes(kind));
   return (
     <>
-      {reachable && view.problem !== null && (
-        <p class="notice warning">The figures cannot be fetched: {view.problem}.</p>
+      {reachable && problem !== null && <p class="notice warning">The figures cannot be fetched: {problem}.</p>}
+      {snapshot.incidentEvents > 0 && !followsTheJob && !namesIncident && (
+        <p class="notice warning" role="alert" aria-label="Later incident">
+          <strong>After the steps that are shown, a gradient was not finite or the replicas differed.</strong>
+        </p>
       )}
       {view.ticks.length === 0 && (
         <Placeholder title="No step yet">Timings appear once a backward pass has run.</Placeholder>

@@ -7,7 +7,7 @@ import { ThemeContext } from "./theme";
 
 type Trouble = "stalled" | "failed";
 
-const LABELS: Record<Connection["state"] | Trouble, string> = {
+export const LABELS: Record<Connection["state"] | Trouble, string> = {
   connecting: "Connecting",
   live: "Live",
   silent: "No answer",
@@ -65,8 +65,9 @@ export function Shell({ connection, trouble, about, children }: Props) {
         )}
         {state === "ended" && (
           <p class="notice">
-            <strong>The job is done with this model.</strong> No more steps will come. To look through a run afterwards,
-            wrap the model with <code>record="run.jsonl"</code> and run <code>bucketline view run.jsonl</code>.
+            <strong>The job is done with this model.</strong> No more steps will come, and the job's output says whether
+            it succeeded. To look through a run afterwards, wrap the model with <code>record="run.jsonl"</code> and run{" "}
+            <code>bucketline view run.jsonl</code>.
           </p>
         )}
         {children}

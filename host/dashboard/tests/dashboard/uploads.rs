@@ -94,16 +94,16 @@ fn an_upload_that_breaks_off_never_reaches_the_library() {
 
 #[test]
 fn a_slow_upload_outlasts_the_idle_limit_but_a_stalled_one_is_refused() {
-    let timeouts = ClientTimeouts { idle: Duration::from_secs(1), pause: Duration::from_secs(3) };
+    let timeouts = ClientTimeouts { idle: Duration::from_secs(1), pause: Duration::from_secs(4) };
     let dashboard = Dashboard::start_with_timeouts(config(), Arc::new(Fake::default()), timeouts).unwrap();
     let client = Client::of(&dashboard);
-    let [mut slow, stalled] = [(); 2].map(|()| client.begin("PUT", UPLOAD, "Content-Length: 2"));
-    for _ in 0..2 {
-        thread::sleep(Duration::from_millis(1600));
+    let [mut slow, stalled] = [(); 2].map(|()| client.begin("PUT", UPLOAD, "Content-Length: 4"));
+    for _ in 0..4 {
+        thread::sleep(Duration::from_millis(1100));
         slow.send(b"x");
     }
     assert_eq!(slow.answer().0, 200);
     let (status, body) = stalled.answer();
     assert_eq!(status, 408);
-    assert!(body["error"].as_str().unwrap().contains("3 s"), "{body}");
+    assert!(body["error"].as_str().unwrap().contains("4 s"), "{body}");
 }
