@@ -61,6 +61,8 @@ def test_unchanged_scripts_have_stocks_losses_and_a_live_page():
         assert len(ours) == count and ours == pytest.approx(stock, rel=1e-5)
     assert results["modules"] == [["torch.nn.parallel.distributed"] * 3, ["bucketline._ddp.wrapper"] * 3]
     assert (results["strategy"], results["arguments"]) == ("bucketline.lightning", ["--record", "its own"])
+    # That base is what puts a policy's state into checkpoints.
+    assert results["bases"] == ["bucketline.lightning", "lightning.pytorch.strategies.ddp"]
     assert [(model["last_step"], model["ended"]) for model in shown] == [(2, False)] * 6
     assert plans == ["size-cap"] * 3 + ["fsdp-groups"] + ["size-cap"] * 2
     assert len([*Path().glob("run*.jsonl")]) == 6

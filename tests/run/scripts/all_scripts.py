@@ -15,7 +15,7 @@ from unittest import mock
 import accelerate
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.distributed._composable.replicate import _ReplicateState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
@@ -25,6 +25,10 @@ CHANGED = [
     (FSDPState, "_root_pre_forward"),
     (_ReplicateState, "lazy_init"),
 ]
+
+
+class OwnStrategy(DDPStrategy):
+    pass
 
 
 def run_all():
@@ -44,6 +48,9 @@ if dist.get_rank() == 0:
     results = {name: [each[name]["losses"] for each in (stock, ours)] for name in ours}
     results["modules"] = [[type(each[name]["models"][0]).__module__ for name in each] for each in (stock, ours)]
     results["strategy"] = type(ours["with_lightning"]["trainer"].strategy).__module__
+    # DeepSpeed is not installed, so its strategy cannot be initialised.
+    subclasses = [OwnStrategy(), DeepSpeedStrategy.__new__(DeepSpeedStrategy)]
+    results["bases"] = [type(each).__base__.__module__ for each in subclasses]
     results["arguments"] = sys.argv[1:]
     Path("results.part").write_text(json.dumps(results))
     Path("results.part").rename("results.json")

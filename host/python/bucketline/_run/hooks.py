@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from .._support import after_import, models
+from .bases import replace_base
 
 # A module with Lightning's or Fabric's DDPStrategy, and the module and the name of the strategy that replaces it.
 _STRATEGIES = {
@@ -64,14 +65,22 @@ def _attach_to_replicated_models(module: ModuleType) -> None:
 
 
 def _replace_the_strategy(ours: str, name: str, module: ModuleType) -> None:
-    """A subclass keeps its class. It gets the wrapper all the same, but no policy's state in its checkpoints."""
+    stock = module.DDPStrategy
+    library = module.__name__.removesuffix("ddp")
 
     # Lightning's command line reads the arguments from this signature.
-    @functools.wraps(module.DDPStrategy.__init__)
+    @functools.wraps(stock.__init__)
     def new(kind: type, /, *_: Any, **__: Any) -> Any:
-        return object.__new__(getattr(_ours(ours), name) if kind is module.DDPStrategy else kind)
+        replacement = getattr(_ours(ours), name)
+        if kind is stock:
+            return object.__new__(replacement)
+        # Lightning's own subclasses, for DeepSpeed and XLA, have no use for the wrapper.
+        is_other_engine = any(stock in each.__bases__ and each.__module__.startswith(library) for each in kind.__mro__)
+        if replacement not in kind.__mro__ and not is_other_engine:
+            replace_base(kind, stock, replacement)
+        return object.__new__(kind)
 
-    module.DDPStrategy.__new__ = staticmethod(new)
+    stock.__new__ = staticmethod(new)
 
 
 def _enable_for_accelerate(module: ModuleType) -> None:

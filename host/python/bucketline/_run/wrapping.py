@@ -9,6 +9,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel as Stock
 
 from .._ddp.supported import check_supported, stock_arguments
 from .._ddp.wrapper import DistributedDataParallel
+from .bases import replace_base
 
 
 def initialise(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -32,10 +33,8 @@ def _change_class(wrapper: Any) -> None:
     if type(wrapper) is Stock:
         wrapper.__class__ = DistributedDataParallel
         _name_class(DistributedDataParallel)
-        return
-    # A script's subclass stays what it is, so that it can be pickled, and gets another base.
-    for kind in [kind for kind in type(wrapper).__mro__ if Stock in kind.__bases__]:
-        kind.__bases__ = tuple(DistributedDataParallel if base is Stock else base for base in kind.__bases__)
+    else:
+        replace_base(type(wrapper), Stock, DistributedDataParallel)
 
 
 def _name_class(kind: type) -> None:
