@@ -176,12 +176,20 @@ def test_the_check_of_the_replicas_sees_one_bit(me):
         check_replicas(module)
 
 
-@pytest.mark.parametrize(("option", "name"), [("--bucketing", "size-cup"), ("--reduction", "no-such")])
-def test_a_bad_policy_gets_one_line(option, name):
-    status, _, errors = finished(option, name)
+@pytest.mark.parametrize(
+    ("option", "policy", "cause"),
+    [
+        ("--bucketing", "size-cup", "`size-cup`"),
+        ("--reduction", "quantize:bits=99", "`bits`"),
+        # Only rank 0 reads a file.
+        ("--reduction", "absent.wasm", "absent.wasm"),
+    ],
+)
+def test_a_bad_policy_gets_one_line(option, policy, cause):
+    status, _, errors = finished("--ranks", 1, option, policy)
     (line,) = errors.splitlines()
     assert status == 1
-    assert f"`{name}`" in line
+    assert cause in line
 
 
 # Stopping

@@ -1,17 +1,16 @@
 """`bucketline run`: an unchanged script under torchrun, with bucketline in the place of PyTorch's wrapper."""
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-from .. import _launch, _native, _run
-from .._policy import Policy
+from .. import _launch, _run
 from .._support import environment, models
 from .._support.address import dashboard_address
 from .._support.command import Subparsers, UserError, add_command
+from .._support.policy_option import checked_policy
 
 _DESCRIPTION = """\
 Run an unchanged script under torchrun, with bucketline in the place of PyTorch's DistributedDataParallel.
@@ -24,7 +23,6 @@ _EXAMPLES = [
     "--record run.jsonl --reduction quantize:bits=4 --nproc-per-node 4 train.py",
     "--dashboard --exec accelerate launch train.py",
 ]
-_TRIAL_MODEL = json.dumps([{"name": "weight", "shape": [2], "dtype": "float32", "layout": "dense"}])
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -101,20 +99,7 @@ def _prepare_environment(arguments: argparse.Namespace) -> None:
     for role, variable in [("bucketing", environment.BUCKETING), ("reduction", environment.REDUCTION)]:
         given = getattr(arguments, role)
         if (text := environment.read(variable) if given is None else given) is not None:
-            try:
-                os.environ[variable] = environment.format_policy(_checked(environment.parse_policy(text), role))
-            except (ValueError, RuntimeError) as error:
-                raise UserError(f"{variable if given is None else f'--{role}'}: {error}") from None
+            name = variable if given is None else f"--{role}"
+            os.environ[variable] = environment.format_policy(checked_policy(text, role, name))
     startup = str(Path(_run.__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-
-
-def _checked(policy: Policy, role: str) -> Policy:
-    """A built-in is tried now. A file need be only on the host of rank 0, and may suit only the real model."""
-    source = Path(policy._source).expanduser()
-    if source.suffix or len(source.parts) > 1 or source.is_file():
-        return Policy(source.absolute(), **json.loads(policy._config_json))
-    world = json.loads(_native.check_policy(policy._source, policy._config_json, _TRIAL_MODEL, 2))["policy"]["world"]
-    if not world.endswith(role):
-        raise ValueError(f"{source} is not a {role} policy; give it to --{world.rpartition('-')[2]}")
-    return policy

@@ -7,6 +7,7 @@ from pathlib import Path
 from .._launch import MAX_RANKS, Task, cores_for_each, launch
 from .._policy import Policy
 from .._support.command import Subparsers, add_command, whole_number
+from .._support.policy_option import checked_policy
 from . import text
 from .job import Job
 
@@ -16,7 +17,8 @@ _MAX_THREADS = 4
 
 _DESCRIPTION = """\
 Trains a next-word model, a sparse embedding under dense layers, on ranks that torchrun starts on this host.
-The dashboard is on 127.0.0.1:7070 unless BUCKETLINE_DASHBOARD gives another address. Runs are seeded."""
+The dashboard is on 127.0.0.1:7070 unless BUCKETLINE_DASHBOARD gives another address. Runs are seeded.
+A policy's config may follow a colon, as in quantize:bits=4."""
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -48,16 +50,13 @@ def add_commands(subparsers: Subparsers) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    bucketing, reduction = (
+        None if given is None else checked_policy(given, role, f"--{role}")
+        for role, given in [("bucketing", arguments.bucketing), ("reduction", arguments.reduction)]
+    )
     corpus = text.python_topics() if arguments.text is None else text.read(arguments.text)
     print(f"Text: {corpus.description}", flush=True)
-    job = Job(
-        arguments.steps,
-        arguments.bucketing,
-        arguments.reduction,
-        corpus.words,
-        corpus.vocabulary_size,
-        arguments.record,
-    )
+    job = Job(arguments.steps, bucketing, reduction, corpus.words, corpus.vocabulary_size, arguments.record)
     os.environ["BUCKETLINE_DASHBOARD"] = os.environ.get("BUCKETLINE_DASHBOARD") or "1"
     ranks = arguments.ranks
     print(f"Starting {ranks} rank{'s' * (ranks > 1)} through torchrun; Ctrl-C stops the demo", flush=True)

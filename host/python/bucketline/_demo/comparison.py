@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 import torch.distributed as dist
 
+from .._policy import Policy
 from .._support.command import UserError, printable
 from .job import Job
 from .report import mean_over_ranks
@@ -31,7 +32,7 @@ def _figures(job: Job) -> tuple[str, float, float, float]:
 
 
 def compare(job: Job) -> None:
-    (name, *tried), (_, *exact) = _figures(job), _figures(dataclasses.replace(job, reduction="mean"))
+    (name, *tried), (_, *exact) = _figures(job), _figures(dataclasses.replace(job, reduction=Policy("mean")))
     if dist.get_rank() == 0:
         print(f"{'':22}{'mean':>10}{printable(name):>{max(len(name) + 2, 12)}}")
         rows = [("final loss", 4), ("KiB sent a step", 0), ("milliseconds a step", 1)]

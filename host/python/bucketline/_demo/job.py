@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from .._policy import PolicyLike
+from .._policy import Policy
 
 
 @dataclass(frozen=True)
 class Job:
     steps: int
-    bucketing: str | None
-    reduction: PolicyLike | None
+    bucketing: Policy | None
+    reduction: Policy | None
     words: list[int]
     vocabulary_size: int
     record: str | None = None
