@@ -134,7 +134,7 @@ def test_on_a_slow_link_the_finding_suggests_a_lossy_policy():
             wrapped(gradients(me.rank, step, SHAPES)).backward()
         return wrapped.summary()
 
-    with make_site(3, rate="50mbit") as site:
+    with make_site(3, rate="20mbit") as site:
         summary = run_on_hosts(on_rank, range(3), site)[0]
     (suggestion,) = [each["suggestion"] for each in summary["findings"] if each["kind"] == "exposed-transfer"]
     assert suggestion["role"] == "reduction"

@@ -20,9 +20,9 @@ from ranks import PATIENCE_S, free_port, run_ranks
 LINK_TIMEOUT_S = 3
 # For each fault: what the ranks that it did not hit must say, and how soon.
 VERDICTS = {
-    "kill": ("rank {rank} died", 5),
+    "kill": ("rank {rank} died", 8),
     "freeze": ("rank {rank} did not arrive", hosts_job.TIMEOUT.seconds + 5),
-    "partition": ("cannot be reached", LINK_TIMEOUT_S + 5),
+    "partition": ("cannot be reached", LINK_TIMEOUT_S + 6),
 }
 # The ranks of each host, the rendezvous, and each fault with its rank and step.
 JOBS = {

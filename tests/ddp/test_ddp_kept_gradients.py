@@ -146,7 +146,7 @@ class TestSharedGradients:
 
     def test_a_gradient_kept_from_every_step_takes_no_mapping_and_no_shared_memory(me):
         model = Sums(1 << 15, 1)
-        wrapped, kept, counts = bucketline.DistributedDataParallel(model), [], []
+        wrapped, kept, counts = bucketline.DistributedDataParallel(model, bucket_cap_mb=1000), [], []
         for _ in range(2):
             for _ in range(100):
                 step_to(wrapped, len(kept))

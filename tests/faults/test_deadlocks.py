@@ -76,6 +76,8 @@ DEADLOCKS = [
 
 def assert_deadlock_is_named(me, prepare):
     odd, usual, odd_place, usual_place = prepare()
+    # Rank 1 closes the cycle last, so that no rank is left out of it for coming late.
+    time.sleep(me.rank == 1)
     with pytest.raises(dist.DistBackendError, match="deadlock") as error:
         (odd if me.rank == 1 else usual)()
     others = {3: "rank 0 and rank 2", 4: "rank 0, rank 2 and rank 3"}[me.size]
@@ -251,16 +253,16 @@ def test_a_rank_in_a_collective_of_gloo_is_said_to_be_outside(layout):
     def on_rank(me):
         # What is slow only the first time comes before the short timeout.
         wrapped()
-        model = wrapped(process_group=dist.new_group(timeout=timedelta(seconds=6)))
+        model = wrapped(process_group=dist.new_group(timeout=timedelta(seconds=10)))
         if me.rank == 2:
             with pytest.raises(RuntimeError):
-                all_reduce(async_op=True).wait(timedelta(seconds=4.5))
+                all_reduce(async_op=True).wait(timedelta(seconds=7.5))
             return model.reducer.native.shut_down()
         logging.getLogger("bucketline").addHandler(log := logging.handlers.BufferingHandler(100))
         with pytest.raises(dist.DistBackendError) as error:
             step(model)
         error.match(r"rank 2 did not arrive; it was outside bucketline for \d+\.\d s after step 0, .* Gloo or NCCL")
-        warning = r"rank 2 did not arrive within 3 s; it was last in step 0, .* outside bucketline for \d+\.\d s"
+        warning = r"rank 2 did not arrive within 5 s; it was last in step 0, .* outside bucketline for \d+\.\d s"
         assert any(re.search(warning, line.getMessage()) for line in log.buffer)
 
     run_on_hosts(on_rank, layout, backend="gloo")

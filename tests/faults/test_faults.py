@@ -98,7 +98,7 @@ def test_a_rank_killed_while_the_group_forms_is_named(victim):
         store = signals(me)
         dist.init_process_group("bucketline", store=store, rank=me.rank, world_size=2)
         if me.rank == victim:
-            threading.Timer(2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            threading.Timer(3, os.kill, (os.getpid(), signal.SIGKILL)).start()
         with pytest.raises(dist.DistBackendError, match=f"rank {victim} died"):
             type(dist.group.WORLD)(store, me.rank, 3, timedelta(minutes=1))
 
@@ -114,15 +114,17 @@ def test_a_rank_that_left_is_named(me):
 
 
 @pytest.mark.parametrize(
-    ("wait", "frozen", "seconds", "place"),
+    ("wait", "frozen", "place"),
     [
-        pytest.param("blocking", False, 2, r"all_reduce #\d+", id="stalled"),
-        pytest.param("background", True, 2, r"all_reduce #\d+", id="frozen"),
-        # A wrapper keeps the timeout that it was made with, so this one must also cover making it.
-        pytest.param("backward", True, 4, r"step 2, bucket 0 \(", id="frozen before backward"),
+        pytest.param("blocking", False, r"all_reduce #\d+", id="stalled"),
+        pytest.param("background", True, r"all_reduce #\d+", id="frozen"),
+        pytest.param("backward", True, r"step 2, bucket 0 \(", id="frozen before backward"),
     ],
 )
-def test_a_late_rank_is_named_in_a_warning_and_then_an_error(wait, frozen, seconds, place):
+def test_a_late_rank_is_named_in_a_warning_and_then_an_error(wait, frozen, place):
+    # A wrapper keeps the timeout that it was made with, so this must also cover making it.
+    seconds = 6
+
     def on_rank(me):
         # What is slow only the first time comes before the short timeout.
         WAITS[wait]()

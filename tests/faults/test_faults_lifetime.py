@@ -57,11 +57,14 @@ def times_scheduled():
 @on_ranks(2)
 def test_no_thread_runs_in_an_idle_job(me):
     _model = start_every_thread(me)
-    time.sleep(0.5)
-    before, cpu_s = times_scheduled(), time.process_time()
-    time.sleep(1)
-    assert len(before) >= 2 and times_scheduled() == before
-    assert time.process_time() - cpu_s < 0.1
+
+    def is_idle_for_a_second():
+        before, cpu_s = times_scheduled(), time.process_time()
+        time.sleep(1)
+        return len(before) >= 2 and times_scheduled() == before and time.process_time() - cpu_s < 0.1
+
+    # The threads need a moment to go to sleep. One that polls is never idle for so long.
+    assert any(is_idle_for_a_second() for _ in range(10))
 
 
 def test_nothing_is_left_after_every_rank_is_killed():

@@ -111,7 +111,7 @@ def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, vi
         if absent and me.rank == 2:
             # So that rank 1 has connected by the time of the death.
             signals(me).wait(["comes 0", "comes 1"])
-            time.sleep(0.5)
+            time.sleep(2)
         signals(me).set(f"comes {me.rank}", "")
         with names_the_dead(me, f"rank {victim} died|could not connect to rank {victim}"):
             _native.Group(Rendezvous(StoreWithHook(me, after, hook), me.rank, me.size, 20))

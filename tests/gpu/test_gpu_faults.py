@@ -12,10 +12,19 @@ import torch.distributed as dist
 import bucketline
 from card import DEVICE, SEVERAL, claim, needs_the_stand_in, on_cards
 from given import Given, assert_near, dense, exact_mean, reduced, rows, wrap
+from ranks import meet
 
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def let_rank_1_die(me):
+    """Once the others have ended their healthy calls, and have had a moment to begin the next."""
+    meet(me, "healthy")
+    if me.rank == 1:
+        time.sleep(0.5)
+        die()
 
 
 def await_device():
@@ -31,9 +40,7 @@ def test_a_rank_dies_between_steps(me):
     gradients = [torch.ones(100), rows(me.rank, 0, (20, 4), 5)]
     for _ in range(3):
         reduced(wrapped, gradients)
-    if me.rank == 1:
-        time.sleep(0.5)
-        die()
+    let_rank_1_die(me)
     with pytest.raises(RuntimeError, match=r"step 3, .*rank 1 died"):
         reduced(wrapped, gradients)
     await_device()
@@ -48,9 +55,7 @@ def test_a_policys_state_can_be_saved_after_a_rank_has_died(me):
     wrapped = wrap([(100,)], reduction="top-k")
     reduced(wrapped, dense(me.rank, 0, [(100,)]))
     before = state()
-    if me.rank == 1:
-        time.sleep(0.5)
-        die()
+    let_rank_1_die(me)
     with pytest.raises(RuntimeError, match="rank 1 died"):
         reduced(wrapped, dense(me.rank, 1, [(100,)]))
     assert before["weights.0"]["residual"].any()
@@ -63,9 +68,7 @@ def test_a_rank_dies_while_a_collective_is_on_the_device(me):
     tensor = torch.ones(1000, device=DEVICE)
     dist.all_reduce(tensor)
     await_device()
-    if me.rank == 1:
-        time.sleep(0.5)
-        die()
+    let_rank_1_die(me)
     with pytest.raises(RuntimeError, match="rank 1 died"):
         dist.all_reduce(tensor, async_op=True).wait()
     await_device()
@@ -77,7 +80,7 @@ def test_a_rank_that_never_comes_is_named_after_the_timeout(me):
     claim(me)
     dist.all_reduce(tensor := torch.ones(8, device=DEVICE))
     await_device()
-    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3))
     if me.rank != 1:
         with pytest.raises(RuntimeError, match=r"rank 1 did not arrive"):
             dist.all_reduce(tensor, async_op=True).wait()

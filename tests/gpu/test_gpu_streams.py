@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import signal
 import threading
@@ -16,7 +17,7 @@ import bucketline
 from card import cases_on_cards, claim, needs_the_stand_in
 from given import FEW_SHAPES, Given, assert_near, dense, exact_mean, reduced, rows, wrap
 from hosts import make_site, needs_namespaces, run_on_hosts
-from ranks import on_ranks
+from ranks import meet, on_ranks, wait_until
 
 pytestmark = needs_the_stand_in
 
@@ -159,26 +160,28 @@ def test_steps_and_wrappers_leave_nothing_behind(me):
     def live():
         return [stand_in.count(f"live {what}") for what in ("bytes", "events", "streams", "communicators")]
 
-    def train(steps):
+    def train(steps, most_events):
         wrapped = wrap(bucket_cap_mb=1e-6)
         for step in range(steps):
             reduced(wrapped, dense(me.rank, step))
-        return live()
+        # The watchdog frees the events of finished collectives in its own time.
+        wait_until(lambda: live()[1] <= most_events)
+        return live()[1]
 
     def at_rest():
         gc.collect()
+        wait_until(lambda: live()[1:] == [0, 0, 1])
         time.sleep(0.2)
         return live()
 
     stand_in = claim(me)
     # Long enough for a step whose gradient norms are sampled, which pins words of another length.
-    few, before = train(12), at_rest()
-    many, after = train(40), at_rest()
+    few, before = train(12, math.inf), at_rest()
+    train(40, 2 * few)
     # The second wrapper took the communicator that the first had left.
-    assert after == before and after[1:] == [0, 0, 1]
+    assert at_rest() == before
     bucketline._native.close_spare_communicators()
     assert stand_in.count("live communicators") == 0
-    assert many[1] <= 2 * few[1]
 
 
 @on_ranks(3, dies=[1])
@@ -189,6 +192,7 @@ def test_results_that_were_queued_when_a_rank_died_become_nan(me):
     reduced(wrapped, dense(me.rank, 0))
     with Streams(me, 1).held():
         results = reduced(wrapped, dense(me.rank, 1))
+        meet(me, "queued")
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         while stand_in.count("live communicators"):
@@ -258,10 +262,8 @@ def test_no_rank_on_another_host_takes_stale_data(is_cut):
         streams.use(0)
         stand_in.library.stand_in_hold(me.rank == 1)
         dist.all_reduce(ones)
-        (me.folder / f"queued-{me.rank}").touch()
+        meet(me, "queued")
         if me.rank == 1:
-            while len(list(me.folder.glob("queued-*"))) < me.size:
-                time.sleep(0.01)
             if is_cut:
                 site.cut(1)
             dist.group.WORLD.abort()

@@ -216,7 +216,7 @@ class TestUnevenRanks:
         model.register_buffer("count", torch.ones(3))
         wrapped = bucketline.DistributedDataParallel(model.to(DEVICE))
         for step in range(4):
-            time.sleep(0.4 * (me.rank == 0 and step == 2))
+            time.sleep(1.5 * (me.rank == 0 and step == 2))
             given.reduced(wrapped, [torch.ones(4)])
         late, *others = (rank["wait_before_us"] for rank in wrapped.timings()[2]["ranks"])
         assert late < min(others) > 200_000

@@ -132,7 +132,8 @@ def tcp_sockets():
     """A rank's own, as the kernel counts them: the addresses that it listens on, and each connection's bytes in."""
     listening, received, inherited = [], [], sockets_of(os.getppid())
     for name, descriptor in sockets_of(os.getpid()).items():
-        with socket.socket(fileno=os.dup(descriptor)) as each:
+        # Another thread may just have closed it, such as one of a rendezvous.
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as each:
             if name in inherited or each.family == socket.AF_UNIX or each.type != socket.SOCK_STREAM:
                 continue
             if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):

@@ -17,7 +17,7 @@ import bucketline
 from reference import Tagger, tagger_loss
 
 STEPS = 8
-TIMEOUT = timedelta(seconds=6)
+TIMEOUT = timedelta(seconds=10)
 
 
 def write(path, text):

@@ -118,6 +118,10 @@ class RankProcesses:
                 threads.append(f"{(thread / 'comm').read_text().strip()} ({(thread / 'wchan').read_text()})")
         with contextlib.suppress(OSError):
             os.kill(process, DUMP_STACKS)
-            time.sleep(0.5)
+            for _ in range(20):
+                has_begun = self._stacks_file(rank).stat().st_size > 0
+                time.sleep(0.25)
+                if has_begun:
+                    break
             return f"{self._stacks_file(rank).read_text()}All threads: {', '.join(threads)}"
         return "it could not be asked"

@@ -24,6 +24,8 @@ fn a_deadlock_is_named_on_all_ranks() {
         leave_the_harness();
         let group = join();
         let mut reducer = two_parameters(&group).build().unwrap();
+        // Rank 1 closes the cycle last, so that no rank is left out of it for coming late.
+        thread::sleep(Duration::from_secs((rank == 1).into()));
         let outcome =
             if rank == 1 { group.broadcast::<f32>(&mut []) } else { reducer.step().unwrap().finish().map(drop) };
         assert_fails(outcome, "Group", "rank 1 waits for rank 0 and rank 2 in broadcast");
