@@ -129,6 +129,25 @@ class TestRefused:
                 parameter.grad += gradient
             assert_refused(sgd(wrapped), r"autograd\.grad")
 
+    def test_a_gradient_set_by_hand_on_a_parameter_that_backward_never_reaches(me):
+        model = small_net()
+        model.task_weights = nn.Parameter(torch.ones(2))
+        wrapped = DistributedDataParallel(model)
+        optimizer = sgd(wrapped)
+        for is_equal in (False, True, False):
+            net_loss(wrapped, me.rank, 0).backward()
+            model.task_weights.grad = torch.full((2,), 1.0 if is_equal else float(me.rank))
+            optimizer.step() if is_equal else assert_refused(optimizer, r"task_weights.*autograd\.grad")
+
+    def test_an_optimizer_whose_first_changes_agree_by_chance(me):
+        wrapped = DistributedDataParallel(small_net())
+        optimizer = Descent(wrapped, rate=0)
+        optimizer.register_step_post_hook(lambda *_: wrapped.module[0].weight.data.clamp_(-0.2, 0.2))
+        net_loss(wrapped.module, me.rank, 0).backward()
+        optimizer.step()
+        optimizer.rate = 0.1
+        assert_refused(optimizer, "module")
+
     def test_one_parameter_left_out_of_a_reduction_by_hand(me):
         wrapped = DistributedDataParallel(small_net())
         optimizer = sgd(wrapped)
@@ -382,6 +401,29 @@ class TestJudgedByValues:
         wrapped = DistributedDataParallel(small_net())
         base, optimizer = sgd(wrapped), Sharpness(wrapped.parameters(), {})
         for _ in range(3):
+            optimizer.step(closure)
+        assert_same_on_all_ranks(wrapped.parameters())
+
+    def test_sam_with_only_local_closures_and_a_reduction_of_its_own(me):
+        class Sharpness(torch.optim.Optimizer):
+            def step(self, closure):
+                closure()
+                start = copy.deepcopy(wrapped.state_dict())
+                for parameter in wrapped.parameters():
+                    parameter.data += 0.05 * parameter.grad
+                closure()
+                wrapped.load_state_dict(start)
+                reduce_by_hand(wrapped)
+                base.step()
+
+        def closure():
+            wrapped.zero_grad()
+            with wrapped.no_sync():
+                net_loss(wrapped, me.rank, 0).backward()
+
+        wrapped = DistributedDataParallel(small_net())
+        base, optimizer = sgd(wrapped), Sharpness(wrapped.parameters(), {})
+        for _ in range(6):
             optimizer.step(closure)
         assert_same_on_all_ranks(wrapped.parameters())
 

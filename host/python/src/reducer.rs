@@ -268,6 +268,10 @@ impl Reducer {
         self.shared.state().map(|state| state.reducer.machine().unreduced())
     }
 
+    fn unplanned(&self) -> PyResult<Vec<usize>> {
+        self.shared.state().map(|state| state.reducer.machine().unplanned())
+    }
+
     fn broadcast(&self, py: Python<'_>, what: &str, root: usize, mut tensors: Vec<Tensor>) -> PyResult<()> {
         let mut buffers: Vec<_> = tensors.iter_mut().map(Tensor::as_mut_slice).collect();
         self.shared.blocking(py, |reducer| reducer.broadcast(what, root, &mut buffers))

@@ -36,7 +36,8 @@ class _TentativeStep:
 
 # Both are keyed by optimizer.
 _tentative_steps = WeakIdKeyDictionary()
-_known_to_reduce = WeakIdKeyDictionary()
+# The steps that it has made since it was first seen to reduce the gradients itself.
+_trusted_steps = WeakIdKeyDictionary()
 
 
 @functools.cache
@@ -47,6 +48,9 @@ def install() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     actions: list[Action] = [_check_gradients] if TRACKERS and not _is_nested() else []
+    if _tentative_steps:
+        # A step that raised has left these.
+        _tentative_steps.pop(optimizer, None)
     if sharded_join.is_needed(optimizer):
         actions.append(sharded_join.before_step)
     if not actions:
@@ -63,6 +67,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     sharded_join.after_step(optimizer)
+    if _trusted_steps and optimizer in _trusted_steps:
+        _trusted_steps[optimizer] += 1
     if not _tentative_steps or _is_nested():
         return
     errors = [tentative.error for tentative in _tentative_steps.pop(optimizer, ()) if not _passes(optimizer, tentative)]
@@ -99,25 +105,32 @@ class _CheckedClosure:
 
 
 def _check_gradients(optimizer: Optimizer) -> None:
-    _tentative_steps.pop(optimizer, None)
+    # Between two calls of its closure, the optimizer may have moved the weights aside.
+    starts = {each.tracker: each.before for each in _tentative_steps.pop(optimizer, ())}
     parameters = parameters_of(optimizer)
     held = frozenset(map(id, parameters))
     shares = [(tracker, own) for tracker in TRACKERS.copy() if (own := tracker.share_of(held))]
     for tracker, _ in shares:
         tracker.refuse_scaled_step_after_joining()
     maybe_unreduced = [tracker.maybe_unreduced(own) for tracker, own in shares]
-    if any(maybe_unreduced) and optimizer not in _known_to_reduce:
+    if any(maybe_unreduced) and not _is_trusted(optimizer):
         # Where wrappers share a parameter, one that has reduced it is enough. Otherwise the latest one compares it.
         to_compare = held.difference(*(own - some for (_, own), some in zip(shares, maybe_unreduced, strict=True)))
         for tracker, own in reversed(shares):
             if not to_compare.isdisjoint(own):
-                _compare(optimizer, tracker, [each for each in parameters if id(each) in own])
+                _compare(optimizer, tracker, [each for each in parameters if id(each) in own], starts.get(tracker))
                 to_compare -= own
     for tracker, own in shares:
         tracker.note_updated(own)
 
 
-def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor]) -> None:
+def _is_trusted(optimizer: Optimizer) -> bool:
+    """Trust is tested ever more seldom. Changes can agree by chance, as when weights are clamped at a rate of zero."""
+    steps: int = _trusted_steps.get(optimizer, 1)
+    return steps.bit_count() > 1
+
+
+def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor], start: list[Tensor] | None) -> None:
     gradients = {id(each): each.grad for each in parameters}
     for pair in optimizer._pairs if isinstance(optimizer, MasterWeights) else ():
         if id(pair.parameter) in gradients:
@@ -126,7 +139,7 @@ def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor]) -
         return
     if _applies_gradients_as_they_are(optimizer):
         raise RuntimeError(error)
-    before = [each.detach().to("cpu", copy=True) for each in parameters]
+    before = start or [each.detach().to("cpu", copy=True) for each in parameters]
     _tentative_steps.setdefault(optimizer, []).append(_TentativeStep(tracker, error, parameters, before))
 
 
@@ -141,7 +154,7 @@ def _passes(optimizer: Optimizer, tentative: _TentativeStep) -> bool:
         return False
     # A learning rate of zero, as at the start of a warm-up, proves nothing.
     if any(update.any() for update in updates.values()):
-        _known_to_reduce[optimizer] = True
+        _trusted_steps.setdefault(optimizer, 1)
     return True
 
 

@@ -147,7 +147,7 @@ class Tracker:
         if self._saw_autograd_grad or _stamp(self._returned) != self._stamps:
             return parameters
         stale = frozenset() if self._fresh is self.parameters else parameters - self._fresh
-        return stale | (parameters & self._local())
+        return stale | (parameters & (self._local() | self._set_by_hand()))
 
     def note_updated(self, parameters: frozenset[int]) -> None:
         self._fresh = frozenset() if parameters is self.parameters else self._fresh - parameters
@@ -182,18 +182,22 @@ class Tracker:
     def _fingerprint(self, tensors: Mapping[int, Tensor | None]) -> bytes:
         return fingerprint({self._positions[parameter]: tensor for parameter, tensor in tensors.items()})
 
-    def _native(self) -> _native.Reducer | None:
+    def _ask(self, question: Callable[[_native.Reducer], list[int]]) -> list[Tensor]:
         wrapper = self._wrapper()
-        return None if wrapper is None else wrapper.reducer._native
+        native = None if wrapper is None else wrapper.reducer._native
+        try:
+            return [self._declared[position].tensor for position in question(native)] if native else []
+        except RuntimeError:
+            # The reducer is busy: a communication hook is stepping an optimizer on what it has reduced.
+            return []
 
     def _local(self) -> set[int]:
         """The parameters that backward has given a gradient since the last step."""
-        native = self._native()
-        try:
-            return {id(self._declared[position].tensor) for position in native.unreduced()} if native else set()
-        except RuntimeError:
-            # The reducer is busy: a communication hook is stepping an optimizer on what it has reduced.
-            return set()
+        return {*map(id, self._ask(_native.Reducer.unreduced))}
+
+    def _set_by_hand(self) -> set[int]:
+        """Those that have a gradient though no step has given them one. The check of the replicas leaves them out."""
+        return {id(each) for each in self._ask(_native.Reducer.unplanned) if each.grad is not None}
 
     def _find_cause(self, parameters: Collection[int]) -> Cause:
         if self._wrapper() is None:

@@ -249,6 +249,11 @@ impl StepMachine {
         (0..self.touched.len()).filter(|&at| self.touched[at]).collect()
     }
 
+    /// The parameters that no step has needed a bucket for.
+    pub fn unplanned(&self) -> Vec<usize> {
+        (0..self.touched.len()).filter(|&at| self.plan.place_of(at).is_none()).collect()
+    }
+
     /// When each gradient came in the last backward that ended well.
     pub fn arrivals(&self) -> &Arc<[Option<Arrival>]> {
         &self.arrivals
