@@ -14,7 +14,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ranks import cases_on_ranks
-from reference import ONE_EACH, Branches, Custom, Twins, batch, inner, net_loss, small_net, wide_net
+from reference import (
+    ONE_EACH,
+    Branches,
+    Custom,
+    Twins,
+    assert_gradients_match,
+    batch,
+    inner,
+    net_loss,
+    small_net,
+    wide_net,
+)
 
 
 def both_ways(me, model, **options):
@@ -92,6 +103,49 @@ class TestUsage:
                     for index, layer in enumerate(side):
                         layer.requires_grad_(index in trainable)
                 twins.train(net_loss, steps=2)
+
+    def test_ranks_differentiate_a_frozen_model_unequally_often(me):
+        for twins in both_ways(me, wide_net()):
+            for _ in range(3):
+                twins.wrapped.requires_grad_(False)
+                for attack in range(me.rank):
+                    twins.wrapped(batch(me.rank, attack).requires_grad_()).sum().backward()
+                if me.rank == 0:
+                    twins.wrapped.skip_batch()
+                twins.wrapped.requires_grad_(True)
+                twins.train(net_loss, steps=1, accumulate=2)
+            assert len(twins.wrapped.timings()) == 3
+
+    def test_a_frozen_pass_under_join(me):
+        wrapped = Twins(me, small_net()).wrapped
+        with wrapped.join():
+            for number in range(1 + me.rank):
+                wrapped.requires_grad_(False)(batch(me.rank, number).requires_grad_()).sum().backward()
+                net_loss(wrapped.requires_grad_(True), me.rank, number).backward()
+        assert len(wrapped.timings()) == 2 * me.size
+
+    def test_a_later_forward_under_no_sync_leaves_an_earlier_one_synchronised(me):
+        for twins in both_ways(me, wide_net()):
+            first = net_loss(twins.wrapped, me.rank, 0)
+            with twins.wrapped.no_sync():
+                (first * net_loss(twins.wrapped, me.rank, 1)).backward()
+            for rank in range(me.size):
+                (net_loss(twins.reference, rank, 0) * net_loss(twins.reference, rank, 1) / me.size).backward()
+            twins.check()
+
+    def test_a_dropped_wrapper_reduces_only_what_comes_through_its_own_outputs(me):
+        twins = Twins(me, small_net()).train(net_loss, steps=1)
+        kept = net_loss(twins.wrapped, me.rank, 0)
+        del twins.wrapped
+        gc.collect()
+        twins.zero_grad()
+        for model in (twins.model, twins.reference):
+            net_loss(model, me.rank, 1).backward()
+        assert_gradients_match(twins.model, twins.reference)
+        twins.zero_grad()
+        kept.backward()
+        (sum(net_loss(twins.reference, rank, 0) for rank in range(me.size)) / me.size).backward()
+        twins.check()
 
     def test_two_forwards_and_one_or_two_backwards(me):
         for twins in both_ways(me, wide_net()):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_sgd
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
 
 import bucketline
 from ranks import cases_on_ranks, on_ranks, seeded
@@ -64,6 +65,14 @@ class TestDifferences:
                 loss_of(wrapped, me.rank, step).backward()
                 if (me.rank, step) != (1, 2):
                     optimizer.step()
+
+    def test_a_job_whose_forwards_with_gradients_all_run_inside_backward(me):
+        def loss(model, rank, number):
+            return checkpoint(model, batch(rank, number).requires_grad_(), use_reentrant=True).sin().mean()
+
+        wrapped, optimizer = wrap(small_net(), lr=0.2 if me.rank == 1 else 0.1)
+        with pytest.raises(RuntimeError, match="not the same on rank 1 "):
+            train(me, wrapped, optimizer, range(3), loss=loss)
 
     def test_momentum_after_join(me):
         wrapped = bucketline.DistributedDataParallel(small_net())

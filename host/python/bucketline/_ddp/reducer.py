@@ -165,9 +165,24 @@ class Reducer:
         # A rank whose loss reaches no parameter must still take part, which only a hook on the outputs can tell.
         nodes = output_nodes(outputs)
         for node in nodes:
-            node.register_prehook(self._output_reached)
+            node.register_prehook(functools.partial(self._output_reached, self.steps.finished))
         self._arming.synchronised_forward_ended(bool(nodes))
         self._hooks.keep_last()
+
+    def expect_no_gradients(self, outputs: object) -> None:
+        """After a synchronised forward of a frozen model, which the ranks need not differentiate equally often."""
+        self.steps.forward_ended()
+        for node in output_nodes(outputs):
+            node.register_prehook(self._local_backward_began)
+        # The loss may yet use a parameter that is unfrozen by then.
+        self._arming.synchronised_forward_ended(True)
+
+    def is_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self._parameters)
+
+    def disarm_when_dropped(self, wrapper: object) -> None:
+        """An output that is kept keeps the reducer, which must not take the bare module's backward for a step."""
+        weakref.finalize(wrapper, self._arming.local_forward_ended)
 
     def skip_next_backward(self, outputs: object) -> None:
         """After a forward under `no_sync`."""
@@ -181,12 +196,14 @@ class Reducer:
     def _local_backward_began(self, _: Any) -> None:
         self.pending_forward = None
 
-    def _output_reached(self, _: Any) -> None:
+    def _output_reached(self, steps_before: int, _: Any) -> None:
         # This is false under `autograd.grad`, and under `backward(inputs=)`.
         accumulates = torch.autograd._is_checkpoint_valid()
         if not accumulates:
             self._tracker.autograd_grad_ran()
-        outcome = self._arming.output_reached(self._may_sync(), accumulates)
+        # As in PyTorch, a forward's first backward is synchronised even under `no_sync`.
+        may_sync = self._may_sync() or steps_before == self.steps.finished
+        outcome = self._arming.output_reached(may_sync, accumulates)
         if outcome == "begin":
             self._enter()
         elif outcome == "armed":
@@ -204,6 +221,9 @@ class Reducer:
         rivals = Rivals(*self._arming.check_backward())
         if (count := count_unseen_collectives(self._group) - self._unseen_collectives) > 0:
             self.native.note_unseen_collectives(count)
+        if self._checks_replicas:
+            # This counts only if no forward has done it, as under a reentrant checkpoint.
+            self.native.sample_weights(False)
         self.steps.begin_backward(self.native, rivals)
         self._arming.backward_began()
 

@@ -122,7 +122,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             self._match_forward()
         self.reducer.pending_forward = None
         self.require_forward_param_sync = self.require_backward_grad_sync
-        if self.require_backward_grad_sync:
+        if self.require_backward_grad_sync and self._makes_steps():
             self.reducer.skip_step()
 
     def policy_state_dict(self) -> dict[str, Any]:
@@ -195,6 +195,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
             lambda: getattr(wrapper(), "require_backward_grad_sync", True),
             Tracker(self, declared, self._settings.check_replicas),
         )
+        self.reducer.disarm_when_dropped(self)
         self.logger = Logger(self._settings.model_name, self.process_group.rank(), self.process_group.size())  # type: ignore[assignment]
         self._replacement_check = ReplacementCheck(self.module, self.parameters_to_ignore, declared)
         self._state_sync = StateSync(self.module, self.process_group, self.reducer)
@@ -286,10 +287,17 @@ class DistributedDataParallel(stock.DistributedDataParallel):
         self._end_forward()
         if self.require_forward_param_sync:
             self._replacement_check.run()
-            self.reducer.prepare_for_backward(output)
+            if self._makes_steps():
+                self.reducer.prepare_for_backward(output)
+            else:
+                self.reducer.expect_no_gradients(output)
         elif torch.is_grad_enabled():
             self.reducer.skip_next_backward(output)
         return output
+
+    def _makes_steps(self) -> bool:
+        """A rank that has run out of input makes one for each forward of the others, frozen or not."""
+        return not self.reducer.is_frozen() or (self._is_in_join and self._join_config.enable)
 
     def _end_forward(self) -> None:
         self._lookups.forward_ended()
