@@ -5,7 +5,6 @@ Run it on an otherwise idle machine.
 
 import argparse
 import functools
-import gc
 import os
 import re
 import statistics
@@ -20,7 +19,6 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketline
-from bucketline._support.instances import find_scalers
 from ranks import run_ranks, seeded
 
 SETTLING_STEPS = 28
@@ -86,10 +84,6 @@ def measure(me, make, wrap, warm_up):
         optimizer.step()
         return time.perf_counter() - start
 
-    # A full collection in a forked rank would copy all of its parent's objects, at a time of chance.
-    gc.freeze()
-    # So does the search for loss scalers that a policy with state makes.
-    find_scalers()
     before, (model, inputs) = own_mib(), make(me)
     wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0)
     for _ in range(warm_up):

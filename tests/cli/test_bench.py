@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import json
 import os
 import statistics
@@ -122,13 +121,7 @@ def refused(peer, ranks):
     return pytest.raises(UserError, match=rf"{peer} gave a wrong result on ranks \[{ranks}\]")
 
 
-@contextlib.contextmanager
-def quick_to_collect(_):
-    gc.freeze()
-    yield
-
-
-@cases_on_ranks(3, backend="gloo", around=quick_to_collect)
+@cases_on_ranks(3, backend="gloo")
 class TestOnRanks:
     def test_peers_take_turns_and_each_round_starts_with_another(me):
         calls = []

@@ -1,4 +1,4 @@
-"""At 64 ranks and 500 buckets the page's work stays bounded. benchmark_page.py measures its frames."""
+"""At 64 ranks and 500 buckets the page's work stays bounded. The benchmark `page` measures its frames."""
 
 import math
 import time

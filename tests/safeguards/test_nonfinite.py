@@ -112,7 +112,9 @@ def test_a_loss_scaler_is_left_to_handle_it(me, scaler_class):
         wrapped = bucketline.DistributedDataParallel(wide_net(), on_nonfinite=action)
         optimizer = torch.optim.SGD(wrapped.parameters(), 0.1)
         scaler = (bucketline if scaler_class == "bucketline" else torch.amp).GradScaler("cpu", init_scale=8.0)
-        gc.freeze() if action == "raise" else None
+        if action == "raise":
+            _imported = [[] for _ in range(20_000)]
+            gc.freeze()
         with logged() as lines:
             for step in range(4):
                 optimizer.zero_grad()

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -16,6 +17,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from bucketline._support import instances
 
 # Once a rank has failed, the others may be waiting for it, and the outcome is known.
 AFTER_A_FAILURE_S = 15
@@ -43,6 +46,9 @@ BEFORE_GROUP = []
 def _serve(function, me, backend, timeout, pipe, stacks):
     faulthandler.register(DUMP_STACKS, stacks.open("w"))
     torch.set_num_threads(1)
+    # Each search or collection would otherwise walk pytest's whole heap, and thereby copy it.
+    gc.freeze()
+    instances._FROZEN_BY_THE_USER += gc.get_freeze_count()
     # A rank stays after its answer, so that no other rank's error is caused by its exit.
     with contextlib.suppress(EOFError):
         while True:

@@ -92,8 +92,8 @@ impl Parameter<'_> {
         self.model.usage(self.position)
     }
 
-    /// The mean of what its program has [reported](crate::Step::report) under `name` on rank 0 since the last call with
-    /// timed steps, if this call has some.
+    /// The mean of what its program has [reported](crate::Step::report) under `name`, on the lowest rank that ran it,
+    /// since the last call with timed steps, if this call has some.
     pub fn reported(self, name: &str) -> Option<f32> {
         self.model.reported(self.position, name)
     }
