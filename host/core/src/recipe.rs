@@ -61,7 +61,7 @@ pub struct Recipe {
     /// The bits that each value of a sparse bucket travels in, if it is quantised.
     #[serde(default)]
     pub sparse_bits: Option<u32>,
-    /// If given, the guest's `encode` and `combine` reduce this dense bucket, and the fields above are ignored.
+    /// If given, programs or the guest's `encode` and `combine` reduce this dense bucket, and this is their fallback.
     pub custom: Option<Fallback>,
 }
 

@@ -22,7 +22,7 @@ const COUNTERS: [Metric<Totals, f64>; 12] = [
     ("steps", "Steps that have ended", |totals| totals.steps as f64),
     ("skipped_steps", "Steps that a loss scaler skipped", |totals| totals.skipped_steps as f64),
     ("policy_faults", "Failures of a policy", |totals| totals.faults as f64),
-    ("step_seconds", "Time from one backward to the next", |totals| totals.step_us / 1e6),
+    ("step_seconds", "Time from one step's end to the next", |totals| totals.step_us / 1e6),
     ("backward_seconds", "Time in backward's own work", |totals| totals.backward_us / 1e6),
     ("exposed_seconds", "Time waiting for reduction after backward", |totals| totals.exposed_us / 1e6),
     ("communication_seconds", "Time that buckets spent transferring", |totals| totals.communication_us / 1e6),

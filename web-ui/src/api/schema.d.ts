@@ -615,7 +615,7 @@ export interface components {
         Recipe: {
             /** @description Whether 16-bit values are summed in f32 and rounded once, and not after each rank. If a policy does not say, the plan has the default of the bucket's device. */
             accumulate_f32: boolean;
-            /** @description If given, the guest's `encode` and `combine` reduce this dense bucket, and the fields above are ignored. */
+            /** @description If given, programs or the guest's `encode` and `combine` reduce this dense bucket, and this is their fallback. */
             custom: components["schemas"]["Fallback"] | null;
             /** @description A dense bucket is divided by this before it travels, and the result multiplied by it. */
             predivide: number;

@@ -54,7 +54,7 @@ pub struct Recent {
     pub totals: Vec<ArrivalTotals>,
     /// Oldest first, and all under one plan.
     pub steps: Vec<Arc<StepRecord>>,
-    /// Those of rank 0.
+    /// Each from the lowest rank that ran the program.
     pub reports: Reports,
 }
 

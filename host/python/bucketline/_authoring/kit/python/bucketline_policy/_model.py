@@ -68,7 +68,7 @@ class Parameter:
         return bucket
 
     def reported(self, name: str) -> float | None:
-        """The mean of what its program has reported under `name` on rank 0 since the last call with timed steps.
+        """The mean of what its program has reported under `name` since the last call with timed steps.
 
         It is None unless this call has timed steps.
         """
