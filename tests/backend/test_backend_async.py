@@ -1,6 +1,7 @@
 """Background collectives, their futures, and messages."""
 
 import gc
+import time
 import weakref
 from datetime import timedelta
 
@@ -61,6 +62,19 @@ def test_a_callback_may_wait_for_other_collectives(me):
         return tensor
 
     assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait().item() == 27
+
+
+@on_ranks()
+def test_a_futures_callbacks_have_run_when_its_work_has_been_waited_for(me):
+    def average(done):
+        time.sleep(0.2)
+        done.value()[0].div_(me.size)
+
+    time.sleep(0.3 * bool(me.rank))
+    work = dist.all_reduce(values := torch.ones(4), async_op=True)
+    work.get_future().then(average)
+    work.wait()
+    assert values.eq(1).all()
 
 
 @on_ranks()

@@ -272,6 +272,20 @@ def test_lengths_may_differ_between_ranks(me):
     same(whole, torch.cat([values(rank, (me.rank, 2)) for rank in ranks]))
 
 
+@on_ranks()
+def test_coalesced_tensors_that_share_memory_are_reduced_once(me):
+    whole, apart = torch.ones(8), torch.ones(2)
+    dist.group.WORLD.allreduce_coalesced([whole[:4], apart, whole[2:6], whole[:4], whole[1:7:2]]).wait()
+    assert (whole.tolist(), apart.tolist()) == ([3] * 6 + [1] * 2, [3, 3])
+
+
+@on_ranks()
+def test_splits_may_be_any_sequence_of_integers(me):
+    output = torch.empty(3 * (me.rank + 1))
+    dist.all_to_all_single(output, torch.ones(6), torch.full([3], me.rank + 1), torch.tensor([1, 2, 3]).numpy())
+    assert output.eq(1).all()
+
+
 @on_ranks(1, 3)
 def test_objects(me):
     everyone = [{"text": "é" * 200_000 * rank} for rank in range(me.size)]

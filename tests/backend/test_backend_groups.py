@@ -88,6 +88,10 @@ def test_a_functional_result_may_go_into_another_collective(me):
     result = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
     dist.all_reduce(result)
     assert result.tolist() == [9, 9]
+    result = functional.all_reduce(torch.ones(6), "sum", dist.group.WORLD)
+    dist.all_to_all_single(output := torch.empty(6), result)
+    dist.all_reduce(result[4:])
+    assert (output.tolist(), result.tolist()) == ([3] * 6, [3, 3, 3, 3, 9, 9])
 
 
 @on_ranks(4)

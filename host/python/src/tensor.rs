@@ -43,7 +43,9 @@ impl Extent {
         }
         let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        if address == 0 && len > 0 {
+        // The address of a subclass that wraps another tensor is only its offset.
+        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        if address == offset * dtype.size() && len > 0 {
             return Err(PyRuntimeError::new_err(format!(
                 "this {} has no memory of its own",
                 tensor.get_type().name()?

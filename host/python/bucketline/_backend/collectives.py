@@ -2,9 +2,10 @@
 # PyTorch's stubs name the arguments differently from release to release; it passes them by position.
 # mypy: disable-error-code="override, assignment"
 
+import operator
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from .. import _native
 from .._support import cuda
 from .options import OP_NAMES, Options
 from .pending import PendingWork
+from .regions import may_share_memory
 from .routes import Routes, needs_cpu
 from .tensors import Staging, describe, type_name
 from .work import FinishedWork, Work
@@ -83,21 +85,27 @@ class Collectives(dist.ProcessGroup):
             return FinishedWork(tensor)
         options = Options(given, named)
         staging = Staging(needs_cpu(options.op, [tensor]), self._pending)
-        started = [self._all_reduce("all_reduce", tensor, options, staging)]
+        started = [self._all_reduce("all_reduce", tensor, tensor, options, staging)]
         return self._work(started, [tensor], staging)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
         name, options = _coalesced("all_reduce", tensors), Options(given, named)
         staging = Staging(needs_cpu(options.op, tensors), self._pending)
-        started = [self._all_reduce(name, tensor, options, staging) for tensor in tensors]
+        # Tied weights must not be reduced twice.
+        is_shared = may_share_memory([tensor for tensor in tensors if tensor.layout == torch.strided])
+        starts = [staging.current(tensor).detach().clone() for tensor in tensors] if is_shared else tensors
+        started = [
+            self._all_reduce(name, tensor, start, options, staging)
+            for tensor, start in zip(tensors, starts, strict=True)
+        ]
         return self._work(started, tensors, staging)
 
-    def _all_reduce(self, name: str, tensor: Tensor, options: Options, staging: Staging) -> Any:
+    def _all_reduce(self, name: str, tensor: Tensor, start: Tensor, options: Options, staging: Staging) -> Any:
         native = self._routes.of(tensor, staging)
         if tensor.is_sparse:
             own = options.contribution(staging.to_replace(tensor), staging)
             return native.all_reduce_sparse(options.request(name, ""), options.op, own.cpu() if staging.on_cpu else own)
-        own = tensor if options.factor is None else options.contribution(tensor, staging)
+        own = start if options.factor is None else options.contribution(start, staging)
         return native.all_reduce(options.request(name, describe(own)), options.op, staging.to_update(tensor, own))
 
     def reduce(self, tensors: Sequence[Tensor] | Tensor, *given: Any, **named: Any) -> Work:
@@ -250,7 +258,8 @@ class Collectives(dist.ProcessGroup):
             raise RuntimeError(f"{name}: {describe(whole)} is not {self.size()} times the size of {describe(part)}")
         return whole.detach().view(self.size(), part.numel()).unbind()
 
-    def _split_rows(self, whole: Tensor, rows: list[int]) -> Sequence[Tensor]:
+    def _split_rows(self, whole: Tensor, counts: Sequence[SupportsIndex]) -> Sequence[Tensor]:
+        rows = [*map(operator.index, counts)]
         if not rows and len(whole) % self.size():
             raise RuntimeError(f"all_to_all: {describe(whole)} does not split evenly among {self.size()} ranks")
         return torch.split(whole.detach(), rows or [len(whole) // self.size()] * self.size())

@@ -1,5 +1,7 @@
 """Which memory a tensor's elements lie in, to tell whether two tensors share any."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,6 +28,17 @@ class Region(NamedTuple):
         return self.width + sum((length - 1) * stride for length, stride in self.axes if not period or stride % period)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """A subclass that wraps another tensor, such as a functional collective's result, has its offset for an address."""
+    return tensor.numel() == 0 or tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
+
+
+def may_share_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two of `tensors` lie in spans that overlap."""
+    regions = sorted(region for tensor in tensors for region in regions_of(tensor))
+    return any(later.start < earlier.start + earlier._reach() for earlier, later in itertools.pairwise(regions))
+
+
 def regions_of(tensor: Tensor) -> list[Region]:
     # No tensor's memory overlaps a Python object, so the object's address can stand for memory that is out of sight.
     itself = Region(id(tensor), 1)
@@ -33,7 +46,7 @@ def regions_of(tensor: Tensor) -> list[Region]:
         return [itself, *regions_of(tensor._values())]
     if tensor.numel() == 0:
         return []
-    if tensor.data_ptr() == 0:
+    if not has_memory(tensor):
         return [itself]
     width, axes = tensor.element_size(), zip(tensor.shape, tensor.stride(), strict=True)
     moving = tuple((length, stride * width) for length, stride in axes if length > 1 and stride)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._support import cuda
 from .complex import complex_argument
 from .pending import PendingWork
+from .regions import has_memory
 
 _NONE_PENDING = PendingWork()
 
@@ -59,9 +60,7 @@ def _is_plain(tensor: Tensor, on_cpu: bool) -> bool:
         )
     if on_cpu and cuda.device_of(tensor):
         return False
-    # A subclass that wraps another tensor, such as a functional collective's result, has no address.
-    has_memory = tensor.data_ptr() != 0 or tensor.numel() == 0
-    return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return has_memory(tensor) and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _plain_copy(tensor: Tensor, on_cpu: bool) -> Tensor:

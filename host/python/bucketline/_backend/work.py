@@ -31,6 +31,7 @@ class Work(dist.Work):
     _results: Sequence[Any] | None = None
     _error: Exception | None = None
     _future: Future[Any] | None = None
+    _completer: threading.Thread | None = None
     _pending: "dict[Work, Any] | None" = None
 
     def __init__(
@@ -82,6 +83,9 @@ class Work(dist.Work):
             if not all(work.wait(seconds) for work in self._running if self._results is None or work.is_on_device):
                 raise dist.DistBackendError(f"the collective did not finish within {seconds} s; it is still running")
             self._settle()
+            # As on Gloo, the future's callbacks come first.
+            if self._completer and self._completer is not threading.current_thread():
+                self._completer.join(seconds)
             if self._error is not None:
                 raise self._error
         return True
@@ -129,6 +133,7 @@ class Work(dist.Work):
                 thread = threading.Thread(target=self._complete, args=(ended,), name="bucketline-future", daemon=True)
                 _completers.add(thread)
                 thread.start()
+                self._completer = thread
         return self._future
 
     def _outputs_or_raise(self) -> list[Tensor]:

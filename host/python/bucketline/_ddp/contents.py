@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from .._backend.regions import has_memory
 from .._backend.tensors import describe, replace_sparse, type_name
 from .._support import cuda
 
@@ -25,7 +26,7 @@ def is_wrapper(tensor: Tensor) -> bool:
     if hasattr(kind, "__tensor_flatten__"):
         return True
     with torch._C.DisableTorchFunctionSubclass():
-        return tensor.layout == torch.strided and tensor.numel() > 0 and tensor.data_ptr() == 0
+        return tensor.layout == torch.strided and not has_memory(tensor)
 
 
 def _inner_tensors(wrapper: Any) -> dict[str, Tensor]:
