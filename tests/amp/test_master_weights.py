@@ -131,6 +131,30 @@ def test_resuming_is_exact(way):
     assert torch.equal(masters(again)[0], masters(optimizer)[0]) and torch.equal(resumed, weight)
 
 
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, bucketline.clip_grad_norm_])
+@pytest.mark.parametrize("again", [lambda both: both, copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+def test_masters_that_were_listed_before_backward_can_be_clipped(clip, again):
+    weight = nn.Parameter(torch.zeros(4, dtype=torch.bfloat16))
+    weight, optimizer = again((weight, bucketline.MasterWeights(optim.SGD([weight], 1.0))))
+    listed = [*optimizer.param_groups[0]["params"]]
+    weight.grad = torch.full_like(weight, 100)
+    assert clip(listed, 1.0) == 200
+    optimizer.step()
+    assert weight.tolist() == [-0.5] * 4
+
+
+def test_saving_while_other_weights_are_swapped_in_leaves_the_masters_alone():
+    weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    optimizer = bucketline.MasterWeights(optim.SGD([weight], 2**-10))
+    for _ in range(8):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        kept, weight.data = weight.data, torch.zeros_like(weight)
+        assert masters(optimizer) == [0]
+        weight.data = kept
+    assert weight.item() == 1 - 2**-7
+
+
 def test_a_state_must_fit():
     optimizer = bucketline.MasterWeights(optim.SGD([parameter()]))
     for version, saved, error in [(2, [], "version 2"), (1, [], "0 masters"), (1, [torch.ones(3)], r"shape \[3\]")]:

@@ -26,20 +26,15 @@ _VERSION = "bucketline_version"
 
 
 def adapt(module: ModuleType) -> None:
-    for name, is_saving in (("_get_optim_state_dict", True), ("_load_optim_state_dict", False)):
+    for name in ("_get_optim_state_dict", "_load_optim_state_dict"):
         if hasattr(module, name):
-            setattr(module, name, _with_views(getattr(module, name), is_saving))
+            setattr(module, name, _with_views(getattr(module, name)))
 
 
-def _with_views(function: Callable[..., Any], is_saving: bool) -> Callable[..., Any]:
+def _with_views(function: Callable[..., Any]) -> Callable[..., Any]:
     def view(optimizer: Any) -> Any:
         pairs = getattr(optimizer, "_pairs", None)
-        if not isinstance(pairs, Pairs) or not pairs:
-            return optimizer
-        # Not when loading, since the state to be loaded may have been read into these very masters.
-        for pair in pairs if is_saving else ():
-            pair.adopt()
-        return _View(optimizer)
+        return _View(optimizer) if isinstance(pairs, Pairs) and pairs else optimizer
 
     @functools.wraps(function)
     def wrapped(model: nn.Module, optimizers: Sequence[Optimizer], *others: Any, **named: Any) -> Any:
@@ -54,6 +49,7 @@ class _View:
     def __init__(self, optimizer: "MasterWeights") -> None:
         self._optimizer = optimizer
         self._masters = {pair.parameter: pair.master for pair in optimizer._pairs}
+        self._saved = {pair.parameter: pair.adopted for pair in optimizer._pairs}
         parameter_of = {pair.master: pair.parameter for pair in optimizer._pairs}
         self.param_groups = [
             {**group, "params": [parameter_of.get(each, each) for each in group["params"].copy()]}
@@ -67,6 +63,8 @@ class _View:
     def _create_state(self) -> None:
         """As PyTorch does for any new optimizer, so that there are tensors to load into: a step that moves nothing."""
         rates = [(group, group["lr"]) for group in self._optimizer.param_groups if "lr" in group]
+        # A step adopts the model's weights, but a state that is still to be loaded may have been read into the masters.
+        stale = [(pair.master, pair.master.clone()) for pair in self._optimizer._pairs if pair.is_stale()]
         try:
             for group, rate in rates:
                 group["lr"] = rate * 0
@@ -78,10 +76,11 @@ class _View:
             for group, rate in rates:
                 group["lr"] = rate
             self._optimizer.zero_grad()
+            for master, values in stale:
+                master.copy_(values)
 
     def _added_to(self, parameter: Tensor) -> dict[str, Any]:
-        master = self._masters.get(parameter)
-        return {_VERSION: STATE_VERSION} | ({} if master is None else {_MASTER: master.detach()})
+        return {_VERSION: STATE_VERSION} | ({_MASTER: self._saved[parameter]()} if parameter in self._saved else {})
 
     @functools.cached_property
     def state(self) -> dict[Tensor, dict[str, Any]]:

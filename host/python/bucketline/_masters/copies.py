@@ -1,11 +1,13 @@
 """The f32 copies of f16 and bf16 parameters, and how values and gradients move between the two."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
 from .._support.precision import overwrite, widened
@@ -14,6 +16,35 @@ STATE_KEY = "master_weights"
 STATE_VERSION = 1
 
 Rows = tuple[Tensor, ...]
+
+_GRAD: Any = Tensor.grad
+
+
+class Master(nn.Parameter):
+    """Has its gradient as soon as that is read, for a script that keeps the masters in a list of its own."""
+
+    expose: Callable[[], None] | None = None
+
+    def __getstate__(self) -> None:
+        """Its pair attaches itself again."""
+
+    @property
+    def grad(self) -> Any:
+        if self.expose is not None:
+            self.expose()
+        return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+
+# PyTorch's optimizers choose their quick kernels by the exact type.
+_foreach_supported_types.append(Master)
 
 
 class Pair:
@@ -31,6 +62,14 @@ class Pair:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pair, (self.parameter, self.master)
+
+    def is_stale(self) -> bool:
+        return not torch.equal(self.master.detach().to(self.parameter.dtype), self.parameter)
+
+    def adopted(self) -> Tensor:
+        """The master as `adopt` would leave it. The parameter may hold other weights only for a moment."""
+        master, parameter = self.master.detach(), self.parameter.detach()
+        return master.where(master.to(parameter.dtype) == parameter, parameter) if self.is_stale() else master
 
     @torch.no_grad()
     def adopt(self, rows: Rows | None = None) -> None:
@@ -53,7 +92,7 @@ class Pair:
     def _latest_gradient(self) -> Tensor | None:
         """The user may have assigned to either `grad` since it was widened."""
         is_shared = self._wide is not None and self.parameter.grad is self._wide
-        return self.master.grad if is_shared else self.parameter.grad
+        return _GRAD.__get__(self.master) if is_shared else self.parameter.grad
 
     def widen(self) -> None:
         latest = self._latest_gradient()
@@ -69,7 +108,7 @@ class Pair:
 
     def narrow(self) -> None:
         if self._wide is not None and self.parameter.grad is self._wide:
-            latest, own = self.master.grad, self._narrow
+            latest, own = _GRAD.__get__(self.master), self._narrow
             if latest is not None and own is not None and own.layout == latest.layout:
                 overwrite(own, latest)
                 self.parameter.grad = own
@@ -84,12 +123,21 @@ class Pair:
 class Pairs(list[Pair]):
     """All pairs of an optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, pairs: Iterable[Pair] = ()) -> None:
         self._hooks: list[RemovableHandle] = []
         self._is_hidden = False
+        self.add(pairs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pairs, (), None, iter(self)
+        return Pairs, (self.copy(),)
+
+    def add(self, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
+            self.append(pair)
+            # The master of a tensor subclass must stay of that class.
+            if isinstance(pair.master, Master) or type(pair.master) is nn.Parameter:
+                pair.master.__class__ = Master
+                vars(pair.master)["expose"] = functools.partial(self.expose, [pair])
 
     def widen(self) -> None:
         for pair in self:
@@ -107,12 +155,12 @@ class Pairs(list[Pair]):
             return
         for pair in members:
             pair.widen()
-        if not self._hooks and any(pair.master.grad is not None for pair in members):
+        if not self._hooks and any(pair._wide is not None for pair in members):
             self._hooks = [pair.parameter.register_hook(self.narrow) for pair in self if pair.parameter.requires_grad]
 
     @contextmanager
     def hidden(self, is_hidden: bool = True) -> Iterator[None]:
-        """Within this, going through a group's parameters has no effect."""
+        """Within this, looking for the masters' gradients has no effect."""
         before, self._is_hidden = self._is_hidden, is_hidden
         try:
             yield

@@ -79,7 +79,7 @@ class MasterWeights(Optimizer):
         for parameter, pair in pairs.items():
             if parameter in self.state:
                 self.state[pair.master] = {key: _as_f32(value) for key, value in self.state.pop(parameter).items()}
-        self._pairs.extend(pairs.values())
+        self._pairs.add(pairs.values())
         # In place first, for optimizers that keep the list, as LBFGS does.
         group["params"][:] = [pairs[each].master if each in pairs else each for each in group["params"]]
         group["params"] = GroupParameters(group["params"], list(pairs.values()), self._pairs)
@@ -171,11 +171,9 @@ class MasterWeights(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, and under "master_weights" the format's version and the masters in order."""
-        for pair in self._pairs:
-            pair.adopt()
         with self._pairs.hidden():
             state = self._inner.state_dict()
-        masters = [pair.master.detach() for pair in self._pairs]
+        masters = [pair.adopted() for pair in self._pairs]
         return {**state, STATE_KEY: {"version": STATE_VERSION, "masters": masters}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
