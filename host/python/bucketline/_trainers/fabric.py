@@ -1,5 +1,6 @@
 """What Fabric's DDP strategy does differently on bucketline. Fabric comes under two names, which share this."""
 
+from abc import ABC
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from .._ddp.wrapper import DistributedDataParallel
 from . import checkpoints
 
 
-class WrapsForFabric:
+# Python lets a strategy with this mixin replace Lightning's as a base only if both have the same root.
+class WrapsForFabric(ABC):
     _determine_ddp_device_ids: Callable[[], list[int] | None]
     _ddp_kwargs: dict[str, Any]
 

@@ -1,5 +1,6 @@
 """What Lightning's DDP strategy does differently on bucketline. Lightning comes under two names, which share this."""
 
+from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ from .._ddp.wrapper import DistributedDataParallel
 from . import checkpoints
 
 
-class WrapsWithBucketline:
+# Python lets a strategy with this mixin replace Lightning's as a base only if both have the same root.
+class WrapsWithBucketline(ABC):
     model: Any
     lightning_module: Any
     determine_ddp_device_ids: Callable[[], list[int] | None]
