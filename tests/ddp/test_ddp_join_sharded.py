@@ -79,6 +79,23 @@ class TestShardedJoin:
         assert_trains_as_one_process(me, small_net(), net_loss, [1, 4, 2])
         assert_trains_as_one_process(me, small_net(), net_loss, [3, 0, 1], by_closure=True)
 
+    def test_a_join_that_is_entered_again(me):
+        def train(makes_new_join):
+            torch.manual_seed(0)
+            wrapped = bucketline.DistributedDataParallel(small_net())
+            sharded = ZeroRedundancyOptimizer(wrapped.parameters(), torch.optim.SGD, lr=0.5)
+            join = Join([wrapped, sharded])
+            for _ in range(2):
+                with Join([wrapped, sharded]) if makes_new_join else join:
+                    for step in range(1 + me.rank):
+                        sharded.zero_grad()
+                        net_loss(wrapped, me.rank, step).backward()
+                        bucketline.clip_grad_norm_(wrapped.parameters(), 0.01)
+                        sharded.step()
+            return wrapped.state_dict()
+
+        torch.testing.assert_close(train(False), train(True), rtol=0, atol=0)
+
     def test_sparse_gradients_and_a_rate_that_is_a_tensor(me):
         assert_trains_as_one_process(me, Tagger(), tagger_loss, [1, 1, 3], lr=torch.tensor(0.5))
         assert_trains_as_one_process(me, Tagger(), tagger_loss, [3, 1, 1])

@@ -175,6 +175,35 @@ class TestSkips:
         twins.wrapped.skip_batch() if me.rank == 1 else net_loss(twins.wrapped, me.rank, 0).backward()
         expect(twins, both, [1, 0, 1])
 
+    def test_a_backward_that_raised_under_no_sync_takes_the_rank_out_unless_it_clears_its_gradients(me):
+        def fail(_):
+            raise MemoryError
+
+        for clears in (False, True):
+            twins = Twins(me, small_net())
+            with twins.wrapped.join():
+                with twins.wrapped.no_sync():
+                    if me.rank == 1:
+                        with twins.model[0].weight.register_hook(fail), pytest.raises(MemoryError):
+                            net_loss(twins.wrapped, me.rank, 100).backward()
+                    twins.wrapped.skip_batch()
+                loss = net_loss(twins.wrapped, me.rank, 0)
+                if clears:
+                    twins.model.zero_grad(set_to_none=False)
+                loss.backward()
+            expect(twins, net_loss, [1, clears, 1])
+
+    def test_outside_no_sync_after_a_backward_that_raised_inside_it(me):
+        twins = fragile_twins(me)
+        with twins.wrapped.join():
+            try:
+                with twins.wrapped.no_sync():
+                    (twins.wrapped(batch(0, 0), "backward" if me.rank == 1 else None).sum() * 0).backward()
+                net_loss(twins.wrapped, me.rank, 0).backward()
+            except ArithmeticError:
+                twins.wrapped.skip_batch()
+        expect(twins, net_loss, [1, 0, 1])
+
     def test_the_replicas_stay_equal_inside_join(me):
         twins = fragile_twins(me)
         optimizer = torch.optim.SGD(twins.model.parameters(), 0.1)

@@ -60,6 +60,11 @@ def reduce_by_hand(model):
         dist.all_reduce(parameter.grad)
 
 
+def keep_local(_, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
+
+
 class Descent(torch.optim.Optimizer):
     """An optimizer from another package."""
 
@@ -136,7 +141,7 @@ class TestRefused:
         optimizer = sgd(wrapped)
         for is_equal in (False, True, False):
             net_loss(wrapped, me.rank, 0).backward()
-            model.task_weights.grad = torch.full((2,), 1.0 if is_equal else float(me.rank))
+            model.task_weights.grad = torch.full((2,), 1.0 if is_equal else float(me.rank == 2))
             optimizer.step() if is_equal else assert_refused(optimizer, r"task_weights.*autograd\.grad")
 
     def test_an_optimizer_whose_first_changes_agree_by_chance(me):
@@ -185,6 +190,16 @@ class TestRefused:
         optimizer.step()
         optimizer.rate = 0.1
         assert_refused(optimizer, "module")
+
+    def test_a_subclass_whose_base_runs_the_hooks_again(me):
+        class Logging(torch.optim.SGD):
+            def step(self, closure=None):
+                return super().step(closure)
+
+        wrapped = DistributedDataParallel(small_net())
+        sgd(wrapped)
+        net_loss(wrapped.module, me.rank, 0).backward()
+        assert_refused(Logging(wrapped.parameters(), 0.1), "module")
 
     def test_a_compiled_step(me):
         wrapped = DistributedDataParallel(small_net())
@@ -309,12 +324,8 @@ class TestOrdinaryStepsCompareNothing:
         assert_same_on_all_ranks(model[0].parameters())
 
     def test_a_hook_that_keeps_gradients_local(me):
-        def keep(_, bucket):
-            (future := torch.futures.Future()).set_result(bucket.buffer())
-            return future
-
         wrapped = DistributedDataParallel(small_net())
-        wrapped.register_comm_hook(None, keep)
+        wrapped.register_comm_hook(None, keep_local)
         train(me, wrapped, optimizer := sgd(wrapped))
         assert optimizer.state
 
@@ -381,6 +392,29 @@ class TestJudgedByValues:
             with wrapped.no_sync():
                 train(me, wrapped, optimizer, 3)
         assert_same_on_all_ranks(wrapped.parameters())
+
+    def test_a_rank_is_late_for_the_steps_in_which_such_an_optimizer_is_tested_again(me):
+        def late_loss(model, rank, step):
+            time.sleep(0.3 * (rank == 0))
+            return net_loss(model, rank, step)
+
+        wrapped = DistributedDataParallel(small_net())
+        optimizer = Descent(wrapped, reduces=True)
+        with wrapped.no_sync():
+            train(me, wrapped, optimizer, 1)
+            with waiting(0.05):
+                train(me, wrapped, optimizer, 4, late_loss)
+        assert_same_on_all_ranks(wrapped.parameters())
+
+    def test_zeros_for_an_unused_parameter_under_a_hook_that_keeps_gradients_local(me):
+        model = small_net()
+        model.unused = nn.Parameter(torch.ones(2))
+        wrapped = DistributedDataParallel(model)
+        wrapped.register_comm_hook(None, keep_local)
+        net_loss(wrapped, me.rank, 0).backward()
+        model.unused.grad = torch.zeros(2)
+        (optimizer := sgd(wrapped)).step()
+        assert model.unused in optimizer.state
 
     def test_sam_with_a_local_first_closure(me):
         class Sharpness(torch.optim.Optimizer):

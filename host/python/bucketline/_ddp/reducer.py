@@ -104,6 +104,7 @@ class Reducer:
         self._checks_replicas = settings.check_replicas and group.size() > 1
         # Whether the module was in training mode in the forward whose backward has not come yet, if there is one.
         self.pending_forward: bool | None = None
+        self._is_in_local_backward = False
         self._unseen_collectives = 0
         if self._checks_replicas:
             _sample_after_optimizers()
@@ -194,9 +195,16 @@ class Reducer:
     # Backward
 
     def _local_backward_began(self, _: Any) -> None:
-        self.pending_forward = None
+        self.steps.look_for_cleared_gradients()
+        # This is false under `autograd.grad`, which leaves `.grad` alone.
+        self._is_in_local_backward = torch.autograd._is_checkpoint_valid()
+        torch.autograd.Variable._execution_engine.queue_callback(self._local_backward_ended)
+
+    def _local_backward_ended(self) -> None:
+        self.pending_forward, self._is_in_local_backward = None, False
 
     def _output_reached(self, steps_before: int, _: Any) -> None:
+        self.steps.look_for_cleared_gradients()
         # This is false under `autograd.grad`, and under `backward(inputs=)`.
         accumulates = torch.autograd._is_checkpoint_valid()
         if not accumulates:
@@ -242,6 +250,12 @@ class Reducer:
         self._watch.fail_if_cut_short()
         self._arming.check_reduced()
         self.native.offer_to_skip()
+        if self._is_in_local_backward and not self.is_frozen():
+            self.steps.note_partial_gradients()
+            if self._may_sync():
+                # The exception has left `no_sync`, so the call stands for the batch that ends the accumulation.
+                self.pending_forward = None
+        self._is_in_local_backward = False
 
     def skip_step(self) -> None:
         """The step of a rank that drops its batch. It receives the other ranks' mean."""
@@ -250,7 +264,7 @@ class Reducer:
         self.steps.skip(self.native)
 
     def _finish(self) -> None:
-        self.pending_forward = None
+        self.pending_forward, self._is_in_local_backward = None, False
         self.steps.finish(self.native)
         self._unseen_collectives = count_unseen_collectives(self._group)
 

@@ -29,7 +29,8 @@ class _TentativeStep:
     """A step on gradients that differ, by an optimizer that may yet reduce them itself. Its result decides."""
 
     tracker: Tracker
-    error: str
+    error: str | None
+    """About the gradients. Those of an optimizer that has been seen to reduce are not compared."""
     parameters: list[Tensor]
     before: list[Tensor]
 
@@ -48,7 +49,7 @@ def install() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     actions: list[Action] = [_check_gradients] if TRACKERS and not _is_nested() else []
-    if _tentative_steps:
+    if _tentative_steps and not _is_nested():
         # A step that raised has left these.
         _tentative_steps.pop(optimizer, None)
     if sharded_join.is_needed(optimizer):
@@ -67,11 +68,11 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     sharded_join.after_step(optimizer)
-    if _trusted_steps and optimizer in _trusted_steps:
-        _trusted_steps[optimizer] += 1
-    if not _tentative_steps or _is_nested():
+    if not (_tentative_steps or _trusted_steps) or _is_nested():
         return
-    errors = [tentative.error for tentative in _tentative_steps.pop(optimizer, ()) if not _passes(optimizer, tentative)]
+    if optimizer in _trusted_steps:
+        _trusted_steps[optimizer] += 1
+    errors = [error for tentative in _tentative_steps.pop(optimizer, ()) if (error := _judge(optimizer, tentative))]
     if errors:
         raise RuntimeError(f"{errors[0]} The weights are as they were before this step.")
 
@@ -131,31 +132,36 @@ def _is_trusted(optimizer: Optimizer) -> bool:
 
 
 def _compare(optimizer: Optimizer, tracker: Tracker, parameters: list[Tensor], start: list[Tensor] | None) -> None:
-    gradients = {id(each): each.grad for each in parameters}
-    for pair in optimizer._pairs if isinstance(optimizer, MasterWeights) else ():
-        if id(pair.parameter) in gradients:
-            gradients[id(pair.parameter)] = pair._latest_gradient()
-    if (error := tracker.compare_gradients(gradients)) is None:
-        return
-    if _applies_gradients_as_they_are(optimizer):
-        raise RuntimeError(error)
+    error = None
+    if optimizer not in _trusted_steps:
+        if (error := tracker.compare_gradients(_gradients(optimizer, parameters))) is None:
+            return
+        if _applies_gradients_as_they_are(optimizer):
+            raise RuntimeError(error)
     before = start or [each.detach().to("cpu", copy=True) for each in parameters]
     _tentative_steps.setdefault(optimizer, []).append(_TentativeStep(tracker, error, parameters, before))
 
 
+def _gradients(optimizer: Optimizer, parameters: list[Tensor]) -> dict[int, Tensor | None]:
+    gradients = {id(each): each.grad for each in parameters}
+    for pair in optimizer._pairs if isinstance(optimizer, MasterWeights) else ():
+        if id(pair.parameter) in gradients:
+            gradients[id(pair.parameter)] = pair._latest_gradient()
+    return gradients
+
+
 @torch.no_grad()
-def _passes(optimizer: Optimizer, tentative: _TentativeStep) -> bool:
-    """Puts the weights back if not."""
+def _judge(optimizer: Optimizer, tentative: _TentativeStep) -> str | None:
+    """Returns what was wrong with the step, if anything, and then puts the weights back."""
     pairs = list(zip(tentative.parameters, tentative.before, strict=True))
     updates = {id(now): now.cpu() - before for now, before in pairs}
-    if not tentative.tracker.updates_agree(updates):
+    if error := tentative.tracker.compare_updates(updates, tentative.error):
         for now, before in pairs:
             now.copy_(before)
-        return False
     # A learning rate of zero, as at the start of a warm-up, proves nothing.
-    if any(update.any() for update in updates.values()):
+    elif any(update.any() for update in updates.values()):
         _trusted_steps.setdefault(optimizer, 1)
-    return True
+    return error
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

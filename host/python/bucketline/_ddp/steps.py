@@ -34,6 +34,7 @@ class Steps:
         self._tracker = tracker
         self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
         self._next_weight = 1.0
+        self._has_partial_gradients = False
         self._drops_gradients = False
         self._plan_version = 0
         # Those of a rank that has run out of input, while it is given the other ranks' results.
@@ -57,7 +58,18 @@ class Steps:
             raise ValueError(f"a rank's weight must be finite and not negative, but is {weight}")
         self._next_weight = weight
 
+    def note_partial_gradients(self) -> None:
+        """A backward that raised has added to only some of them, so the rank has no weight in the coming step."""
+        self._has_partial_gradients = True
+
+    def look_for_cleared_gradients(self) -> None:
+        """Before a backward adds to them."""
+        if self._has_partial_gradients:
+            gradients = (each.grad for each in self._parameters if each.grad is not None)
+            self._has_partial_gradients = any((each._values() if each.is_sparse else each).any() for each in gradients)
+
     def forward_began(self) -> None:
+        self.look_for_cleared_gradients()
         if self.forecaster:
             self.forecaster.forward_began()
         if self.comm_hook:
@@ -70,7 +82,8 @@ class Steps:
             self.comm_hook.forward_ended()
 
     def begin_backward(self, native: _native.Reducer, rivals: Rivals) -> None:
-        weight, self._next_weight = self._next_weight, 1.0
+        weight = 0.0 if self._has_partial_gradients else self._next_weight
+        self._next_weight, self._has_partial_gradients = 1.0, False
         self._tracker.step_began()
         self.totals.take_out(is_skipping=False)
         if weight == 0:
@@ -81,7 +94,7 @@ class Steps:
         """The step of a rank that drops its batch."""
         if not self.finished:
             start_scalers()
-        self._next_weight = 1.0
+        self._next_weight, self._has_partial_gradients = 1.0, False
         self._tracker.step_began()
         self.totals.take_out(is_skipping=True)
         self._copy_out_of_buckets()

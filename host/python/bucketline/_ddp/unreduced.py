@@ -144,10 +144,14 @@ class Tracker:
         """Those of `parameters`, which must be this wrapper's, whose gradients may be this rank's own."""
         if self._comparisons is None or self.has_joined():
             return frozenset()
+        set_by_hand = {id(each) for each in self._unplanned() if each.grad is not None}
+        return self._not_from_a_step(parameters) | (parameters & set_by_hand)
+
+    def _not_from_a_step(self, parameters: frozenset[int]) -> frozenset[int]:
         if self._saw_autograd_grad or _stamp(self._returned) != self._stamps:
             return parameters
         stale = frozenset() if self._fresh is self.parameters else parameters - self._fresh
-        return stale | (parameters & (self._local() | self._set_by_hand()))
+        return stale | (parameters & self._local())
 
     def note_updated(self, parameters: frozenset[int]) -> None:
         self._fresh = frozenset() if parameters is self.parameters else self._fresh - parameters
@@ -158,9 +162,13 @@ class Tracker:
         """Returns what is wrong with them, if anything."""
         assert self._comparisons is not None
         cause = self._find_cause(gradients)
+        follows_a_step = not self._not_from_a_step(frozenset(gradients))
+        if follows_a_step:
+            # The others are as the step left them, and a communication hook may mean those to differ.
+            gradients = {id(each): gradients[id(each)] for each in self._unplanned() if id(each) in gradients}
         if (outcome := self._comparisons.catch_up()) is None:
             own = self._fingerprint(gradients)
-            if cause in (Cause.ASSIGNED, Cause.DROPPED) and is_all_zero(own):
+            if cause in (Cause.ASSIGNED, Cause.DROPPED) and not follows_a_step and is_all_zero(own):
                 # Checkpointing code makes such a step to create an optimizer's state, perhaps on one rank.
                 return None
             outcome = self._compare(own)
@@ -169,9 +177,12 @@ class Tracker:
             return _message("this rank has added to the reduced gradients, and no other has", cause)
         return self._explain(outcome.difference, cause)
 
-    def updates_agree(self, updates: Mapping[int, Tensor]) -> bool:
-        """Whether all ranks have changed their weights by the same amounts."""
-        return self._compare(self._fingerprint(updates)).all_agree
+    def compare_updates(self, updates: Mapping[int, Tensor], of_gradients: str | None) -> str | None:
+        """Returns what is wrong with a step. Only equal changes of all ranks' weights clear an error `of_gradients`."""
+        outcome = self._compare(self._fingerprint(updates))
+        if outcome.all_agree:
+            return None
+        return of_gradients or self._explain(outcome.difference, self._find_cause(updates))
 
     def _compare(self, own: bytes) -> Outcome:
         assert self._comparisons is not None
@@ -195,9 +206,9 @@ class Tracker:
         """The parameters that backward has given a gradient since the last step."""
         return {*map(id, self._ask(_native.Reducer.unreduced))}
 
-    def _set_by_hand(self) -> set[int]:
-        """Those that have a gradient though no step has given them one. The check of the replicas leaves them out."""
-        return {id(each) for each in self._ask(_native.Reducer.unplanned) if each.grad is not None}
+    def _unplanned(self) -> list[Tensor]:
+        """The parameters that no step has given a gradient. The check of the replicas leaves them out."""
+        return self._ask(_native.Reducer.unplanned)
 
     def _find_cause(self, parameters: Collection[int]) -> Cause:
         if self._wrapper() is None:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import distributed as stock
 
@@ -320,6 +321,7 @@ class DistributedDataParallel(stock.DistributedDataParallel):
     def join_hook(self, **kwargs: Any) -> Any:
         hook = super().join_hook(**kwargs)
         self._join_hook = weakref.ref(hook)
+        _watch_joins_being_entered()
         return hook
 
     @property
@@ -362,3 +364,17 @@ class DistributedDataParallel(stock.DistributedDataParallel):
 
     def _register_fused_optim(self, *_: Any, **__: Any) -> None:
         raise refuse("optimizer-in-backward", "call optimizer.step() after backward")
+
+
+@functools.cache
+def _watch_joins_being_entered() -> None:
+    """One `Join` may serve every epoch, and tells its joinables only that it ends."""
+    original = Join.__enter__
+
+    def enter(join: Join) -> Any:
+        for joinable, hook in zip(join._joinables, join._join_hooks, strict=True):
+            if isinstance(joinable, DistributedDataParallel):
+                joinable._join_hook = weakref.ref(hook)
+        return original(join)
+
+    Join.__enter__ = enter  # type: ignore[assignment, method-assign]
