@@ -19,7 +19,7 @@ export MYPY_CACHE_DIR := $(CACHE)/mypy
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing; $(2)" >&2; exit 1; }
 
-.PHONY: demo test clippy lint compare benchmark check-install check-arm wheel install venv test-tools browser
+.PHONY: demo test lint compare benchmark check-install check-arm wheel install venv test-tools browser
 .NOTPARALLEL:
 
 demo: install
@@ -31,25 +31,23 @@ test: install test-tools browser
 	guest-policies/build --test
 	cd web-ui && npm run --silent check
 ifdef ARGS
-	cargo test $(CARGO_SELECTION)
+	cargo test $(CARGO_SELECTION) --no-run
 	"$(BIN)/python" -m pytest $(ARGS)
 else
 # The dashboard's findings come from timings, which another test would disturb. A build of the lowest priority does not.
 	nice -n 19 cargo test $(CARGO_SELECTION) --no-run & "$(BIN)/python" -m pytest tests/dashboard; status=$$?; wait; exit $$status
-	cargo test $(CARGO_SELECTION)
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --ignore tests/dashboard
 endif
+	cargo test $(CARGO_SELECTION)
 
-clippy:
-	cargo clippy $(CARGO_SELECTION) --all-targets -- -D warnings
-
-lint: venv test-tools clippy
+lint: test-tools
 	cargo fmt --all --check
 	guest-policies/build --lint
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/ruff" check .
 	"$(BIN)/mypy"
 	cd web-ui && npm run --silent lint
+	cargo clippy $(CARGO_SELECTION) --all-targets -- -D warnings
 
 # Whole training runs. They take minutes and download a model, so they are not part of `test`.
 compare: install test-tools

@@ -23,6 +23,9 @@ from bucketline._cli.main import main
 from known_gradients import Given, gradients, of_all_ranks, reduce
 from ranks import run_ranks, seeded
 
+# A Python policy is compiled at low priority, which takes minutes beside other tests.
+pytestmark = pytest.mark.timeout(900)
+
 PROJECTS = [
     ("rust", "bucketing"),
     ("rust", "reduction"),
