@@ -9,15 +9,10 @@ import torch
 from bucketline import Policy
 from card import SEVERAL, assert_same_on_all_cards, cases_on_cards, claim, needs_the_stand_in
 from given import assert_near, assert_same_bits, dense, exact_mean, reduced, rows, wrap
+from known_gradients import program
 from ranks import TEST_GUESTS
 
 SHAPES = [(7,), (0,), (70, 90), (4100,)]
-
-
-def given(*operations):
-    """Each is a name, its inputs, its numbers and its label."""
-    keys = ("name", "inputs", "numbers", "label")
-    return Policy(TEST_GUESTS / "program.wasm", operations=[dict(zip(keys, each, strict=False)) for each in operations])
 
 
 def assert_bits_of_the_cpu(me, policy, shapes=SHAPES, dtype=torch.float32, steps=2, gradients=dense):
@@ -63,7 +58,7 @@ class TestPrograms:
 
     def test_noise_and_stochastic_rounding_in_long_blocks_have_the_bits_of_the_cpu(me):
         for bits in (1, 4):
-            policy = given(
+            policy = program(
                 ("gradient", [], [1]),
                 ("noise", [], [1, 9001]),
                 ("add", [0, 1]),
@@ -100,7 +95,7 @@ class TestPrograms:
             assert_same_bits(reduced(disturbed, own), reduced(calm, own))
 
     def test_a_program_that_makes_nan_is_taken_out(me):
-        policy = given(("gradient", [], [1]), ("all-mean", [0]), ("sqrt", [1]), ("result", [2]))
+        policy = program(("gradient", [], [1]), ("all-mean", [0]), ("sqrt", [1]), ("result", [2]))
         wrapped = wrap([(50,)], reduction=policy)
         expected = exact_mean([dense(rank, 0, [(50,)]) for rank in range(me.size)])
         assert_near(reduced(wrapped, dense(me.rank, 0, [(50,)])), expected, 1e-6)

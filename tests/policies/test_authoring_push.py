@@ -119,6 +119,10 @@ def test_an_upload_alone_keeps_its_name_within_the_route(job, run):
     [
         ([swap("failed", fault=FAULT)], "failed, and the job goes on as before: step 8, rank 2: it ran out of fuel"),
         ([swap("applied", step=7), swap("applied", 2, 9, FAULT)], "held from step 7, but was taken out: step 8"),
+        (
+            [swap("applied", step=7), {**swap("applied", 2, 9, FAULT), "reduction": {"name": "mine"}}],
+            "failed, and stays",
+        ),
         ([swap("pending")], "still pending after 0.1 s"),
     ],
 )

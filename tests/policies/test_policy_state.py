@@ -13,6 +13,7 @@ from torch import nn
 import bucketline
 from bucketline import Policy
 from bucketline._trainers import checkpoints
+from known_gradients import program
 from ranks import TEST_GUESTS, assert_same_on_all_ranks, cases_on_ranks, seeded
 
 WITH_STATE = [
@@ -126,6 +127,32 @@ class TestPolicyState:
             assert step(wrapped, optimizer, FIRST * torch.inf, scaler=scaler) == [4, 0, 0, 0]
             assert step(wrapped, optimizer, FIRST * 0, scaler=scaler) == after_a_step
             assert [step(wrapped, optimizer, FIRST * 0) for _ in range(2)] == [[4, 3, 2, 1]] * 2
+
+    def test_a_policy_that_fails_loses_its_own_residual_but_not_one_that_it_was_handed(me):
+        def failing(factor, sent):
+            wanted = [("gradient", [], [1]), ("residual", [], [1], "kept"), ("add", [0, 1]), ("constant", [], [factor])]
+            stored = [("multiply", [2, 3]), ("store", [1, 4])]
+            return program(*wanted, *stored, sent, ("all-mean", [6]), ("result", [7]))
+
+        wrapped, optimizer = dot()
+        wrapped.set_policy(reduction=failing(1e30, ("multiply", [2, 2])))
+        assert [step(wrapped, optimizer, torch.ones(4)) for _ in range(3)] == [[total] * 4 for total in (1, 2, 3)]
+        assert wrapped.plan().reduction == "mean"
+
+        wrapped, optimizer = dot()
+        assert step(wrapped, optimizer, FIRST) == [4, 0, 0, 0]
+        wrapped.set_policy(reduction=failing(0, ("divide", [2, 3])))
+        assert [step(wrapped, optimizer, FIRST * 0) for _ in range(2)] == [[4, 0, 0, 0], [4, 3, 2, 1]]
+
+    def test_another_config_starts_with_fresh_states(me):
+        count = [("state", [], [1, 1], "count"), ("constant", [], [1]), ("add", [0, 1]), ("store", [0, 2])]
+        times_count = [*count, ("gradient", [], [1]), ("multiply", [4, 2]), ("all-mean", [5]), ("result", [6])]
+        wrapped, optimizer = dot()
+        totals = []
+        for fallback in ("mean", "mean", "raise"):
+            wrapped.set_policy(reduction=program(*times_count, fallback=fallback))
+            totals.append(step(wrapped, optimizer, torch.ones(4))[0])
+        assert totals == [1, 1 + 2, 1 + 2 + 1]
 
     def test_a_skipped_step_undoes_all_of_its_backward_passes(me):
         for policy in ("top-k", TEST_GUESTS / "custom-top-k.wasm"):

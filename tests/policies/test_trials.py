@@ -60,6 +60,11 @@ def test_a_valid_program_that_cannot_train_fails(check, name, number, words):
     assert words in check(TEST_GUESTS / "program.wasm", "--set", f"operations={json.dumps(operations)}", status=1)
 
 
+def test_a_recipe_that_overflows_fails(check):
+    settings = ["--set", "wire=float16", "--set", "predivide=1e-8"]
+    assert "into NaN or infinity" in check(TEST_GUESTS / "recipe.wasm", *settings, "--json", status=1)
+
+
 def test_a_policy_is_tried_beside_the_mean():
     command = [sys.executable, "-m", "bucketline", "policy", "try", "quantize", "--set", "bits=6", "--steps", "20"]
     output = subprocess.check_output(command, text=True)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from bucketline import Policy
-from ranks import assert_same_on_all_ranks
+from ranks import TEST_GUESTS, assert_same_on_all_ranks
 from reference import batch
 
 SHAPES = [(50, 30), (7,), (120, 90)]
@@ -21,6 +21,13 @@ class Given(nn.Module):
 
     def forward(self, gradients):
         return sum((weight * given).sum() for weight, given in zip(self.weights, gradients, strict=True))
+
+
+def program(*operations, **config):
+    """Each is a name, its inputs, its numbers and its label."""
+    keys = ("name", "inputs", "numbers", "label")
+    listed = [dict(zip(keys, each, strict=False)) for each in operations]
+    return Policy(TEST_GUESTS / "program.wasm", operations=listed, **config)
 
 
 def gradients(rank, step, shapes=SHAPES):

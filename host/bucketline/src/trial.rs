@@ -51,9 +51,7 @@ pub fn try_reduction(
     if parameters.is_empty() {
         return Ok(None);
     }
-    // A null asks for the default.
-    let given = config.iter().filter(|(_, value)| !value.is_null());
-    let policy = given.fold(Policy::new(source), |policy, (key, value)| policy.with(key, value));
+    let policy = Policy::with_config(source, config.clone());
     let run = |policy| run(policy, &parameters, ranks).map_err(|error| format!("on seeded gradients: {error}"));
     let (tried, exact) = (run(&policy)?, run(&Policy::new("mean"))?);
     if let Some(fault) = tried.fault {
@@ -141,6 +139,9 @@ fn take_steps(reducer: &mut Reducer, parameters: &[&Parameter], rank: usize) -> 
 
 /// A compressor may starve a small parameter for a few steps, so it takes most of the values to fail.
 fn judge(parameters: &[&Parameter], tried: &[Vec<f32>], exact: &[Vec<f32>]) -> Result<(), String> {
+    if let Some(at) = tried.iter().position(|values| !values.iter().all(|value| value.is_finite())) {
+        return Err(format!("the policy turns finite gradients of {} into NaN or infinity", parameters[at].name));
+    }
     let all: usize = exact.iter().map(Vec::len).sum();
     let agreement =
         |at: usize| tried[at].iter().zip(&exact[at]).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();

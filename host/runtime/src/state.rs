@@ -133,6 +133,10 @@ impl StateStore {
         });
     }
 
+    pub fn drop_residuals(&mut self) {
+        self.update(|_, state| state.residual = None);
+    }
+
     fn update(&mut self, change: impl Fn(usize, &mut ParameterState)) {
         for state in [&mut self.current, &mut self.before] {
             Arc::make_mut(state).iter_mut().for_each(|(&parameter, state)| change(parameter, state));

@@ -33,6 +33,10 @@ impl Policy {
         Self { source: name_or_path.into(), config: Ok(Map::new()) }
     }
 
+    pub(crate) fn with_config(name_or_path: impl Into<PathBuf>, config: Map<String, Value>) -> Self {
+        Self { source: name_or_path.into(), config: Ok(config) }
+    }
+
     /// Sets `key` in its config to the JSON form of `value`.
     pub fn with(self, key: &str, value: impl Serialize) -> Self {
         let config = self.config.and_then(|mut config| {

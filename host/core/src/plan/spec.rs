@@ -26,6 +26,8 @@ pub struct PlanSpec {
     pub bucketing: String,
     /// The reduction policy's name.
     pub reduction: String,
+    /// Tells its builds and configs apart. It is empty after a fallback.
+    pub reduction_key: String,
     /// The buckets.
     pub groups: Groups,
     /// One for each bucket.

@@ -100,7 +100,9 @@ def _wait(job: Job, model: int, number: int, name: str, timeout_s: float) -> int
         if swap["state"] == "applied":
             removal = history.get(number + 1, {})
             if removal.get("state") == "applied" and (removal.get("fault") or {}).get("policy") == name:
-                raise UserError(f"{name} held from step {swap.get('step')}, but was taken out: {_fault(removal)}")
+                stays = any((removal.get(role) or {}).get("name") == name for role in ("bucketing", "reduction"))
+                outcome = "has failed, and stays since its fallback is to raise" if stays else "was taken out"
+                raise UserError(f"{name} held from step {swap.get('step')}, but {outcome}: {_fault(removal)}")
             step: int = swap.get("step", 0)
             return step
         if time.monotonic() >= deadline:

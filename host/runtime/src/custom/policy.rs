@@ -17,6 +17,7 @@ pub type Guest = Arc<Mutex<Box<dyn Codec>>>;
 #[derive(Default)]
 pub struct RankPolicy {
     pub name: String,
+    pub key: String,
     pub guest: Option<Guest>,
     /// For each parameter in a bucket with programs. One that has none travels exactly.
     pub programs: BTreeMap<usize, Option<Program>>,
@@ -33,7 +34,8 @@ pub fn guest_slot(len: usize) -> Slot {
 impl RankPolicy {
     /// Each rank checks the programs again, and so runs nothing on another's word.
     pub fn new(spec: &PlanSpec, known: &Observations, guest: Option<Guest>) -> Result<Self> {
-        let mut policy = Self { name: spec.reduction.clone(), guest, ..Self::default() };
+        let mut policy =
+            Self { name: spec.reduction.clone(), key: spec.reduction_key.clone(), guest, ..Self::default() };
         for (group, recipe) in spec.groups.iter().zip(&spec.recipes) {
             let has_programs = group.iter().any(|parameter| spec.programs.contains_key(parameter));
             policy.is_custom |= recipe.custom.is_some();

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use bucketline_collectives::{self as collectives, ChannelQueue, Pending};
 use bucketline_core::plan::{Observations, Reports};
 use bucketline_core::{
-    Codec, CodecChange, FaultRecord, Library, Refusal, Steering, StepMachine, SwapAction, SwapEvent, SwapStatus,
+    Codec, CodecChange, FaultRecord, Library, PlanRequest, Refusal, Steering, StepMachine, SwapAction, SwapEvent,
+    SwapStatus,
 };
 use bucketline_telemetry::Event;
 use parking_lot::Mutex;
@@ -34,6 +35,8 @@ pub struct Planner {
     library: Arc<dyn Library>,
     /// What the plan's custom recipes run.
     pub policy: Arc<RankPolicy>,
+    /// The step from which that policy has held.
+    first_step: u64,
     state: StateStore,
     /// Whether the state has been fitted to that.
     is_fitted: bool,
@@ -62,6 +65,7 @@ impl Planner {
             log,
             library,
             policy,
+            first_step: 0,
             state,
             is_fitted: true,
             reports,
@@ -153,7 +157,12 @@ impl Planner {
                     CodecChange::Keep => self.policy.guest.clone(),
                     CodecChange::Replace => self.compiled.take(),
                 };
-                if codec == CodecChange::Replace || machine.spec().reduction != self.policy.name {
+                // The residual that a policy has made may be what it failed of. One that it was only handed is sound.
+                if matches!(&request, PlanRequest::WithoutReduction(fault) if fault.step > self.first_step) {
+                    self.state.drop_residuals();
+                }
+                if codec == CodecChange::Replace || machine.spec().reduction_key != self.policy.key {
+                    self.first_step = step;
                     self.state.keep_only_residuals();
                     self.reports = Reports::default();
                 }

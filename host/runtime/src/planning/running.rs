@@ -188,13 +188,14 @@ impl PlanInputs<'_> {
         let mut spec = PlanSpec {
             bucketing: bucketing.clone(),
             reduction,
+            reduction_key: policy.selected.key(),
             groups: groups.clone(),
             recipes,
             programs,
             codec: None,
             is_tuned: *is_tuned,
         };
-        spec.codec = spec.first_for_guest(self.known).map(|_| policy.selected.key());
+        spec.codec = spec.first_for_guest(self.known).map(|_| spec.reduction_key.clone());
         Ok(spec)
     }
 

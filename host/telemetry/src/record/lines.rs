@@ -88,7 +88,9 @@ impl<'a> Lines<'a> {
                     // serde takes each line for its first.
                     let damage = || self.damage(error.to_string().replace(" at line 1 column ", " at column "));
                     let cause = self.unknown_value(&error).unwrap_or_else(damage);
-                    return if is_cut_off(&self.text) && !self.advance()? { Ok(None) } else { Err(cause) };
+                    // Without a line break, what follows could only be the rest of it, which a live job has just added.
+                    let is_last = is_cut_off(&self.text) && (!self.text.ends_with(b"\n") || !self.advance()?);
+                    return if is_last { Ok(None) } else { Err(cause) };
                 }
             }
         }
