@@ -194,15 +194,18 @@ class TestSkips:
             expect(twins, net_loss, [1, clears, 1])
 
     def test_outside_no_sync_after_a_backward_that_raised_inside_it(me):
-        twins = fragile_twins(me)
-        with twins.wrapped.join():
-            try:
-                with twins.wrapped.no_sync():
-                    (twins.wrapped(batch(0, 0), "backward" if me.rank == 1 else None).sum() * 0).backward()
-                net_loss(twins.wrapped, me.rank, 0).backward()
-            except ArithmeticError:
-                twins.wrapped.skip_batch()
-        expect(twins, net_loss, [1, 0, 1])
+        for runs_next_forward in (False, True):
+            twins = fragile_twins(me)
+            with twins.wrapped.join():
+                try:
+                    with twins.wrapped.no_sync():
+                        (twins.wrapped(batch(0, 0), "backward" if me.rank == 1 else None).sum() * 0).backward()
+                    net_loss(twins.wrapped, me.rank, 0).backward()
+                except ArithmeticError:
+                    if runs_next_forward:
+                        net_loss(twins.wrapped, me.rank, 0)
+                    twins.wrapped.skip_batch()
+            expect(twins, net_loss, [1, 0, 1])
 
     def test_the_replicas_stay_equal_inside_join(me):
         twins = fragile_twins(me)

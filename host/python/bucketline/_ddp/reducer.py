@@ -150,7 +150,7 @@ class Reducer:
         self._watch.fail_if_cut_short()
         self._hooks.keep_attached()
         if torch.is_grad_enabled() and not in_backward():
-            self.pending_forward = is_training
+            self.pending_forward, self._is_in_local_backward = is_training, False
             self._begin_batch(is_counted=self._may_sync())
         self.steps.forward_began()
 
