@@ -356,6 +356,32 @@ class TestOrdinaryStepsCompareNothing:
             assert optimizer.state
 
 
+def train_with_sam(me, steps, reduces_by_hand):
+    class Sharpness(torch.optim.Optimizer):
+        def step(self, closure):
+            with wrapped.no_sync():
+                closure()
+            start = copy.deepcopy(wrapped.state_dict())
+            for parameter in wrapped.parameters():
+                parameter.data += 0.05 * parameter.grad
+            with wrapped.no_sync() if reduces_by_hand else contextlib.nullcontext():
+                closure()
+            wrapped.load_state_dict(start)
+            if reduces_by_hand:
+                reduce_by_hand(wrapped)
+            base.step()
+
+    def closure():
+        wrapped.zero_grad()
+        net_loss(wrapped, me.rank, 0).backward()
+
+    wrapped = DistributedDataParallel(small_net())
+    base, optimizer = sgd(wrapped), Sharpness(wrapped.parameters(), {})
+    for _ in range(steps):
+        optimizer.step(closure)
+    assert_same_on_all_ranks(wrapped.parameters())
+
+
 @cases_on_ranks(around=patiently)
 class TestJudgedByValues:
     def test_gradients_reduced_by_hand(me):
@@ -417,49 +443,10 @@ class TestJudgedByValues:
         assert model.unused in optimizer.state
 
     def test_sam_with_a_local_first_closure(me):
-        class Sharpness(torch.optim.Optimizer):
-            def step(self, closure):
-                with wrapped.no_sync():
-                    closure()
-                start = copy.deepcopy(wrapped.state_dict())
-                for parameter in wrapped.parameters():
-                    parameter.data += 0.05 * parameter.grad
-                closure()
-                wrapped.load_state_dict(start)
-                base.step()
-
-        def closure():
-            wrapped.zero_grad()
-            net_loss(wrapped, me.rank, 0).backward()
-
-        wrapped = DistributedDataParallel(small_net())
-        base, optimizer = sgd(wrapped), Sharpness(wrapped.parameters(), {})
-        for _ in range(3):
-            optimizer.step(closure)
-        assert_same_on_all_ranks(wrapped.parameters())
+        train_with_sam(me, steps=3, reduces_by_hand=False)
 
     def test_sam_with_only_local_closures_and_a_reduction_of_its_own(me):
-        class Sharpness(torch.optim.Optimizer):
-            def step(self, closure):
-                closure()
-                start = copy.deepcopy(wrapped.state_dict())
-                for parameter in wrapped.parameters():
-                    parameter.data += 0.05 * parameter.grad
-                closure()
-                wrapped.load_state_dict(start)
-                reduce_by_hand(wrapped)
-                base.step()
-
-        def closure():
-            wrapped.zero_grad()
-            with wrapped.no_sync():
-                net_loss(wrapped, me.rank, 0).backward()
-
-        wrapped = DistributedDataParallel(small_net())
-        base, optimizer = sgd(wrapped), Sharpness(wrapped.parameters(), {})
-        for _ in range(6):
-            optimizer.step(closure)
-        assert_same_on_all_ranks(wrapped.parameters())
+        train_with_sam(me, steps=6, reduces_by_hand=True)
 
     def test_a_dropped_wrapper_that_lies_in_a_cycle(me):
         wrapped = DistributedDataParallel(model := small_net())

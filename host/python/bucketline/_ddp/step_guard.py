@@ -48,8 +48,9 @@ def install() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    actions: list[Action] = [_check_gradients] if TRACKERS and not _is_nested() else []
-    if _tentative_steps and not _is_nested():
+    is_outermost = bool(TRACKERS or _tentative_steps) and not _is_nested()
+    actions: list[Action] = [_check_gradients] if is_outermost and TRACKERS else []
+    if is_outermost and _tentative_steps:
         # A step that raised has left these.
         _tentative_steps.pop(optimizer, None)
     if sharded_join.is_needed(optimizer):

@@ -48,8 +48,7 @@ class _View:
 
     def __init__(self, optimizer: "MasterWeights") -> None:
         self._optimizer = optimizer
-        self._masters = {pair.parameter: pair.master for pair in optimizer._pairs}
-        self._saved = {pair.parameter: pair.adopted for pair in optimizer._pairs}
+        self._pair_of = {pair.parameter: pair for pair in optimizer._pairs}
         parameter_of = {pair.master: pair.parameter for pair in optimizer._pairs}
         self.param_groups = [
             {**group, "params": [parameter_of.get(each, each) for each in group["params"].copy()]}
@@ -80,14 +79,14 @@ class _View:
                 master.copy_(values)
 
     def _added_to(self, parameter: Tensor) -> dict[str, Any]:
-        return {_VERSION: STATE_VERSION} | ({_MASTER: self._saved[parameter]()} if parameter in self._saved else {})
+        pair = self._pair_of.get(parameter)
+        return {_VERSION: STATE_VERSION} | ({} if pair is None else {_MASTER: pair.adopted()})
 
     @functools.cached_property
     def state(self) -> dict[Tensor, dict[str, Any]]:
         inner = self._optimizer.state
-        merged = {
-            each: inner.get(self._masters.get(each, each), {}) | self._added_to(each) for each in self._parameters
-        }
+        stepped = {each: self._pair_of[each].master if each in self._pair_of else each for each in self._parameters}
+        merged = {each: inner.get(key, {}) | self._added_to(each) for each, key in stepped.items()}
         return defaultdict(dict, merged)
 
     def _keyed(self, state_dict: dict[str, Any]) -> list[tuple[Any, Tensor]]:
@@ -110,6 +109,6 @@ class _View:
         state = {key: dict(entries) for key, entries in state_dict["state"].items()}
         version = max((entries.pop(_VERSION, STATE_VERSION) for entries in state.values()), default=STATE_VERSION)
         found = {each: state.get(key, {}).pop(_MASTER, each) for key, each in self._keyed(state_dict)}
-        ours = {"version": version, "masters": [found[each] for each in self._masters]}
+        ours = {"version": version, "masters": [found[each] for each in self._pair_of]}
         state = {key: entries for key, entries in state.items() if entries}
         self._optimizer.load_state_dict({**state_dict, "state": state, STATE_KEY: ours})
