@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,8 @@ class StoreWithHook:
         self.check, self.get = self.store.check, self.store.get
 
     def set(self, key, value):
+        # Time for the others to blame a rank that has closed its sockets before saying why.
+        time.sleep(0.3 * key.endswith("failure"))
         self.store.set(key, value)
         if self.word in key:
             self.hook()
@@ -117,6 +120,20 @@ def test_a_rank_that_is_killed_while_the_group_forms_is_named(layout, absent, vi
             _native.Group(Rendezvous(StoreWithHook(me, after, hook), me.rank, me.size, 20))
 
     run_on_hosts(on_rank, layout, backend=None, dies=[victim])
+
+
+def test_a_leader_that_calls_after_the_others_have_given_up_names_the_dead_rank_too():
+    def on_rank(me):
+        def hook():
+            if me.rank == 2:
+                die(me)
+            if me.rank == 1:
+                signals(me).wait(["done 0"])
+
+        with then_say_done(me), pytest.raises(RuntimeError, match=r"rank 2 died|could not connect to rank 2"):
+            _native.Group(Rendezvous(StoreWithHook(me, "entry", hook), me.rank, me.size, 20))
+
+    run_on_hosts(on_rank, [0, 1, 2, 2], backend=None, dies=[2])
 
 
 def test_a_rank_that_stalls_while_the_group_forms_is_not_dead():
@@ -270,15 +287,16 @@ def test_strangers_at_the_port_are_dropped_and_the_job_goes_on():
     run_on_hosts(on_rank, [0, 1])
 
 
-def init(me):
-    dist.init_process_group("bucketline", store=signals(me), rank=me.rank, world_size=me.size)
+def init(me, **options):
+    dist.init_process_group("bucketline", store=signals(me), rank=me.rank, world_size=me.size, **options)
 
 
 @needs_namespaces
 def test_an_interface_that_other_hosts_cannot_reach_fails_on_all_ranks():
     def on_rank(me):
         with pytest.raises(RuntimeError, match=r"rank [0-3].* at 127\.0\.0\.1:.*BUCKETLINE_SOCKET_IFNAME"):
-            init(me)
+            # A rank that comes after the failure waits this long for another attempt.
+            init(me, timeout=timedelta(seconds=20))
 
     run_on_hosts(on_rank, [0, 0, 1, 1], backend=None, environment={"BUCKETLINE_SOCKET_IFNAME": "lo"})
 

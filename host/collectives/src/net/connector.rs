@@ -139,11 +139,12 @@ impl Peers {
 
     async fn call_leader(self: Arc<Self>, rank: usize, purpose: Purpose) {
         let arrival = self.call(rank, purpose).await.map(|socket| (rank, purpose, socket)).map_err(|error| {
-            Error::System(format!(
-                "{FORMING}: rank {} could not connect to rank {rank} at {}: {error}. If that rank is alive, set \
+            let cause = format!(
+                "rank {} could not connect to rank {rank} at {}: {error}. If that rank is alive, set \
                  BUCKETLINE_SOCKET_IFNAME to an interface that all hosts reach, and let TCP through on it",
                 self.header.rank, self.addresses[rank]
-            ))
+            );
+            Error::Peer { call: FORMING.into(), cause }
         });
         let _connector_is_gone = self.arrivals.send(arrival);
     }

@@ -59,11 +59,14 @@ impl Rendezvous<'_> {
         };
         let own = Entry { leader, address: listener.address, process, has_carrier: self.network.carrier.is_some() };
         attempt.post(&format!("entry/{rank}"), &own)?;
+        // Each is reported before this rank closes its sockets, so that the others find the cause.
+        let report = |error| self.report_failure(error);
         let directory =
-            if rank == 0 { self.compile_directory(&attempt)? } else { self.await_directory(&attempt, &mut role)? };
-        let topology = self.topology_of(&directory)?;
+            if rank == 0 { self.compile_directory(&attempt) } else { self.await_directory(&attempt, &mut role) };
+        let directory = directory.map_err(report)?;
+        let topology = self.topology_of(&directory).map_err(report)?;
 
-        let file = self.share_file(role, &topology)?;
+        let file = self.share_file(role, &topology).map_err(report)?;
         let slots = Slots::open(file, rank, topology, process)?;
         let header = Arc::clone(&slots.header);
         for (other, entry) in directory.iter().enumerate().filter(|&(other, _)| !header.is_local(other)) {
@@ -84,9 +87,7 @@ impl Rendezvous<'_> {
             }
             connector.link_hosts(self.network, keep_waiting)
         };
-        let links = (leader == rank).then(link_hosts).transpose();
-        // Reported before this rank leaves, so that this host's other ranks find the cause.
-        let links = links.map_err(|error| self.report_failure(error))?;
+        let links = (leader == rank).then(link_hosts).transpose().map_err(report)?;
         let activity = self.finish(&header, announcement);
         Ok((Endpoint::new(slots, activity, self.member.timeout, links), connector))
     }
@@ -124,7 +125,7 @@ impl Rendezvous<'_> {
             self.check()?;
             deadline.check(FORMING, |within| format!("rank 0 did not list the addresses {within}"))?;
             match role {
-                Role::Leader(server) => drop(server.accept_one(attempt.pause())?),
+                Role::Leader(server) => drop(self.unless_explained(server.accept_one(attempt.pause()))?),
                 _ => thread::sleep(attempt.pause()),
             }
         }
@@ -160,7 +161,7 @@ impl Rendezvous<'_> {
                 let mut accept_all = || {
                     while let Some(&missing) = local_ranks.iter().find(|&&rank| !server.has_connected(rank)) {
                         keep_waiting(&[missing])?;
-                        server.accept_one(SLICE)?;
+                        self.unless_explained(server.accept_one(SLICE))?;
                     }
                     Ok(FileGrant { file: create_file(self.member)?, spans_hosts: true })
                 };

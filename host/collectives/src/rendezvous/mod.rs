@@ -13,7 +13,7 @@ mod hosts;
 mod keys;
 mod probe;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, LazyLock};
@@ -89,6 +89,7 @@ struct Rendezvous<'a> {
     store_id: Option<u64>,
     in_progress: RendezvousInProgress<'a>,
     watch: RefCell<Watch>,
+    has_reported: Cell<bool>,
 }
 
 /// Blocks until all ranks have called it with the same `name`. `start` makes the first collective, whose failure is
@@ -110,13 +111,10 @@ pub fn connect<T>(
         return start(Endpoint::new(slots, activity, member.timeout, None), None);
     }
     let store_id = store_id(&keys_of(""), member, group.is_none())?;
-    let (probe, watch) = Default::default();
-    let rendezvous = Rendezvous { keys: keys_of(name), group, member, network, probe, store_id, in_progress, watch };
-    let (announcement, place) = if member.rank == 0 {
-        rendezvous.announce()
-    } else {
-        rendezvous.find_rank_0().map_err(|error| rendezvous.report_failure(error))
-    }?;
+    let (keys, (probe, watch, has_reported)) = (keys_of(name), Default::default());
+    let rendezvous = Rendezvous { keys, group, member, network, probe, store_id, in_progress, watch, has_reported };
+    let found = if member.rank == 0 { rendezvous.announce() } else { rendezvous.find_rank_0() };
+    let (announcement, place) = found.map_err(|error| rendezvous.report_failure(error))?;
     let (end, connector) = match place {
         Place::WithRank0(FileGrant { file, spans_hosts: false }) => {
             let slots = open_slots(file)?;
@@ -149,8 +147,13 @@ impl<'a> Rendezvous<'a> {
         self.in_progress.finish(header, digest(&announcement.id), announcement.store_id)
     }
 
-    /// Fails if another rank is known to have died or given up, or waits for this one elsewhere.
+    /// Fails if another rank is known to have died or given up, or waits for this one elsewhere. That is reported while
+    /// this rank's sockets are still open, so that whoever sees them close finds the cause.
     fn check(&self) -> Result<()> {
+        self.look_for_failure().map_err(|error| self.report_failure(error))
+    }
+
+    fn look_for_failure(&self) -> Result<()> {
         let blocked = self.store_id.map(|store| self.in_progress.blocked_in(store));
         if let Some(deadlock) = blocked.and_then(|call| self.watch.borrow_mut().wait_in(call)) {
             return Err(Error::Peer { call: FORMING.into(), cause: deadlock.text });
@@ -162,9 +165,17 @@ impl<'a> Rendezvous<'a> {
     /// Tells the other ranks that this one gives up, if they can know of it.
     fn report_failure(&self, error: Error) -> Error {
         match &*self.probe.borrow() {
-            Some(probe) => probe.attempt.report_failure(self.member.rank, error),
-            None => error,
+            Some(probe) if !self.has_reported.replace(true) => probe.attempt.report_failure(self.member.rank, error),
+            _ => error,
         }
+    }
+
+    /// A follower that has hung up may only have been the first to hear of a failure, which is then the error.
+    fn unless_explained<T>(&self, outcome: Result<T>) -> Result<T> {
+        if matches!(outcome, Err(Error::Peer { .. })) {
+            self.check()?;
+        }
+        outcome
     }
 
     fn announce(&self) -> Result<(Announcement, Place)> {
@@ -195,7 +206,7 @@ impl<'a> Rendezvous<'a> {
             let is_missing = |rank: &usize| !server.has_connected(*rank) && !ids.contains_key(rank);
             let missing: Vec<usize> = (0..size).filter(is_missing).collect();
             if missing.is_empty() {
-                return server.check_still_waiting();
+                return self.unless_explained(server.check_still_waiting());
             }
             deadline.check(FORMING, |within| format!("{} did not join {within}", name_ranks(&missing)))?;
             for rank in unanswered.drain(..) {
@@ -204,7 +215,7 @@ impl<'a> Rendezvous<'a> {
                 let answer = Answer { registration: ids[&rank], probes_rank_0: std::mem::take(&mut needs_prober) };
                 attempt.post(&format!("answer/{rank}"), &answer)?;
             }
-            if server.accept_one(attempt.pause())? {
+            if self.unless_explained(server.accept_one(attempt.pause()))? {
                 continue;
             }
             attempt.check()?;
