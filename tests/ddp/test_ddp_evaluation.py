@@ -164,6 +164,14 @@ class TestEvaluation:
                 keys.append(dist.group.WORLD.get_group_store().num_keys())
         assert len(set(keys)) == 1
 
+    def test_the_log_of_snapshots_keeps_equal_entries_that_ranks_make_at_once(me):
+        shared, read = snapshots.Snapshots(dist.group.WORLD, "test"), snapshots._Event.READ
+        for collectives in range(300):
+            dist.barrier()
+            shared._append("evaluation", snapshots._Entry(read, collectives))
+        dist.barrier()
+        assert len(shared._log("evaluation")) == 300 * me.size
+
     def test_all_ranks_get_what_pytorchs_wrapper_gives_whoever_comes_first(me):
         for order, mode, training in itertools.product((rank_0_first, rank_0_last), MODES, (False, True)):
             ours, theirs = DistributedDataParallel(Drifting()), nn.parallel.DistributedDataParallel(Drifting())

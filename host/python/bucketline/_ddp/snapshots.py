@@ -62,7 +62,7 @@ class Snapshots:
 
     def __init__(self, group: dist.ProcessGroup, model_id: str) -> None:
         self._store: Any = PrefixStore(f"bucketline/{model_id}", store_of(group) or group.get_group_store())
-        self._readers = group.size() - 1
+        self._rank, self._readers = group.rank(), group.size() - 1
         self._steps_of_keys: dict[str, int] = {}
         # The place of the last snapshot, while some rank may still need another.
         self._unread: tuple[str, int, int] | None = None
@@ -160,8 +160,9 @@ class Snapshots:
     # The log
 
     def _append(self, evaluation: str, entry: _Entry) -> None:
-        self._store.append(f"{evaluation}/log", f"{json.dumps(entry)}\n")
+        # Of equal lines that are appended at once, a FileStore keeps only one. The rank makes them differ.
+        self._store.append(f"{evaluation}/log", f"{json.dumps([self._rank, *entry])}\n")
 
     def _log(self, evaluation: str) -> list[_Entry]:
         lines = self._store.get(f"{evaluation}/log").strip().splitlines()
-        return [_Entry(_Event(event), *rest) for event, *rest in map(json.loads, lines)]
+        return [_Entry(_Event(event), *rest) for _, event, *rest in map(json.loads, lines)]
