@@ -13,13 +13,14 @@ from torch.futures import Future
 from .. import _native
 from .._support import cuda
 
-_completers: set[threading.Thread] = set()
+_COMPLETER = "bucketline-future"
 
 
 def join_completers() -> None:
     """A thread that is inside PyTorch when the interpreter ends aborts the process, so they are waited for."""
-    for thread in _completers.copy():
-        thread.join(timeout=5)
+    for thread in threading.enumerate():
+        if thread.name == _COMPLETER and thread.is_alive():
+            thread.join(timeout=5)
 
 
 class Work(dist.Work):
@@ -130,8 +131,7 @@ class Work(dist.Work):
                 ended.set_result(None)
             else:
                 # A thread each, because callbacks run on it, and they may wait for other futures.
-                thread = threading.Thread(target=self._complete, args=(ended,), name="bucketline-future", daemon=True)
-                _completers.add(thread)
+                thread = threading.Thread(target=self._complete, args=(ended,), name=_COMPLETER, daemon=True)
                 thread.start()
                 self._completer = thread
         return self._future
@@ -154,7 +154,6 @@ class Work(dist.Work):
         except Exception as error:
             self._error = error
         ended.set_result(self._outputs)
-        _completers.discard(threading.current_thread())
 
 
 class FinishedWork(Work):
