@@ -6,6 +6,8 @@ VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
 BENCHMARK := PYTHON="$(BIN)/python" tests/benchmarks/run
+# Which tests failed, and why, can be read there after the output is gone.
+pytest = "$(BIN)/python" -m pytest --junit-xml "$(CACHE)/reports/$(1).xml"
 # One profile and one feature set for the wheel and the tests, so that wasmtime is compiled once.
 CARGO_SELECTION := --release --workspace --locked
 
@@ -32,11 +34,11 @@ test: install test-tools browser
 	cd web-ui && npm run --silent check
 ifdef ARGS
 	cargo test $(CARGO_SELECTION) --no-run
-	"$(BIN)/python" -m pytest $(ARGS)
+	$(call pytest,selected) $(ARGS)
 else
 # The dashboard's findings come from timings, which another test would disturb. A build of the lowest priority does not.
-	nice -n 19 cargo test $(CARGO_SELECTION) --no-run & "$(BIN)/python" -m pytest tests/dashboard; status=$$?; wait; exit $$status
-	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --ignore tests/dashboard
+	nice -n 19 cargo test $(CARGO_SELECTION) --no-run & $(call pytest,dashboard) tests/dashboard; status=$$?; wait; exit $$status
+	$(call pytest,others) --numprocesses 2 --dist loadfile --ignore tests/dashboard
 endif
 	cargo test $(CARGO_SELECTION)
 

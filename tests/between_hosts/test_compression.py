@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from bucketline import DistributedDataParallel, Policy
 from hosts import make_site, needs_namespaces, run_on_hosts, tcp_sockets
@@ -36,7 +37,11 @@ def test_a_host_with_several_ranks_sends_what_one_rank_would():
             return (sum(tcp_sockets()[1]) - before) / (4 * 256 * 384)
 
         policies = ("half", Policy("half", dtype="float16"), "quantize")
-        return [*map(share_received, [DistributedDataParallel(Given(SHAPES), reduction=each) for each in policies])]
+        wrappers = [DistributedDataParallel(Given(SHAPES), reduction=each) for each in policies]
+        shares = [*map(share_received, wrappers)]
+        # A rank that drops its wrappers closes the connections whose bytes a slower one has yet to count.
+        dist.barrier()
+        return shares
 
     assert run_on_hosts(on_rank, [0, 0, 0, 1, 1, 1])[0] == pytest.approx([1 / 2, 1 / 2, 1 / 4], abs=0.05)
 

@@ -157,6 +157,7 @@ def test_a_deadlock_on_one_of_autograds_threads(me):
             leaf.register_hook(lambda _: nested(depth - 1))
             leaf.backward()
 
+    time.sleep(me.rank == 1)
     nested(64) if me.rank == 1 else keep_error(dist.barrier)
     errors[0].match("rank 1 waits for rank 0 and rank 2 in all_reduce")
 

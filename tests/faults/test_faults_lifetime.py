@@ -1,5 +1,6 @@
 """What a job costs while idle, how it exits, and what it leaves behind."""
 
+import contextlib
 import os
 import re
 import stat
@@ -48,9 +49,16 @@ def start_every_thread(me):
     return model
 
 
+def of_each_thread(name):
+    for thread in Path("/proc/self/task").iterdir():
+        # That of a future may end meanwhile.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield (thread / name).read_text()
+
+
 def times_scheduled():
     """For each of bucketline's threads."""
-    statuses = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
+    statuses = of_each_thread("status")
     return [re.findall(r"ctxt_switches:\s*(\d+)", status) for status in statuses if "Name:\tbucketline" in status]
 
 
@@ -74,7 +82,7 @@ def test_nothing_is_left_after_every_rank_is_killed():
         shared = {line.split(maxsplit=5)[5] for line in lines if line.split()[1] == "rw-s"}
         descriptors = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
         sockets = {os.readlink(path) for path in descriptors if stat.S_ISSOCK(path.stat().st_mode)}
-        children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
+        children = "".join(of_each_thread("children"))
         rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
         return shared, [row[7] for row in rows if f"socket:[{row[6]}]" in sockets and len(row) > 7], children
 

@@ -23,7 +23,7 @@ def let_rank_1_die(me):
     """Once the others have ended their healthy calls, and have had a moment to begin the next."""
     meet(me, "healthy")
     if me.rank == 1:
-        time.sleep(0.5)
+        time.sleep(2)
         die()
 
 

@@ -223,7 +223,7 @@ def test_no_rank_takes_stale_data_from_one_that_has_aborted(me):
         while stand_in.count("nccl calls") == calls_before:
             time.sleep(0.01)
         # An abort among the calls of one collective would be the easier case: the others would only wait in vain.
-        time.sleep(0.3)
+        time.sleep(1)
         group.abort()
         stand_in.library.stand_in_hold(0)
 

@@ -94,7 +94,8 @@ class TestActions:
 
 @on_ranks(3)
 def test_by_default_it_is_logged_and_published_without_a_flood(me, tmp_path):
-    wrapped = bucketline.DistributedDataParallel(wide_net(), record=tmp_path / "run.jsonl")
+    # `auto` may log lines of its own.
+    wrapped = bucketline.DistributedDataParallel(wide_net(), bucketing="size-cap", record=tmp_path / "run.jsonl")
     with logged() as lines:
         train(me, wrapped, wrapped.module[2], [2], steps=15)
     assert len(lines) == 2 and lines[0].startswith("step 2: on rank 1,") and "10th such step in a row" in lines[1]

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 import bucketline
 from launched import as_under_torchrun, documented, logged, needs
-from ranks import assert_same_on_all_ranks, cases_on_ranks
+from ranks import assert_same_on_all_ranks, cases_on_ranks, free_port
 
 pytestmark = needs("lightning", "pytorch_lightning", "tensorboard")
 
@@ -202,7 +202,7 @@ class TestAgainstStock:
 
 def test_the_manuals_script_starts_its_own_ranks(tmp_path):
     (tmp_path / "train.py").write_text(documented("Lightning"))
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1"}
+    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "distributed_backend=bucketline" in done.stderr
