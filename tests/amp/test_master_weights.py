@@ -287,3 +287,18 @@ def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):
     assert scaler.get_scale() == 512
     torch.testing.assert_close(masters(optimizer), list(reference.parameters()), rtol=0, atol=5e-5)
     assert_same_on_all_ranks([*model.parameters(), *masters(optimizer)])
+
+
+@on_ranks(3)
+def test_a_rank_that_skips_a_batch_after_a_look_at_the_gradients_steps_like_the_others(me):
+    for sparse in (True, False):
+        table = nn.Embedding(8, 3, sparse=sparse, dtype=torch.bfloat16)
+        wrapped = bucketline.DistributedDataParallel(table)
+        optimizer = bucketline.MasterWeights(optim.Adagrad(table.parameters()))
+        for step in range(2):
+            optimizer.zero_grad()
+            wrapped(torch.tensor([me.rank, step])).square().sum().backward()
+            assert [each.grad.dtype for each in optimizer.param_groups[0]["params"]] == [torch.float32]
+            wrapped.skip_batch() if me.rank == 1 else wrapped(torch.tensor([me.rank, 5])).square().sum().backward()
+            optimizer.step()
+        assert_same_on_all_ranks(masters(optimizer))
