@@ -46,6 +46,18 @@ class StandIn:
         cuda.device_of = lambda tensor: None if hasattr(tensor, "stays_on_cpu") else device
         cuda.future_on = lambda _: torch.futures.Future()
         cuda.side_stream = lambda _: contextlib.nullcontext()
+        cuda.mark_stream = self._mark_stream
+
+    def _mark_stream(self, _):
+        def follow():
+            assert self.library.cuStreamWaitEvent(ctypes.c_void_p(self.stream), event, 0) == 0
+
+        # The host waits for the default stream's work.
+        if not self.stream:
+            return lambda: None
+        assert self.library.cuEventCreate(ctypes.byref(event := ctypes.c_void_p()), 0) == 0
+        assert self.library.cuEventRecord(event, ctypes.c_void_p(self.stream)) == 0
+        return follow
 
     def count(self, what):
         return self.library.stand_in_count(what.encode())

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -89,6 +90,35 @@ class TestStreams:
             work.wait()
             streams.clear_first_element(tensor)
         assert tensor.tolist() == [0, *[me.size**2] * 99]
+
+    def test_a_wait_orders_its_stream_after_a_copy_back_on_another(me):
+        dist.all_reduce(torch.ones(1))
+        streams, beside_the_copy = Streams(me, 2), torch.ones(1)
+        with streams.held():
+            work = dist.all_reduce(torch.ones(3, 2).t(), async_op=True)
+            # Here PyTorch's copy and its allocator know no streams, so these stand for them.
+            _kept = list(work._on_done.__self__._copies)
+            streams.clear_first_element(beside_the_copy)
+            work.wait()
+            streams.use(1)
+            work.wait()
+            streams.clear_first_element(beside_the_copy)
+
+    def test_a_tensor_is_kept_until_its_own_stream_has_waited(me):
+        dist.all_reduce(torch.ones(1))
+        streams, memory = Streams(me, 2), torch.ones(100).numpy()
+        with streams.held():
+            owner = weakref.ref(view := memory[:])
+            work = dist.all_reduce(torch.from_numpy(view), async_op=True)
+            (call,) = work._running
+            del view, work
+            streams.use(1)
+            call.wait(None)
+            assert owner() is not None
+            streams.use(0)
+            call.wait(None)
+            assert owner() is None and not call.is_done()
+        assert (memory == me.size).all()
 
     def test_a_blocking_collective_lies_between_the_work_before_and_after_it(me):
         dist.all_reduce(torch.ones(1))

@@ -38,8 +38,8 @@ pub mod collectives {
 /// Memory and collectives on CUDA devices.
 pub mod cuda {
     pub use bucketline_cuda::{
-        Collective, DeviceCoo, DeviceRows, DeviceSlice, DeviceTable, Event, Gpu, Portion, Shutdown, StreamId,
-        close_spare_communicators, diagnose, on_out_of_memory,
+        Collective, DeviceCoo, DeviceRows, DeviceSlice, DeviceTable, Event, Gpu, InBackground, Portion, Shutdown,
+        StreamId, close_spare_communicators, diagnose, on_out_of_memory,
     };
     pub use bucketline_runtime::sparse::{Travel, all_reduce_on_device};
 }

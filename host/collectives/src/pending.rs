@@ -57,7 +57,8 @@ impl<T: Send + 'static> Pending<T> {
     /// Runs `work` on a thread of its own, so that waiting for it can be interrupted.
     pub fn spawn(work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
         let (promise, pending) = promise();
-        let thread = std::thread::Builder::new().name("bucketline-load".into());
+        // NCCL's search of a large topology needs more than Rust's default stack.
+        let thread = std::thread::Builder::new().name("bucketline-load".into()).stack_size(8 << 20);
         thread.spawn(move || promise.resolve(contain(work))).map_err(crate::error::failed_to("start a thread"))?;
         Ok(pending)
     }

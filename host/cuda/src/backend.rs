@@ -1,10 +1,13 @@
 //! The collectives of `torch.distributed`, straight on the trainer's tensors.
 
+use std::sync::{Arc, Weak};
+
 use bucketline_collectives::{Call, Channel, Error, Result};
 use bucketline_kernels::{DType, Op};
+use parking_lot::Mutex;
 
 use crate::Gpu;
-use crate::driver::{DeviceSlice, Event, Memory, Span, Stream};
+use crate::driver::{DeviceSlice, Event, Memory, Span, Stream, StreamId};
 use crate::gpu::NcclScope;
 use crate::kernels::abort::poison;
 use crate::nccl::Arithmetic;
@@ -26,6 +29,28 @@ pub struct CallSignature {
     text: String,
     /// The bytes that go to each rank and come from each, where those may differ.
     traffic: Option<(Vec<usize>, Vec<usize>)>,
+}
+
+/// A [`Collective`] that is queued on the communication stream.
+pub struct InBackground {
+    /// Comes when it has ended.
+    pub done: Event,
+    tensors_stream: Stream,
+    /// The watchdog holds them until the end.
+    tensors: Weak<Mutex<Option<Collective>>>,
+}
+
+impl InBackground {
+    /// Holds the later work of the trainer's `stream` back until the end. If that is the tensors' own stream, PyTorch
+    /// may reuse their memory from now on, so a host that runs ahead does not pile them up.
+    pub fn precede(&self, gpu: &Gpu, stream: StreamId) -> Result<()> {
+        let stream = gpu.trainer(stream)?;
+        stream.wait_for(&self.done)?;
+        if stream.is(&self.tensors_stream) {
+            drop(self.tensors.upgrade().and_then(|tensors| tensors.lock().take()));
+        }
+        Ok(())
+    }
 }
 
 fn lengths(slices: &[DeviceSlice]) -> Vec<usize> {
@@ -93,10 +118,12 @@ impl Collective {
     }
 
     /// Queues it on the communication stream, after the work that its tensors' stream has now, and keeps them alive
-    /// until the event that it returns has come.
-    pub fn launch_in_background(&self, gpu: &Gpu, name: &str) -> Result<Event> {
-        gpu.stream.follow(&self.trainers_stream(gpu)?)?;
-        self.launch_on(gpu, name, &gpu.stream, self.clone())
+    /// while the device may need them.
+    pub fn launch_in_background(&self, gpu: &Gpu, name: &str) -> Result<InBackground> {
+        let (tensors_stream, in_use) = (self.trainers_stream(gpu)?, Arc::new(Mutex::new(Some(self.clone()))));
+        gpu.stream.follow(&tensors_stream)?;
+        let tensors = Arc::downgrade(&in_use);
+        Ok(InBackground { done: self.launch_on(gpu, name, &gpu.stream, in_use)?, tensors_stream, tensors })
     }
 
     /// All of one call's tensors are ready on the same.

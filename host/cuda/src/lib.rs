@@ -20,7 +20,7 @@ mod programs;
 mod sparse;
 mod watchdog;
 
-pub use backend::{CallSignature, Collective};
+pub use backend::{CallSignature, Collective, InBackground};
 pub use dense::{PackedBucket, Packing, Part, Portion};
 pub use diagnosis::diagnose;
 pub use driver::{DeviceSlice, Event, Flag, Memory, Span, StreamId, Words, on_out_of_memory};

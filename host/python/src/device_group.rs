@@ -59,15 +59,15 @@ impl DeviceGroup {
         }
         // By the time that a difference shows, the devices are out of step.
         let agree = move |channel: &mut Channel| agree(channel).map_err(|error| channel.fail(error));
-        let (agreed, done) = blocking(py, || {
+        let (agreed, queued) = blocking(py, || {
             let agreed = self.queue.submit(agree)?;
             match collective.launch_in_background(gpu, &name) {
-                Ok(done) => Ok((agreed, done)),
+                Ok(queued) => Ok((agreed, queued)),
                 Err(error) if agreed.is_done() => agreed.take().and(Err(error)),
                 Err(error) => Err(error),
             }
         })?;
-        let work = DeviceWork { agreed, done, gpu: Arc::clone(&self.gpu), device: Arc::clone(&self.device) };
+        let work = DeviceWork { agreed, queued, gpu: Arc::clone(&self.gpu), device: Arc::clone(&self.device) };
         Work(Progress::Device(work)).into_py_any(py)
     }
 }

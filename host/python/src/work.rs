@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bucketline::adapter::DType;
 use bucketline::adapter::collectives::{self, Error, Pending, SparseTensor, Transfer};
-use bucketline::adapter::cuda::{Event, Gpu};
+use bucketline::adapter::cuda::{Gpu, InBackground};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -78,14 +78,14 @@ impl Work {
 /// A collective that is queued on a device.
 pub struct DeviceWork {
     pub agreed: Pending<()>,
-    pub done: Event,
+    pub queued: InBackground,
     pub gpu: Arc<Gpu>,
     pub device: Arc<Device>,
 }
 
 impl DeviceWork {
     fn is_done(&self) -> bool {
-        self.agreed.is_done() && self.done.is_done().unwrap_or(true)
+        self.agreed.is_done() && self.queued.done.is_done().unwrap_or(true)
     }
 
     /// Waits until all ranks have made the call, and makes the current stream wait for its end. With a `timeout` the
@@ -93,16 +93,16 @@ impl DeviceWork {
     fn wait(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<bool> {
         let (stream, start) = (self.device.stream(py)?, Instant::now());
         blocking(py, || -> collectives::Result<bool> {
-            self.gpu.order_after(stream, &self.done)?;
+            self.queued.precede(&self.gpu, stream)?;
             let in_time = self.agreed.wait(timeout.unwrap_or(Duration::MAX))?;
             timeout.filter(|_| in_time).map_or(Ok(in_time), |timeout| {
-                self.gpu.wait_at_most(&self.done, timeout.saturating_sub(start.elapsed()))
+                self.gpu.wait_at_most(&self.queued.done, timeout.saturating_sub(start.elapsed()))
             })
         })
     }
 
     /// Once only.
     fn take(&self) -> collectives::Result<()> {
-        self.agreed.take().and_then(|()| self.gpu.check_for(&self.done))
+        self.agreed.take().and_then(|()| self.gpu.check_for(&self.queued.done))
     }
 }

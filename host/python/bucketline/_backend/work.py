@@ -34,6 +34,8 @@ class Work(dist.Work):
     _future: Future[Any] | None = None
     _completer: threading.Thread | None = None
     _pending: "dict[Work, Any] | None" = None
+    # Each makes the current stream of a device wait for what `on_done` has queued there, perhaps on another stream.
+    _followers: Sequence[Callable[[], None]] = ()
 
     def __init__(
         self, started: Sequence[Any], outputs: Sequence[Tensor], on_done: Callable[[Sequence[Any]], None] | None = None
@@ -59,6 +61,9 @@ class Work(dist.Work):
     def is_on_device(self) -> bool:
         return any(work.is_on_device for work in self._running)
 
+    def _devices(self) -> list[cuda.Device]:
+        return list(dict.fromkeys(filter(None, map(cuda.device_of, self._outputs))))
+
     def conclude(self) -> None:
         """Waits on behalf of a later call. If this work has failed, that is for its own caller to hear."""
         for work in self._running:
@@ -71,6 +76,8 @@ class Work(dist.Work):
                 try:
                     results = [work.take() if isinstance(work, _native.Work) else work for work in self._started]
                     self._finish(results, self._on_done)
+                    if self._on_done is not None:
+                        self._followers = [*map(cuda.mark_stream, self._devices())]
                 except Exception as error:
                     self._error = error
                 if self._pending is not None:
@@ -84,6 +91,8 @@ class Work(dist.Work):
             if not all(work.wait(seconds) for work in self._running if self._results is None or work.is_on_device):
                 raise dist.DistBackendError(f"the collective did not finish within {seconds} s; it is still running")
             self._settle()
+            for follow in self._followers:
+                follow()
             # As on Gloo, the future's callbacks come first.
             if self._completer and self._completer is not threading.current_thread():
                 self._completer.join(seconds)
@@ -122,7 +131,7 @@ class Work(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Only a callback's exception makes a future that C++ sees as failed, so the result comes from one.
-            device = next(filter(None, map(cuda.device_of, self._outputs)), None)
+            device = next(iter(self._devices()), None)
             ended: Future[Any] = cuda.future_on(device) if device else Future()
             self._future = ended.then(lambda _: self._outputs_or_raise())
             if device and all(work.is_on_device for work in self._running):

@@ -55,6 +55,12 @@ def _counter_of(backend: Any) -> Callable[[], int]:
     return counter
 
 
+def mark_stream(device: Device) -> Callable[[], None]:
+    """Returns what makes the stream that is current later wait for the work that the current one has now."""
+    event = torch.cuda.current_stream(device.torch_device).record_event()
+    return lambda: torch.cuda.current_stream(device.torch_device).wait_event(event)
+
+
 def future_on(device: Device) -> Future[Any]:
     """Whoever takes its result has their stream wait for the one that was current when it was set."""
     return Future(devices=[device.torch_device])
