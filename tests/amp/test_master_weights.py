@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 import math
 import pickle
 
@@ -11,8 +12,8 @@ import torch
 from torch import nn, optim
 
 import bucketline
-from ranks import assert_same_on_all_ranks, on_ranks, seeded
-from reference import Tagger, tagger_loss
+from ranks import TEST_GUESTS, assert_same_on_all_ranks, on_ranks, seeded
+from reference import Custom, Tagger, tagger_loss
 
 HALF = torch.float16
 
@@ -290,15 +291,30 @@ def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):
 
 
 @on_ranks(3)
-def test_a_rank_that_skips_a_batch_after_a_look_at_the_gradients_steps_like_the_others(me):
-    for sparse in (True, False):
+def test_a_look_at_the_gradients_between_two_reductions_changes_nothing(me):
+    def loss(model, ids):
+        return model.bias.square().sum() + (model.table(ids).square().sum() if len(ids) else 0)
+
+    def trained(looks, sparse, absence, views, total):
+        torch.manual_seed(0)
         table = nn.Embedding(8, 3, sparse=sparse, dtype=torch.bfloat16)
-        wrapped = bucketline.DistributedDataParallel(table)
+        model = Custom(loss, table=table, bias=parameter(torch.bfloat16))
+        reduction = bucketline.Policy(TEST_GUESTS / "recipe.wasm", total=total)
+        wrapped = bucketline.DistributedDataParallel(model, gradient_as_bucket_view=views, reduction=reduction)
         optimizer = bucketline.MasterWeights(optim.Adagrad(table.parameters()))
-        for step in range(2):
-            optimizer.zero_grad()
-            wrapped(torch.tensor([me.rank, step])).square().sum().backward()
-            assert [each.grad.dtype for each in optimizer.param_groups[0]["params"]] == [torch.float32]
-            wrapped.skip_batch() if me.rank == 1 else wrapped(torch.tensor([me.rank, 5])).square().sum().backward()
+        for step in range(3):
+            model.zero_grad()
+            wrapped(torch.tensor([me.rank, step])).backward()
+            if looks:
+                assert [each.grad.dtype for each in optimizer.param_groups[0]["params"]] == [torch.float32]
+            if me.rank == 1 and absence == "skips":
+                wrapped.skip_batch()
+            else:
+                wrapped(torch.tensor([] if me.rank == 1 and absence == "unused" else [me.rank, 5])).backward()
+            bucketline.clip_grad_norm_(table.parameters(), 0.1)
             optimizer.step()
-        assert_same_on_all_ranks(masters(optimizer))
+        return masters(optimizer)
+
+    for case in itertools.product((True, False), ("skips", "unused", None), (False, True), ("mean", "sum")):
+        assert_same_on_all_ranks(result := trained(True, *case))
+        torch.testing.assert_close(result, trained(False, *case), rtol=0, atol=0, msg=str(case))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
+from .._support.precision import STANDS_FOR
 from .declared import Declared
 from .gradient_hooks import attach
 from .plan import parse_plan
@@ -65,7 +66,7 @@ class EarlierTotals:
             if gradient is None or (gradient.is_sparse and gradient._nnz() == 0):
                 continue
             if at not in local:
-                if at in self._results and self._results[at]() is gradient:
+                if at in self._results and id(self._results[at]()) == getattr(gradient, STANDS_FOR, id(gradient)):
                     self._totals[at] = gradient.clone()
             elif total is not None:
                 # Zeros mean that it was cleared in place. The test stays on the device, so that nothing waits.

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._support import profiler
 from .._support.instances import start_scalers
+from .._support.precision import HALVES
 from . import allocator, loss_scale
 from .comm_hook import CommHook
 from .declared import Declared
@@ -30,6 +31,7 @@ _NO_RIVALS = Rivals()
 class Steps:
     def __init__(self, declared: Sequence[Declared], settings: Settings, tracker: Tracker) -> None:
         self._parameters = [each.tensor for each in declared]
+        self._halves = [each for each in declared if each.dtype in HALVES]
         self._settings = settings
         self._tracker = tracker
         self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
@@ -87,7 +89,7 @@ class Steps:
         self._tracker.step_began()
         self.totals.take_out(is_skipping=False)
         if weight == 0:
-            self._copy_out_of_buckets()
+            self._set_gradients_aside()
         self._begin(native, weight, rivals=rivals)
 
     def skip(self, native: _native.Reducer) -> None:
@@ -97,14 +99,14 @@ class Steps:
         self._next_weight, self._has_partial_gradients = 1.0, False
         self._tracker.step_began()
         self.totals.take_out(is_skipping=True)
-        self._copy_out_of_buckets()
+        self._set_gradients_aside()
         self._begin(native, 0.0)
         self.finish(native)
 
     def shadow(self, native: _native.Reducer, counts: bool) -> None:
         """The step of a rank that has run out of input. It gets the result, as a sharded optimizer steps there."""
         if self._own_gradients is None:
-            self._copy_out_of_buckets()
+            self._set_gradients_aside()
             self._own_gradients = [parameter.grad for parameter in self._parameters]
         for parameter in self._parameters:
             parameter.grad = None
@@ -124,8 +126,12 @@ class Steps:
             parameter.grad = None
         self._own_gradients = None
 
-    def _copy_out_of_buckets(self) -> None:
-        """A rank that brings no gradients fills its buckets with zeros."""
+    def _set_gradients_aside(self) -> None:
+        """For a rank that brings none. It fills its buckets with zeros."""
+        for each in self._halves:
+            # On the other ranks, backward has undone a master's widening.
+            if (gradient := each.tensor.grad) is not None and gradient.dtype != each.dtype:
+                each.tensor.grad = gradient.to(each.dtype)
         for parameter in self._parameters if self._settings.in_place else ():
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
-from .._support.precision import HALVES, overwrite, widened
+from .._support.precision import STANDS_FOR, overwrite, widened
 
 STATE_KEY = "master_weights"
 STATE_VERSION = 1
@@ -98,13 +98,13 @@ class Pair:
         latest = self._latest_gradient()
         if latest is None:
             self.narrow()
-        # A reduction with no backward before it, as in a skipped batch, makes a sparse one narrow in place.
-        elif latest is not self._wide or latest.dtype in HALVES:
+        elif latest is not self._wide:
             if latest is self.parameter.grad:
                 self._narrow = latest
             # Assignment refuses a gradient of another type than the parameter's, so it changes type afterwards.
             self._wide = self.parameter.grad = self._in_own_type(latest).detach()
             self._wide.data = widened(latest)
+            setattr(self._wide, STANDS_FOR, id(self._narrow))
             self.master.grad = self._wide
 
     def narrow(self) -> None:
