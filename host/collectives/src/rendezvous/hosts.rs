@@ -58,16 +58,16 @@ impl Rendezvous<'_> {
             },
         };
         let own = Entry { leader, address: listener.address, process, has_carrier: self.network.carrier.is_some() };
-        attempt.post(&format!("entry/{rank}"), &own)?;
-        // Each is reported before this rank closes its sockets, so that the others find the cause.
+        // A failure is reported before this rank closes its sockets, so that the others find the cause.
         let report = |error| self.report_failure(error);
+        attempt.post(&format!("entry/{rank}"), &own).map_err(report)?;
         let directory =
             if rank == 0 { self.compile_directory(&attempt) } else { self.await_directory(&attempt, &mut role) };
         let directory = directory.map_err(report)?;
         let topology = self.topology_of(&directory).map_err(report)?;
 
         let file = self.share_file(role, &topology).map_err(report)?;
-        let slots = Slots::open(file, rank, topology, process)?;
+        let slots = Slots::open(file, rank, topology, process).map_err(report)?;
         let header = Arc::clone(&slots.header);
         for (other, entry) in directory.iter().enumerate().filter(|&(other, _)| !header.is_local(other)) {
             header.register_remote(other, entry.process);
@@ -165,7 +165,7 @@ impl Rendezvous<'_> {
                     }
                     Ok(FileGrant { file: create_file(self.member)?, spans_hosts: true })
                 };
-                let outcome = accept_all();
+                let outcome = accept_all().map_err(|error| self.report_failure(error));
                 server.close(outcome).map(|grant| grant.file)
             }
         }

@@ -191,6 +191,7 @@ impl<'a> Rendezvous<'a> {
         let spans_hosts = !ids.is_empty();
         if spans_hosts {
             outcome = outcome.and_then(|()| self.probe(&announcement.id).open_port(self.network));
+            outcome = outcome.map_err(|error| self.report_failure(error));
             let failure = outcome.as_ref().err().map(Error::to_string);
             outcome = outcome.and(attempt.post("remote-ranks", &RemoteRanks { ids, failure }));
         }
@@ -266,7 +267,12 @@ impl<'a> Rendezvous<'a> {
                     // Any earlier attempt is over.
                     self.probe.take();
                     if let Some(request) = FileRequest::send(&self.server_name(&id), 0, passwords, self.member)? {
-                        if let Some(grant) = request.wait(&mut keep_waiting)? {
+                        let granted = request.wait(&mut keep_waiting);
+                        // Rank 0 hangs up on a rank that it has not heard yet if another has failed.
+                        if matches!(granted, Err(Error::Peer { .. })) {
+                            attempt.check()?;
+                        }
+                        if let Some(grant) = granted? {
                             return Ok((announcement, Place::WithRank0(grant)));
                         }
                     } else {

@@ -100,7 +100,9 @@ fn another_release_fails_on_both_sides() {
 fn a_missing_interface_fails_on_all_hosts() {
     let store = MemoryStore::default();
     let outcomes = in_parallel([(0, "lo"), (0, "lo"), (1, "lo"), (1, "nothing0")], |rank, (host, interface)| {
-        join_over(&Network { interface: Some(interface.into()), ..network(host) }, &store, rank, 4)
+        // A rank that comes after the failure waits this long for another attempt.
+        let member = Membership { rank, size: 4, timeout: Duration::from_secs(10) };
+        Channel::connect_over(&Network { interface: Some(interface.into()), ..network(host) }, &store, "test", member)
     });
     outcomes.into_iter().for_each(|outcome| assert_fails(outcome, "no network interface \"nothing0\""));
 }
