@@ -41,8 +41,8 @@ pub struct InBackground {
 }
 
 impl InBackground {
-    /// Holds the later work of the trainer's `stream` back until the end. If that is the tensors' own stream, PyTorch
-    /// may reuse their memory from now on, so a host that runs ahead does not pile them up.
+    /// Holds the later work of the trainer's `stream` back until the end. If the call was made on that stream,
+    /// its tensors are let go, as after a blocking call, so that a host that runs ahead does not pile them up.
     pub fn precede(&self, gpu: &Gpu, stream: StreamId) -> Result<()> {
         let stream = gpu.trainer(stream)?;
         stream.wait_for(&self.done)?;

@@ -51,6 +51,7 @@ class Work(dist.Work):
     def _finish(self, results: Sequence[Any], on_done: Callable[[Sequence[Any]], None] | None) -> None:
         if on_done is not None:
             on_done(results)
+            self._followers = [*map(cuda.mark_stream, self._devices())]
         self._results = results
 
     def keep_in(self, pending: "dict[Work, Any]", value: Any) -> None:
@@ -76,8 +77,6 @@ class Work(dist.Work):
                 try:
                     results = [work.take() if isinstance(work, _native.Work) else work for work in self._started]
                     self._finish(results, self._on_done)
-                    if self._on_done is not None:
-                        self._followers = [*map(cuda.mark_stream, self._devices())]
                 except Exception as error:
                     self._error = error
                 if self._pending is not None:
@@ -91,13 +90,13 @@ class Work(dist.Work):
             if not all(work.wait(seconds) for work in self._running if self._results is None or work.is_on_device):
                 raise dist.DistBackendError(f"the collective did not finish within {seconds} s; it is still running")
             self._settle()
-            for follow in self._followers:
-                follow()
             # As on Gloo, the future's callbacks come first.
             if self._completer and self._completer is not threading.current_thread():
                 self._completer.join(seconds)
             if self._error is not None:
                 raise self._error
+        for follow in self._followers:
+            follow()
         return True
 
     def is_completed(self) -> bool:
