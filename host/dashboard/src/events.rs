@@ -9,7 +9,7 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use bucketline_core::PlanRecord;
 use bucketline_telemetry::Event;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -84,7 +84,7 @@ impl Client {
             // The last steps go out before a stop is heeded.
             biased;
             received = self.updates.next() => received?,
-            () = self.stop.raised() => return None,
+            () = self.stop.raised() => self.updates.next().now_or_never()??,
         };
         self.lost.fetch_add(lost, Relaxed);
         let loss = (lost > 0).then(|| named("lost", &json!({ "events": lost })));
