@@ -1,7 +1,8 @@
 """The dashboard's page in Chromium, against a real job of two ranks. The tests share it, and the last one ends it."""
 
 import re
-from urllib.parse import unquote
+import socket
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -23,7 +24,7 @@ from page_support import (
     step_heading,
     wait_for_a_later_step,
 )
-from ranks import TEST_GUESTS
+from ranks import TEST_GUESTS, wait_until
 
 browser, page = page_support.browser, page_support.page
 
@@ -42,6 +43,18 @@ def upload(page, guest):
 
 def swap_entry(page, number):
     return page.get_by_role("listitem", name=f"Swap {number}", exact=True)
+
+
+def visit_with_all_sections(page, job):
+    """A click is lost if a section that appears above the button moves it."""
+    page.goto(job.url)
+    expect(region(page, "Rank 0")).to_be_visible()
+    expect(region(page, "Gradient norms")).to_contain_text("in step")
+
+
+def is_closed(url):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", urlsplit(url).port)) != 0
 
 
 def test_rows_are_live_and_name_the_late_rank(page, job):
@@ -80,7 +93,7 @@ def test_pause_holds_a_step_while_the_job_goes_on(page, job):
 
 
 def test_upload_preview_activate_compare_and_roll_back(page, job):
-    page.goto(job.url)
+    visit_with_all_sections(page, job)
     buckets = region(page, "Buckets")
     # A comparison needs enough steps before the swap.
     expect(step_heading(page)).not_to_have_text(re.compile(r"Step [12]?\d$"))
@@ -110,7 +123,7 @@ def test_upload_preview_activate_compare_and_roll_back(page, job):
 
 
 def test_what_was_typed_stays_and_a_preview_goes_when_another_swap_outdates_it(page, job):
-    page.goto(job.url)
+    visit_with_all_sections(page, job)
     upload(page, "one-each")
     page.get_by_label("reverse").select_option("false")
     page.get_by_label("Bucketing policy").select_option("by-name")
@@ -125,10 +138,11 @@ def test_what_was_typed_stays_and_a_preview_goes_when_another_swap_outdates_it(p
     Client(job.url).swap(reduction="mean")
     expect(region(page, "Try a policy")).to_contain_text("has changed since the preview")
     expect(region(page, "Preview")).to_have_count(0)
+    expect(swap_entry(page, Client(job.url).swaps()[-1]["id"])).to_contain_text("active")
 
 
 def test_a_bad_upload_and_a_bad_config_show_their_causes(page, job):
-    page.goto(job.url)
+    visit_with_all_sections(page, job)
     swaps, problem = Client(job.url).swaps(), region(page, "Try a policy").get_by_role("alert")
     expect(page.get_by_label("Bucketing policy")).to_have_value("size-cap")
     drop(page, ("notes.wasm", JUNK))
@@ -211,7 +225,7 @@ def test_a_form_is_made_from_any_schema_and_json_stands_in_where_it_cannot_be(pa
         for name, schema in schemas.items()
     ]
     page.route("**/policies", lambda route: route.fulfill(json=listed))
-    page.goto(job.url)
+    visit_with_all_sections(page, job)
 
     def previewed_config():
         with page.expect_request("**/preview") as request:
@@ -229,7 +243,7 @@ def test_a_form_is_made_from_any_schema_and_json_stands_in_where_it_cannot_be(pa
 
 
 def test_a_guests_log_and_its_fault_show(page, job):
-    page.goto(job.url)
+    visit_with_all_sections(page, job)
     custom = region(page, "Buckets").get_by_role("cell", name="custom")
     upload(page, "rogue")
     page.get_by_label("behaviour").select_option("print")
@@ -324,6 +338,9 @@ def test_when_the_job_ends_the_page_says_so_and_keeps_the_last_step(page, job):
     page.goto(job.url)
     wait_for_a_later_step(page)
     (job.folder / "end").touch()
+    expect(connection(page)).to_have_text("Job ended")
+    (job.folder / "exit").touch()
+    wait_until(lambda: is_closed(job.url))
     expect(connection(page)).to_have_text("Job ended")
     expect(button(page, "Pause")).to_be_disabled()
     expect(region(page, "Rank 0")).to_be_visible()

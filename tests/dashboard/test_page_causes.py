@@ -86,8 +86,8 @@ def test_each_planted_cause_is_named(page, job):
     show(page, "spike")
     plot = region(page, "Step time").locator(".u-over")
     ticks = Client(job.url).get(f"models/{list(PLANTED).index('spike')}/history")
-    spike = max(ticks[1:], key=lambda tick: tick["step_us"])["step"]
-    plot.click(position={"x": plot.bounding_box()["width"] * spike / ticks[-1]["step"], "y": 20})
+    assert ticks[SPIKE_STEP]["step_us"] > 500_000
+    plot.click(position={"x": plot.bounding_box()["width"] * SPIKE_STEP / ticks[-1]["step"], "y": 20})
     expect(step_heading(page)).to_have_text(f"Step {SPIKE_STEP}")
 
 

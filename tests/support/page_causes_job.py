@@ -39,7 +39,7 @@ class Cause:
 
 PLANTED = {
     "every third": Cause(steps=19, forward_s=0.03, late_every=3, late_s=0.15),
-    "every eighth": Cause(steps=89, forward_s=0.005, late_every=8, late_s=0.15),
+    "every eighth": Cause(steps=137, forward_s=0.005, late_every=8, late_s=0.15),
     "one slow layer": Cause(steps=15, slow_layers={4: 6}),
     "two slow layers": Cause(steps=15, slow_layers={4: 12, 9: 8}),
     "spike": Cause(steps=16, spike_s=0.6),

@@ -1,7 +1,7 @@
 """A real job of two ranks for the page's tests: `python page_job.py FOLDER`. Files in FOLDER steer it.
 
 Rank 1 is always late, and every tenth step overflows. While `stall` exists, rank 1 stays away; `second` wraps a second
-model; `end` drops the models.
+model; `end` drops the models, and `exit` then ends the process.
 """
 
 import gc
@@ -15,7 +15,7 @@ from torch import nn
 
 import bucketline
 from page_support import MARKUP
-from ranks import run_ranks
+from ranks import run_ranks, wait_until
 
 LATE_S = 0.03
 
@@ -63,8 +63,7 @@ def train(me, folder):
 def main(me):
     train(me, Path(sys.argv[1]))
     gc.collect()
-    # As long as a script takes to exit.
-    time.sleep(1)
+    wait_until(Path(sys.argv[1], "exit").exists)
 
 
 if __name__ == "__main__":

@@ -113,8 +113,9 @@ def _serving(arguments, output, find_url):
     """Runs Python until the block ends, and yields the address that `find_url` finds once the server is up."""
     environment = {**os.environ, "BUCKETLINE_VIEW_TOKEN": VIEW_TOKEN, "PYTHONUNBUFFERED": "1"}
     with output.open("wb") as file:
+        # Not by `setsid`, after which Linux would give a build of the lowest priority as much time as the job.
         process = subprocess.Popen(
-            [sys.executable, *arguments], env=environment, stdout=file, stderr=file, start_new_session=True
+            [sys.executable, *arguments], env=environment, stdout=file, stderr=file, preexec_fn=os.setpgrp
         )
     try:
         deadline = time.monotonic() + HANG_TIMEOUT_S
