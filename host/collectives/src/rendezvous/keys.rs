@@ -62,7 +62,7 @@ impl<'a> StoreKeys<'a> {
         self.read_failure()?.map_or(Ok(()), Err)
     }
 
-    fn read_failure(&self) -> Result<Option<Error>> {
+    pub fn read_failure(&self) -> Result<Option<Error>> {
         Ok(self.read("failure")?.map(Error::System))
     }
 }

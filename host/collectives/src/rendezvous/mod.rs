@@ -269,8 +269,10 @@ impl<'a> Rendezvous<'a> {
                     if let Some(request) = FileRequest::send(&self.server_name(&id), 0, passwords, self.member)? {
                         let granted = request.wait(&mut keep_waiting);
                         // Rank 0 hangs up on a rank that it has not heard yet if another has failed.
-                        if matches!(granted, Err(Error::Peer { .. })) {
-                            attempt.check()?;
+                        if let Err(Error::Peer { .. }) = granted
+                            && let Ok(Some(first)) = attempt.read_failure()
+                        {
+                            return Err(first);
                         }
                         if let Some(grant) = granted? {
                             return Ok((announcement, Place::WithRank0(grant)));
