@@ -10,6 +10,7 @@ import pickle
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import bucketline
 from ranks import TEST_GUESTS, assert_same_on_all_ranks, on_ranks, seeded
@@ -292,29 +293,45 @@ def test_a_half_model_trains_like_one_in_f32(me, set_to_none, views):
 
 @on_ranks(3)
 def test_a_look_at_the_gradients_between_two_reductions_changes_nothing(me):
-    def loss(model, ids):
-        return model.bias.square().sum() + (model.table(ids).square().sum() if len(ids) else 0)
+    def loss(model, ids, uses_head=False):
+        total = model.bias.square().sum() + (model.head.square().sum() if uses_head else 0)
+        return total + (model.table(ids).square().sum() if len(ids) else 0)
 
-    def trained(looks, sparse, absence, views, total):
+    def trained(looks, sparse, absence, way):
         torch.manual_seed(0)
-        table = nn.Embedding(8, 3, sparse=sparse, dtype=torch.bfloat16)
-        model = Custom(loss, table=table, bias=parameter(torch.bfloat16))
-        reduction = bucketline.Policy(TEST_GUESTS / "recipe.wasm", total=total)
-        wrapped = bucketline.DistributedDataParallel(model, gradient_as_bucket_view=views, reduction=reduction)
-        optimizer = bucketline.MasterWeights(optim.Adagrad(table.parameters()))
+        table, head = nn.Embedding(8, 3, sparse=sparse, dtype=torch.bfloat16), parameter(torch.bfloat16)
+        model = Custom(loss, table=table, head=head, bias=parameter(torch.bfloat16))
+        reduction = bucketline.Policy(TEST_GUESTS / "recipe.wasm", total="sum") if way == "sum" else None
+        wrapped = bucketline.DistributedDataParallel(model, gradient_as_bucket_view=way == "views", reduction=reduction)
+        if way == "hook":
+            wrapped.register_comm_hook(None, allreduce_hook)
+        optimizer = bucketline.MasterWeights(optim.Adagrad([table.weight, head]))
         for step in range(3):
             model.zero_grad()
-            wrapped(torch.tensor([me.rank, step])).backward()
+            wrapped(torch.tensor([me.rank, step]), True).backward()
             if looks:
-                assert [each.grad.dtype for each in optimizer.param_groups[0]["params"]] == [torch.float32]
+                assert {each.grad.dtype for each in optimizer.param_groups[0]["params"]} == {torch.float32}
             if me.rank == 1 and absence == "skips":
                 wrapped.skip_batch()
             else:
                 wrapped(torch.tensor([] if me.rank == 1 and absence == "unused" else [me.rank, 5])).backward()
-            bucketline.clip_grad_norm_(table.parameters(), 0.1)
+            bucketline.clip_grad_norm_([table.weight, head], 0.1)
             optimizer.step()
         return masters(optimizer)
 
-    for case in itertools.product((True, False), ("skips", "unused", None), (False, True), ("mean", "sum")):
+    for case in itertools.product((True, False), ("skips", "unused", None), ("plain", "views", "sum", "hook")):
         assert_same_on_all_ranks(result := trained(True, *case))
         torch.testing.assert_close(result, trained(False, *case), rtol=0, atol=0, msg=str(case))
+
+
+@on_ranks(3)
+def test_a_backward_that_passes_f16_gradients_by_narrows_them_only_if_nothing_is_lost(me):
+    model = Custom(lambda self, name: getattr(self, name).sum(), first=parameter(), second=parameter())
+    wrapped, optimizer = bucketline.DistributedDataParallel(model), bucketline.MasterWeights(optim.SGD([model.first]))
+    wrapped("first").backward()
+    (master,) = optimizer.param_groups[0]["params"]
+    wrapped("second").backward()
+    assert model.first.grad.dtype == HALF
+    master.grad.mul_(2.0**-30)
+    with pytest.raises(RuntimeError, match="the gradient of first is float32"):
+        wrapped("second").backward()

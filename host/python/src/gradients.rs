@@ -99,10 +99,6 @@ impl Slot {
     /// A device reads a gradient only when its bucket is launched. With `snapshot`, it is given a copy made now.
     pub fn read(&self, py: Python<'_>, densify: bool, snapshot: bool) -> PyResult<Option<Held>> {
         let Some(mut grad) = self.grad(py)? else { return Ok(None) };
-        // Master weights have widened it, and no backward on this rank has undone that. See `STANDS_FOR` in Python.
-        if matches!(self.dtype, DType::F16 | DType::BF16) && grad.hasattr(intern!(py, "_bucketline_stands_for"))? {
-            grad = grad.call_method1("to", (self.tensor.bind(py).getattr("dtype")?,))?;
-        }
         if snapshot && self.device.is_some() {
             grad = grad.call_method0("detach")?.call_method0("clone")?;
         }

@@ -54,7 +54,7 @@ pub fn hand_over(
     let delivered = gpus.iter().zip(&portions).try_for_each(|(gpu, portions)| gpu.deliver(portions));
     delivered.map_err(|error| error.into_exception(py))?;
     stand_ins.into_iter().try_for_each(|(slot, tensor)| match slot.dense_grad(py)? {
-        Some(grad) => slot.copy_into(&grad, tensor),
+        Some(grad) => copy_into(&grad, tensor),
         None => slot.set_dense(tensor),
     })
 }
@@ -63,10 +63,8 @@ fn lies_in(grad: &Object<'_>, lease: &Lease) -> PyResult<bool> {
     Ok(address_of(grad)? == lease.as_raw().addr())
 }
 
-/// It has not if master weights have widened `grad`, and no backward on this rank has undone that.
-fn has_type_of(grad: &Object<'_>, result: &Object<'_>) -> PyResult<bool> {
-    let name = intern!(grad.py(), "dtype");
-    Ok(grad.getattr(name)?.is(&result.getattr(name)?))
+fn copy_into(grad: &Object<'_>, values: Object<'_>) -> PyResult<()> {
+    grad.call_method0("detach")?.call_method1("copy_", (values,)).map(drop)
 }
 
 impl Slot {
@@ -87,20 +85,11 @@ impl Slot {
         parameter.setattr(intern!(py, "grad"), grad)
     }
 
-    fn copy_into(&self, grad: &Object<'_>, values: Object<'_>) -> PyResult<()> {
-        if !has_type_of(grad, &values)? {
-            return self.set_dense(values);
-        }
-        grad.call_method0("detach")?.call_method1("copy_", (values,)).map(drop)
-    }
-
     /// Keeps the gradient's identity if it is sparse already.
     fn set_sparse(&self, result: Object<'_>) -> PyResult<()> {
         let py = result.py();
         match self.grad(py)? {
-            Some(grad) if is_sparse(&grad)? && has_type_of(&grad, &result)? => {
-                grad.setattr(intern!(py, "data"), result)
-            }
+            Some(grad) if is_sparse(&grad)? => grad.setattr(intern!(py, "data"), result),
             _ => self.tensor.bind(py).setattr(intern!(py, "grad"), result),
         }
     }
@@ -133,7 +122,7 @@ impl Slot {
         if Tensor::if_plain(&self.in_memory_order(&grad)?)?.is_some_and(|mut plain| plain.copy_from(&lease)) {
             return Ok(());
         }
-        self.copy_into(&grad, self.view_of(py, lease)?)
+        copy_into(&grad, self.view_of(py, lease)?)
     }
 
     /// Where a result on `device` is to be written: the gradient itself, or else a new tensor that is also returned.

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._support import profiler
 from .._support.instances import start_scalers
-from .._support.precision import HALVES
+from .._support.precision import HALVES, STANDS_FOR, values_of
 from . import allocator, loss_scale
 from .comm_hook import CommHook
 from .declared import Declared
@@ -90,6 +90,8 @@ class Steps:
         self.totals.take_out(is_skipping=False)
         if weight == 0:
             self._set_gradients_aside()
+        else:
+            self._narrow_gradients(may_round_f16=False)
         self._begin(native, weight, rivals=rivals)
 
     def skip(self, native: _native.Reducer) -> None:
@@ -128,12 +130,21 @@ class Steps:
 
     def _set_gradients_aside(self) -> None:
         """For a rank that brings none. It fills its buckets with zeros."""
-        for each in self._halves:
-            # On the other ranks, backward has undone a master's widening.
-            if (gradient := each.tensor.grad) is not None and gradient.dtype != each.dtype:
-                each.tensor.grad = gradient.to(each.dtype)
+        self._narrow_gradients(may_round_f16=True)
         for parameter in self._parameters if self._settings.in_place else ():
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+
+    def _narrow_gradients(self, may_round_f16: bool) -> None:
+        """Master weights widen gradients until a backward reaches them, which it may do on other ranks alone.
+
+        An f16 gradient that has been unscaled since could underflow. If it stays wide, the reducer refuses it.
+        """
+        for each in self._halves:
+            wide = each.tensor.grad
+            if wide is not None and wide.dtype != each.dtype and hasattr(wide, STANDS_FOR):
+                narrow = wide.to(each.dtype)
+                if may_round_f16 or each.dtype != torch.float16 or (values_of(narrow) == values_of(wide)).all():
+                    each.tensor.grad = narrow
 
     def _begin(
         self, native: _native.Reducer, weight: float | None, *, counts: bool = False, rivals: Rivals = _NO_RIVALS

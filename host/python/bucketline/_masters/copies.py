@@ -94,6 +94,8 @@ class Pair:
         is_shared = self._wide is not None and self.parameter.grad is self._wide
         return _GRAD.__get__(self.master) if is_shared else self.parameter.grad
 
+    # Compiled code would be tied to the one gradient whose `id` it took.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def widen(self) -> None:
         latest = self._latest_gradient()
         if latest is None:
