@@ -1,5 +1,6 @@
 """Master weights equal an f32 optimizer that is given the same gradients."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -17,6 +18,7 @@ from ranks import TEST_GUESTS, assert_same_on_all_ranks, on_ranks, seeded
 from reference import Custom, Tagger, tagger_loss
 
 HALF = torch.float16
+SUM = bucketline.Policy(TEST_GUESTS / "recipe.wasm", total="sum")
 
 
 def parameter(dtype=HALF, seed=0):
@@ -301,7 +303,7 @@ def test_a_look_at_the_gradients_between_two_reductions_changes_nothing(me):
         torch.manual_seed(0)
         table, head = nn.Embedding(8, 3, sparse=sparse, dtype=torch.bfloat16), parameter(torch.bfloat16)
         model = Custom(loss, table=table, head=head, bias=parameter(torch.bfloat16))
-        reduction = bucketline.Policy(TEST_GUESTS / "recipe.wasm", total="sum") if way == "sum" else None
+        reduction = SUM if way == "sum" else None
         wrapped = bucketline.DistributedDataParallel(model, gradient_as_bucket_view=way == "views", reduction=reduction)
         if way == "hook":
             wrapped.register_comm_hook(None, allreduce_hook)
@@ -315,7 +317,8 @@ def test_a_look_at_the_gradients_between_two_reductions_changes_nothing(me):
                 wrapped.skip_batch()
             else:
                 wrapped(torch.tensor([] if me.rank == 1 and absence == "unused" else [me.rank, 5])).backward()
-            bucketline.clip_grad_norm_([table.weight, head], 0.1)
+            for each in (table.weight, head):
+                each.grad.mul_(0.3)
             optimizer.step()
         return masters(optimizer)
 
@@ -335,3 +338,25 @@ def test_a_backward_that_passes_f16_gradients_by_narrows_them_only_if_nothing_is
     master.grad.mul_(2.0**-30)
     with pytest.raises(RuntimeError, match="the gradient of first is float32"):
         wrapped("second").backward()
+
+
+@on_ranks(3)
+def test_gradients_can_be_cleared_through_the_masters_and_logged_on_one_rank(me):
+    def trained(through_masters, way):
+        model = Custom(lambda self, factor: (self.weight * factor).square().sum(), weight=parameter(torch.bfloat16))
+        wrapped = bucketline.DistributedDataParallel(model, reduction=SUM if way == "sum" else None)
+        optimizer = bucketline.MasterWeights(optim.SGD(model.parameters(), 0.1))
+        for _ in range(4):
+            for each in optimizer.param_groups[0]["params"] if through_masters else model.parameters():
+                each.grad = None
+            with wrapped.no_sync() if way != "plain" else contextlib.nullcontext():
+                wrapped(0.5).backward()
+            wrapped(me.rank + 1).backward()
+            if through_masters and me.rank == 0:
+                assert all(each.grad.norm() > 0.1 for each in optimizer.param_groups[0]["params"])
+            bucketline.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return masters(optimizer)
+
+    for way in ("plain", "no_sync", "sum"):
+        torch.testing.assert_close(trained(True, way), trained(False, way), rtol=0, atol=0)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
-from .._support.precision import STANDS_FOR
+from .._support import widening
 from .declared import Declared
 from .gradient_hooks import attach
 from .plan import parse_plan
@@ -60,13 +60,14 @@ class EarlierTotals:
     @torch.no_grad()
     def _note_totals(self) -> None:
         """Once in each backward, before it adds anything, since the user may have cleared or clipped `.grad`."""
+        widening.before_reduction([each.tensor for each in self._declared], has_backward=True)
         self._task, local = torch._C._current_graph_task_id(), set(self._unreduced())
         for at in self._hooks:
             gradient, total = self._declared[at].tensor.grad, self._totals.pop(at, None)
             if gradient is None or (gradient.is_sparse and gradient._nnz() == 0):
                 continue
             if at not in local:
-                if at in self._results and id(self._results[at]()) == getattr(gradient, STANDS_FOR, id(gradient)):
+                if at in self._results and self._results[at]() is gradient:
                     self._totals[at] = gradient.clone()
             elif total is not None:
                 # Zeros mean that it was cleared in place. The test stays on the device, so that nothing waits.

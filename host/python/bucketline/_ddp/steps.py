@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .._support import profiler
+from .._support import profiler, widening
 from .._support.instances import start_scalers
-from .._support.precision import HALVES, STANDS_FOR, values_of
 from . import allocator, loss_scale
 from .comm_hook import CommHook
 from .declared import Declared
@@ -31,7 +30,6 @@ _NO_RIVALS = Rivals()
 class Steps:
     def __init__(self, declared: Sequence[Declared], settings: Settings, tracker: Tracker) -> None:
         self._parameters = [each.tensor for each in declared]
-        self._halves = [each for each in declared if each.dtype in HALVES]
         self._settings = settings
         self._tracker = tracker
         self._nonfinite = NonFiniteHandler(settings.on_nonfinite)
@@ -87,11 +85,10 @@ class Steps:
         weight = 0.0 if self._has_partial_gradients else self._next_weight
         self._next_weight, self._has_partial_gradients = 1.0, False
         self._tracker.step_began()
+        widening.before_reduction(self._parameters, has_backward=weight != 0)
         self.totals.take_out(is_skipping=False)
         if weight == 0:
-            self._set_gradients_aside()
-        else:
-            self._narrow_gradients(may_round_f16=False)
+            self._copy_out_of_buckets()
         self._begin(native, weight, rivals=rivals)
 
     def skip(self, native: _native.Reducer) -> None:
@@ -100,15 +97,17 @@ class Steps:
             start_scalers()
         self._next_weight, self._has_partial_gradients = 1.0, False
         self._tracker.step_began()
+        widening.before_reduction(self._parameters, has_backward=False)
         self.totals.take_out(is_skipping=True)
-        self._set_gradients_aside()
+        self._copy_out_of_buckets()
         self._begin(native, 0.0)
         self.finish(native)
 
     def shadow(self, native: _native.Reducer, counts: bool) -> None:
         """The step of a rank that has run out of input. It gets the result, as a sharded optimizer steps there."""
         if self._own_gradients is None:
-            self._set_gradients_aside()
+            widening.before_reduction(self._parameters, has_backward=False)
+            self._copy_out_of_buckets()
             self._own_gradients = [parameter.grad for parameter in self._parameters]
         for parameter in self._parameters:
             parameter.grad = None
@@ -128,23 +127,10 @@ class Steps:
             parameter.grad = None
         self._own_gradients = None
 
-    def _set_gradients_aside(self) -> None:
-        """For a rank that brings none. It fills its buckets with zeros."""
-        self._narrow_gradients(may_round_f16=True)
+    def _copy_out_of_buckets(self) -> None:
+        """A rank that brings no gradients fills its buckets with zeros."""
         for parameter in self._parameters if self._settings.in_place else ():
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-
-    def _narrow_gradients(self, may_round_f16: bool) -> None:
-        """Master weights widen gradients until a backward reaches them, which it may do on other ranks alone.
-
-        An f16 gradient that has been unscaled since could underflow. If it stays wide, the reducer refuses it.
-        """
-        for each in self._halves:
-            wide = each.tensor.grad
-            if wide is not None and wide.dtype != each.dtype and hasattr(wide, STANDS_FOR):
-                narrow = wide.to(each.dtype)
-                if may_round_f16 or each.dtype != torch.float16 or (values_of(narrow) == values_of(wide)).all():
-                    each.tensor.grad = narrow
 
     def _begin(
         self, native: _native.Reducer, weight: float | None, *, counts: bool = False, rivals: Rivals = _NO_RIVALS

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
-from .._support.precision import STANDS_FOR, overwrite, widened
+from .._support.precision import overwrite, values_of, widened
+from .._support.widening import WIDENERS
 
 STATE_KEY = "master_weights"
 STATE_VERSION = 1
@@ -94,8 +95,6 @@ class Pair:
         is_shared = self._wide is not None and self.parameter.grad is self._wide
         return _GRAD.__get__(self.master) if is_shared else self.parameter.grad
 
-    # Compiled code would be tied to the one gradient whose `id` it took.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def widen(self) -> None:
         latest = self._latest_gradient()
         if latest is None:
@@ -106,7 +105,6 @@ class Pair:
             # Assignment refuses a gradient of another type than the parameter's, so it changes type afterwards.
             self._wide = self.parameter.grad = self._in_own_type(latest).detach()
             self._wide.data = widened(latest)
-            setattr(self._wide, STANDS_FOR, id(self._narrow))
             self.master.grad = self._wide
 
     def narrow(self) -> None:
@@ -118,6 +116,20 @@ class Pair:
             else:
                 self.parameter.grad = None if latest is None else self._in_own_type(latest)
         self.master.grad = self._wide = self._narrow = None
+
+    def would_underflow(self) -> bool:
+        """Whether narrowing would turn some of the gradient into zeros, as it may once that is unscaled."""
+        latest = None if self._wide is None else self._latest_gradient()
+        if latest is None or self.parameter.dtype != torch.float16:
+            return False
+        return bool(self._in_own_type(values_of(latest)).count_nonzero() < values_of(latest).count_nonzero())
+
+    def has_changed_while_wide(self) -> bool:
+        if self._wide is None:
+            return False
+        if self._narrow is None or self._latest_gradient() is not self._wide:
+            return True
+        return not torch.equal(values_of(widened(self._narrow)), values_of(self._wide))
 
     def _in_own_type(self, gradient: Tensor) -> Tensor:
         return gradient.to((self.parameter if self._narrow is None else self._narrow).dtype)
@@ -147,10 +159,22 @@ class Pairs(list[Pair]):
             pair.widen()
 
     def narrow(self, *_: Tensor) -> None:
+        WIDENERS.pop(id(self), None)
         while self._hooks:
             self._hooks.pop().remove()
         for pair in self:
             pair.narrow()
+
+    def narrow_for_reduction(self, parameters: set[Tensor], has_backward: bool) -> None:
+        """What would underflow is left to the backward. If that passes it by, the reducer refuses it."""
+        takes_part = any(pair.parameter.requires_grad and pair.parameter in parameters for pair in self)
+        if takes_part and not (has_backward and any(pair.would_underflow() for pair in self)):
+            self.narrow()
+
+    def narrow_for_clipping(self, parameters: set[Tensor]) -> None:
+        is_through_model = any(pair.parameter in parameters for pair in self)
+        if is_through_model and not any(pair.master in parameters or pair.has_changed_while_wide() for pair in self):
+            self.narrow()
 
     def expose(self, members: list[Pair]) -> None:
         """Widens for someone else, who may never step. Backward must find gradients of the parameters' own type."""
@@ -159,6 +183,7 @@ class Pairs(list[Pair]):
         for pair in members:
             pair.widen()
         if not self._hooks and any(pair._wide is not None for pair in members):
+            WIDENERS[id(self)] = self
             self._hooks = [pair.parameter.register_hook(self.narrow) for pair in self if pair.parameter.requires_grad]
 
     @contextmanager

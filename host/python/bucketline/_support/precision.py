@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
-# An attribute of the f32 gradient that a master shares with its parameter: the `id` of the one that it has replaced.
-STANDS_FOR = "_bucketline_stands_for"
 
 
 def widened(gradient: Tensor) -> Tensor:
