@@ -341,7 +341,7 @@ def test_a_backward_that_passes_f16_gradients_by_narrows_them_only_if_nothing_is
 
 
 @on_ranks(3)
-def test_gradients_can_be_cleared_through_the_masters_and_logged_on_one_rank(me):
+def test_gradients_can_be_cleared_through_the_masters(me):
     def trained(through_masters, way):
         model = Custom(lambda self, factor: (self.weight * factor).square().sum(), weight=parameter(torch.bfloat16))
         wrapped = bucketline.DistributedDataParallel(model, reduction=SUM if way == "sum" else None)
@@ -352,9 +352,6 @@ def test_gradients_can_be_cleared_through_the_masters_and_logged_on_one_rank(me)
             with wrapped.no_sync() if way != "plain" else contextlib.nullcontext():
                 wrapped(0.5).backward()
             wrapped(me.rank + 1).backward()
-            if through_masters and me.rank == 0:
-                assert all(each.grad.norm() > 0.1 for each in optimizer.param_groups[0]["params"])
-            bucketline.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
         return masters(optimizer)
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._support import widening
 from .._support.precision import HALVES, overwrite, values_of, widened
 
 
@@ -17,7 +16,6 @@ class _Gradients:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if isinstance(parameters, GeneratorType) and not listed:
             warnings.warn("`parameters` is an exhausted or empty generator, so nothing is clipped", stacklevel=4)
-        widening.before_clipping(listed)
         self._originals = [parameter.grad for parameter in listed if parameter.grad is not None]
         self.summed = [widened(gradient) if gradient.is_sparse else gradient for gradient in self._originals]
 

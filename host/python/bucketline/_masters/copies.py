@@ -124,13 +124,6 @@ class Pair:
             return False
         return bool(self._in_own_type(values_of(latest)).count_nonzero() < values_of(latest).count_nonzero())
 
-    def has_changed_while_wide(self) -> bool:
-        if self._wide is None:
-            return False
-        if self._narrow is None or self._latest_gradient() is not self._wide:
-            return True
-        return not torch.equal(values_of(widened(self._narrow)), values_of(self._wide))
-
     def _in_own_type(self, gradient: Tensor) -> Tensor:
         return gradient.to((self.parameter if self._narrow is None else self._narrow).dtype)
 
@@ -169,11 +162,6 @@ class Pairs(list[Pair]):
         """What would underflow is left to the backward. If that passes it by, the reducer refuses it."""
         takes_part = any(pair.parameter.requires_grad and pair.parameter in parameters for pair in self)
         if takes_part and not (has_backward and any(pair.would_underflow() for pair in self)):
-            self.narrow()
-
-    def narrow_for_clipping(self, parameters: set[Tensor]) -> None:
-        is_through_model = any(pair.parameter in parameters for pair in self)
-        if is_through_model and not any(pair.master in parameters or pair.has_changed_while_wide() for pair in self):
             self.narrow()
 
     def expose(self, members: list[Pair]) -> None:

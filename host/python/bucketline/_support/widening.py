@@ -1,4 +1,4 @@
-"""Lets reduction and clipping undo what a look at master weights' gradients has done.
+"""Lets a reduction undo what a look at master weights' gradients has done.
 
 Such a look turns the model's gradients into f32 until a backward reaches them. Ranks differ in whether they look and in
 what their backward reaches, but must all go on in one type, or their weights drift apart.
@@ -13,7 +13,6 @@ from torch import Tensor
 
 class Widener(Protocol):
     def narrow_for_reduction(self, parameters: set[Tensor], has_backward: bool) -> None: ...
-    def narrow_for_clipping(self, parameters: set[Tensor]) -> None: ...
 
 
 # Those that have wide gradients now, by their `id`.
@@ -23,8 +22,3 @@ WIDENERS: WeakValueDictionary[int, Widener] = WeakValueDictionary()
 def before_reduction(parameters: Collection[Tensor], has_backward: bool) -> None:
     for widener in list(WIDENERS.values()) if WIDENERS else ():
         widener.narrow_for_reduction(set(parameters), has_backward)
-
-
-def before_clipping(parameters: Collection[Tensor]) -> None:
-    for widener in list(WIDENERS.values()) if WIDENERS else ():
-        widener.narrow_for_clipping(set(parameters))
